@@ -22,7 +22,7 @@ from ds_moe_npu.cli.bench.workload import Workload
 
 
 class Census(TorchDispatchMode):
-    """Counts by name. The dispatcher sees neither `tolist` nor pybind11 functions, so a profile hook counts those."""
+    """Counts by name. The core sees neither `tolist` nor pybind11 functions, so a profile hook counts those."""
 
     def __init__(self) -> None:
         super().__init__()

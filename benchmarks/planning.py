@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ds_moe_npu.backends import choose
 from ds_moe_npu.clock import Clock
-from ds_moe_npu.dispatch import Job, Link, LocalExperts
+from ds_moe_npu.dispatch import Batch, Link, LocalExperts
 from ds_moe_npu.dispatch.plan import PARTS, make_plan
 from ds_moe_npu.dispatch.wire import Wire
 
@@ -42,14 +42,14 @@ def main() -> None:
     torch.manual_seed(0)
     weights, ids = torch.rand(args.tokens, args.experts).topk(args.k)
     experts = LocalExperts(args.experts // args.ranks, torch.float32, [], None)
-    job, link = (
-        Job(torch.empty(args.tokens, 1), ids, weights, experts, choose("cpu")[0], Clock()),
+    batch, link = (
+        Batch(torch.empty(args.tokens, 1), ids, weights, experts, choose("cpu")[0], Clock()),
         ReplayedLink(args.ranks),
     )
     times = []
     for _ in range(REPEATS):
         started = time.perf_counter()
-        Wire.lay(job, link, make_plan(job, link), PARTS, to_self=False)
+        Wire.lay(batch, link, make_plan(batch, link), PARTS, to_self=False)
         times.append(1000 * (time.perf_counter() - started))
     print(f"{args.ranks} ranks, {args.experts} experts, {args.tokens} tokens, k={args.k}:", end=" ")
     print(f"median {statistics.median(times):.2f} ms, {link.table.numel() * 4 / 2**20:.1f} MiB of counts gathered")

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ds_moe_npu import ops
     from ds_moe_npu.config import MoEConfig
+    from ds_moe_npu.conversion import convert
     from ds_moe_npu.decode import MoeDistributeBuffer, decoding
+    from ds_moe_npu.engine.stats import routing_stats
     from ds_moe_npu.experts import NPUExperts
-    from ds_moe_npu.integrations.convert import convert
-    from ds_moe_npu.integrations.engine import initialize
-    from ds_moe_npu.integrations.stats import routing_stats
+    from ds_moe_npu.initialization import initialize
     from ds_moe_npu.layer import NPUMoE
 
 __all__ = [
@@ -33,11 +33,11 @@ _HOMES = {
     "MoeDistributeBuffer": "decode",
     "NPUExperts": "experts",
     "NPUMoE": "layer",
-    "convert": "integrations.convert",
+    "convert": "conversion",
     "decoding": "decode",
-    "initialize": "integrations.engine",
+    "initialize": "initialization",
     "ops": "ops",
-    "routing_stats": "integrations.stats",
+    "routing_stats": "engine.stats",
 }
 
 

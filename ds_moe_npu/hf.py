@@ -6,9 +6,9 @@ Importing this module also makes `experts_implementation="ds_moe_npu"` available
 from deepspeed.accelerator import get_accelerator
 
 from ds_moe_npu.backends import choose
-from ds_moe_npu.integrations.hf.callback import MoECallback
-from ds_moe_npu.integrations.hf.load import from_pretrained
-from ds_moe_npu.integrations.hf.save import save_pretrained
+from ds_moe_npu.huggingface.callback import MoECallback
+from ds_moe_npu.huggingface.load import from_pretrained
+from ds_moe_npu.huggingface.save import save_pretrained
 
 __all__ = ["MoECallback", "from_pretrained", "save_pretrained"]
 

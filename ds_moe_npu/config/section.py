@@ -30,7 +30,7 @@ MOE_ARGUMENTS = (
     "top2_2nd_expert_sampling",
 )
 # Keys that can still change once a layer is built.
-RUNTIME_KEYS = ("backend", "overlap", "decode")
+RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "decode")
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -131,6 +131,8 @@ class MoEConfig(Section):
     shared_intermediate_size: Width | None = None
     backend: Literal["ascend", "cpu", "torch"] | None = None
     overlap: bool = True
+    schedule: Literal["blocking", "pipelined", "fused"] | None = None
+    chunks: Annotated[int, Field(ge=1, le=16), Number] | None = None
     router: RouterConfig | None = None
     decode: DecodeConfig | None = None
 
@@ -153,13 +155,13 @@ class MoEConfig(Section):
         section = whole.get(SECTION)
         return section if isinstance(section, MoEConfig) else cls.parse({} if section is None else section)
 
-    def _given(self) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
         """The keys that were set, with their values."""
         return {key: getattr(self, key) for key in type(self).model_fields if key in self.model_fields_set}
 
-    def _for_layer(self, arguments: Mapping[str, Any]) -> "MoEConfig":
+    def for_layer(self, arguments: Mapping[str, Any]) -> "MoEConfig":
         """This section with one layer's own arguments on top. Only now can keys be checked against each other."""
-        given = self._given()
+        given = self.given()
         merged = self.parse({**given, **arguments})
         for key in arguments:
             if key in given and given[key] != getattr(merged, key):

@@ -14,7 +14,7 @@ from ds_moe_npu.config.section import DecodeConfig
 from ds_moe_npu.decode.buffer import MoeDistributeBuffer
 from ds_moe_npu.decode.call import Call, Placement
 from ds_moe_npu.decode.routes import Route, open_route
-from ds_moe_npu.dispatch import Job, Link, Report
+from ds_moe_npu.dispatch import Batch, Link, Outcome
 from ds_moe_npu.log import warn_once
 
 SCHEDULE = "decode buffer"
@@ -54,24 +54,24 @@ class DecodingLink(Link):
 
 
 class Decoder(NamedTuple):
-    """A `Dispatcher`'s schedule for one model step."""
+    """A `ExpertParallel`'s schedule for one model step."""
 
     buffer: LayerBuffer
     announced: int  # tokens on this rank
     most_tokens: int  # on any rank, and at least 1
     settings: DecodeConfig
 
-    def run(self, job: Job, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Report]:
+    def run(self, batch: Batch, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Outcome]:
         route, quantize = self.buffer.route, self.settings.quantize
         # Experts that run one by one see the tokens as they are, and autocast does the rest.
-        tokens = job.tokens if job.experts.grouped is None else job.tokens.to(job.experts.dtype)
-        if reason := self._refusal(job, tokens.dtype, self.most_tokens):
+        tokens = batch.tokens if batch.experts.grouped is None else batch.tokens.to(batch.experts.dtype)
+        if reason := self._refusal(batch, tokens.dtype, self.most_tokens):
             # The advice is for the largest step that may come, so that following it once is enough.
-            reason = self._refusal(job, tokens.dtype, self.settings.max_tokens_per_rank) or reason
+            reason = self._refusal(batch, tokens.dtype, self.settings.max_tokens_per_rank) or reason
             warn_once(f"layers cannot use the decode buffer: {reason}. They use the ordinary exchange instead.")
-            return Ordinary(reason).run(job, link, meanwhile)
+            return Ordinary(reason).run(batch, link, meanwhile)
 
-        experts, global_bs = job.experts.number * link.size, self.most_tokens * link.size
+        experts, global_bs = batch.experts.number * link.size, self.most_tokens * link.size
         with _naming(link.label):
             with route.errors_shared():
                 if tokens.shape[0] > self.announced:
@@ -79,35 +79,35 @@ class Decoder(NamedTuple):
                         f"{link.label} has {tokens.shape[0]} tokens, but decoding() was told of {self.announced}. "
                         "num_tokens is all of this rank's tokens in the step: sequences times their length."
                     )
-            active = job.ids != -1
-            with job.clock.phase("dispatch"):
+            active = batch.ids != -1
+            with batch.clock.phase("dispatch"):
                 rows, scales, assist, counts, runs, expand_scales = self.buffer.npu_moe_distribute_dispatch_v2(
                     tokens,
-                    job.ids,
+                    batch.ids,
                     experts,
                     x_active_mask=active,
-                    expert_scales=job.weights,
+                    expert_scales=batch.weights,
                     quant_mode=2 if quantize else 0,
                     global_bs=global_bs,
                 )
             with route.errors_shared():
-                rows = _run_experts(route, job, rows, scales if quantize else None, counts, tokens.dtype)
+                rows = _run_experts(route, batch, rows, scales if quantize else None, counts, tokens.dtype)
                 meanwhile()
-            with job.clock.phase("combine"):
+            with batch.clock.phase("combine"):
                 output = self.buffer.npu_moe_distribute_combine_v2(
-                    *(rows, job.ids, assist, runs, job.weights, experts),
+                    *(rows, batch.ids, assist, runs, batch.weights, experts),
                     expand_scales=expand_scales,
                     x_active_mask=active,
                     global_bs=global_bs,
                 )
-        return output, Report(f"{SCHEDULE} over {route.name}{', int8' if quantize else ''}", route.reason)
+        return output, Outcome(f"{SCHEDULE} over {route.name}{', int8' if quantize else ''}", route.reason)
 
-    def _refusal(self, job: Job, dtype: torch.dtype, tokens: int) -> str:
+    def _refusal(self, batch: Batch, dtype: torch.dtype, tokens: int) -> str:
         """From the layer's form alone, so that the ranks agree without a message."""
         if dtype not in DTYPES:
             return f"it does not carry {dtype}"
-        ranks, hidden, k = self.buffer.world_size, job.tokens.shape[1], job.ids.shape[1]
-        placement = Placement(ranks, job.experts.number * ranks, 0, 0)
+        ranks, hidden, k = self.buffer.world_size, batch.tokens.shape[1], batch.ids.shape[1]
+        placement = Placement(ranks, batch.experts.number * ranks, 0, 0)
         return self.buffer.route.refusal(Call(placement, tokens, hidden, k, 0, 0, 0, dtype, False, ""))
 
 
@@ -116,33 +116,33 @@ class Ordinary(NamedTuple):
 
     reason: str
 
-    def run(self, job: Job, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Report]:
-        output, report = dispatch.run(job, Link(link.group, link.label), meanwhile)
+    def run(self, batch: Batch, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Outcome]:
+        output, report = dispatch.run(batch, Link(link.group, link.label), meanwhile)
         return output, self.explain(report)
 
-    def explain(self, report: Report) -> Report:
+    def explain(self, report: Outcome) -> Outcome:
         if SCHEDULE in report.schedule + report.reason:
             return report
         return report._replace(reason="; ".join(filter(None, [f"no {SCHEDULE}: {self.reason}", report.reason])))
 
 
 def _run_experts(
-    route: Route, job: Job, rows: Tensor, scales: Tensor | None, counts: Tensor, dtype: torch.dtype
+    route: Route, batch: Batch, rows: Tensor, scales: Tensor | None, counts: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """From the rows [A, H] that have arrived to the experts' unweighted results, in the same places."""
 
     def inputs(count: int) -> Tensor:
         return rows[:count] if scales is None else (rows[:count] * scales[:count, None]).to(dtype)
 
-    if (on_device := route.experts_on_device(job)) is not None:
-        with job.clock.phase("experts"):
+    if (on_device := route.experts_on_device(batch)) is not None:
+        with batch.clock.phase("experts"):
             return on_device(inputs(len(rows)), counts)
     sizes = counts.tolist()
     total = sum(sizes)
-    results = rows if rows.dtype == job.experts.dtype else torch.empty_like(rows, dtype=job.experts.dtype)
+    results = rows if rows.dtype == batch.experts.dtype else torch.empty_like(rows, dtype=batch.experts.dtype)
     if total:
         ids = torch.arange(len(sizes), device=rows.device).repeat_interleave(counts, output_size=total)[:, None]
-        results[:total] = job.compute(inputs(total), ids, torch.ones_like(ids, dtype=torch.float32), sizes)
+        results[:total] = batch.compute(inputs(total), ids, torch.ones_like(ids, dtype=torch.float32), sizes)
     return results
 
 

@@ -14,13 +14,13 @@ from ds_moe_npu.decode.call import read_size
 from ds_moe_npu.decode.header import Kind, check_kinds, header
 from ds_moe_npu.decode.routes import open_route
 from ds_moe_npu.decode.schedule import Decoder, DecodingLink, LayerBuffer, Ordinary
-from ds_moe_npu.dispatch import Dispatcher, Link, dispatchers
+from ds_moe_npu.dispatch import ExpertParallel, Link, cores
 
 _buffers: dict[dist.ProcessGroup, LayerBuffer] = {}
 
 
 class _Layer(NamedTuple):
-    dispatcher: Dispatcher
+    core: ExpertParallel
     link: Link
     training: bool
 
@@ -41,11 +41,11 @@ def decoding(model: nn.Module, num_tokens: int) -> Iterator[None]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model should be an nn.Module, not {type(model).__name__}.")
     groups = defaultdict(list)
-    for _, module, dispatcher in dispatchers(model):
-        if dispatcher.decoder is not None:
+    for _, module, core in cores(model):
+        if core.decoder is not None:
             raise RuntimeError("decoding() is already active for this model. Enter it once for each step.")
-        if (link := dispatcher.link()) is not None:
-            groups[link.group].append(_Layer(dispatcher, link, module.training))
+        if (link := core.link()) is not None:
+            groups[link.group].append(_Layer(core, link, module.training))
     if not groups:
         _read_count(num_tokens)
     with contextlib.ExitStack() as stack:
@@ -65,7 +65,7 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
     except (TypeError, ValueError):
         route.share(header(Kind.FAILED))
         raise
-    settings = [layer.dispatcher.settings for layer in layers]
+    settings = [layer.core.settings for layer in layers]
     plain = any(each.backend == "torch" for each in settings)
     device = route.device.type
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -100,18 +100,18 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
 
 @contextlib.contextmanager
 def _scheduled(layer: _Layer, schedule: Decoder | Ordinary) -> Iterator[None]:
-    dispatcher, earlier = layer.dispatcher, layer.dispatcher.report
-    dispatcher.decoder = schedule.run
+    core, earlier = layer.core, layer.core.outcome
+    core.decoder = schedule.run
     if isinstance(schedule, Decoder):
-        dispatcher.decoder_link = DecodingLink(layer.link, schedule.buffer.route)
+        core.decoder_link = DecodingLink(layer.link, schedule.buffer.route)
     try:
         yield
     finally:
-        dispatcher.decoder = dispatcher.decoder_link = None
-        # In training mode or with gradients on, the dispatcher has passed the schedule by.
-        if dispatcher.report is not None and dispatcher.report is not earlier:
+        core.decoder = core.decoder_link = None
+        # In training mode or with gradients on, the core has passed the schedule by.
+        if core.outcome is not None and core.outcome is not earlier:
             passed_by = Ordinary("it needs eval() and torch.no_grad()") if isinstance(schedule, Decoder) else schedule
-            dispatcher.report = passed_by.explain(dispatcher.report)
+            core.outcome = passed_by.explain(core.outcome)
 
 
 def _read_count(num_tokens: int) -> int:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.autograd.saved import load, save
-from ds_moe_npu.dispatch.job import Job
+from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.plan import ExchangePlan
-from ds_moe_npu.dispatch.wire import Answers, Wire
+from ds_moe_npu.dispatch.wire import Replies, Wire
 
 
 class _Dispatch(torch.autograd.Function):
@@ -25,7 +25,7 @@ class _Dispatch(torch.autograd.Function):
     def backward(ctx: Any, grad_tokens: Tensor, _ids: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
         (wire,) = load(ctx)
         with wire.clock.phase("dispatch.backward"):
-            weights, tokens = Answers(wire).send(grad_weights), Answers(wire).send(grad_tokens)
+            weights, tokens = Replies(wire).send(grad_weights), Replies(wire).send(grad_tokens)
             return None, None, tokens.collect(), None, weights.collect()
 
 
@@ -34,7 +34,7 @@ class _Combine(torch.autograd.Function):
     def forward(ctx: Any, wire: Wire, rows: Tensor) -> Tensor:
         save(ctx, wire)
         with wire.clock.phase("combine"):
-            return Answers(wire).send(rows).collect()
+            return Replies(wire).send(rows).collect()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -43,6 +43,6 @@ class _Combine(torch.autograd.Function):
             return None, wire.send(grad)[0].wait()
 
 
-def run_blocking(job: Job, plan: ExchangePlan, wire: Wire) -> Tensor:
-    tokens, ids, weights = _Dispatch.apply(wire, plan.agreement.anchor(), job.tokens, job.ids, job.weights)
-    return _Combine.apply(wire, job.compute(tokens, ids, weights, wire.sizes[0].tolist()))
+def run_blocking(batch: Batch, plan: ExchangePlan, wire: Wire) -> Tensor:
+    tokens, ids, weights = _Dispatch.apply(wire, plan.agreement.anchor(), batch.tokens, batch.ids, batch.weights)
+    return _Combine.apply(wire, batch.compute(tokens, ids, weights, wire.sizes[0].tolist()))

@@ -16,29 +16,29 @@ from ds_moe_npu.autograd.saved import load, save
 from ds_moe_npu.backends.fused import Counts
 from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import Activation, Groups, stacked
+from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
-from ds_moe_npu.dispatch.job import Job
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.plan import ExchangePlan
 
 
-def refusal(job: Job, link: Link) -> str | None:
+def refusal(batch: Batch, link: Link) -> str | None:
     """Why this rank cannot fuse, whatever the volumes: "" if it can, and None if its back end has no such thing."""
-    if job.backend.fused_exchange is None or job.experts.grouped is None:
+    if batch.backend.fused_exchange is None or batch.experts.grouped is None:
         return None
-    mlp = job.experts.grouped.mlp
+    mlp = batch.experts.grouped.mlp
     if any(projection.bias is not None for projection in (*mlp.ups, mlp.down)):
         return "the fused operators have no bias"
     widths = (*mlp.down.weight[0].shape, sum(up.weight[0].shape[0] for up in mlp.ups))
-    return job.backend.fused_exchange.refusal(link.size, job.experts.number, job.experts.dtype, widths)
+    return batch.backend.fused_exchange.refusal(link.size, batch.experts.number, batch.experts.dtype, widths)
 
 
-def step_refusal(job: Job, link: Link, plan: ExchangePlan) -> str:
+def step_refusal(batch: Batch, link: Link, plan: ExchangePlan) -> str:
     """Why the group cannot fuse in this step, or "". It is empty on all ranks or on none."""
-    if not plan.agreement.least.fusable or job.backend.fused_exchange is None:
+    if not plan.agreement.least.fusable or batch.backend.fused_exchange is None:
         return "another rank cannot use the fused operators"
-    row_bytes = job.tokens.shape[1] * job.experts.dtype.itemsize
-    return job.backend.fused_exchange.volume_refusal(link.size, plan.fewest_slots, plan.most_slots, row_bytes)
+    row_bytes = batch.tokens.shape[1] * batch.experts.dtype.itemsize
+    return batch.backend.fused_exchange.volume_refusal(link.size, plan.fewest_slots, plan.most_slots, row_bytes)
 
 
 class _Stack(torch.autograd.Function):
@@ -72,25 +72,25 @@ class _Activate(torch.autograd.Function):
         return None, None, backend.activate_backward(grad, pre, activation, ones)[0]
 
 
-def run_fused(job: Job, link: Link, plan: ExchangePlan) -> tuple[Tensor, int]:
+def run_fused(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[Tensor, int]:
     """The output, and the bytes sent to other ranks."""
-    backend, clock, experts = job.backend, job.clock, job.experts.grouped
+    backend, clock, experts = batch.backend, batch.clock, batch.experts.grouped
     assert experts is not None
     sent, received = plan.slots_sent.sum(axis=0), plan.slots_received.sum(axis=0)
     counts = Counts(tuple(sent.ravel().tolist()), tuple(received.ravel().tolist()))
     groups = Groups(tuple(received.sum(axis=0).tolist()), plan.expert_rows)
     crossing, anchor = Crossing(backend, link, counts, groups, backend.fused_exchange), plan.agreement.anchor()
 
-    up, down = _Stack.apply(experts, job.tokens.dtype, *experts.leaves)
+    up, down = _Stack.apply(experts, batch.tokens.dtype, *experts.leaves)
     deliver_in_order(up)
     with clock.phase("dispatch"):
-        layout = backend.sort_slots(job.ids, counts.source)
-        rows = GatherRows.apply(backend, layout, job.tokens)
+        layout = backend.sort_slots(batch.ids, counts.source)
+        rows = GatherRows.apply(backend, layout, batch.tokens)
         pre, _ = ExchangeMatmul.apply(crossing, True, True, anchor, rows, up, None, None)
     with clock.phase("experts"):
         hidden = _Activate.apply(backend, experts.mlp.activation, pre)
     with clock.phase("combine"):
         rows, _ = ExchangeMatmul.apply(crossing, False, True, anchor, hidden, down, None, None)
-        output = SumRows.apply(backend, layout, rows, job.weights)
+        output = SumRows.apply(backend, layout, rows, batch.weights)
     crossed = (sent + received).sum() - (sent + received)[link.rank].sum()
     return output, int(crossed) * output.shape[1] * output.element_size()

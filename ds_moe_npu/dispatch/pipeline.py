@@ -19,9 +19,9 @@ from torch import Tensor
 from ds_moe_npu.autograd.mlp import leaf_grads
 from ds_moe_npu.autograd.order import deliver_in_order
 from ds_moe_npu.autograd.saved import load, save
-from ds_moe_npu.dispatch.job import Job
+from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.plan import ExchangePlan
-from ds_moe_npu.dispatch.wire import Answers, Wire
+from ds_moe_npu.dispatch.wire import Replies, Wire
 
 
 class _Experts(torch.autograd.Function):
@@ -30,7 +30,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        job: Job,
+        batch: Batch,
         plan: ExchangePlan,
         wire: Wire,
         handover: list[Any],
@@ -39,10 +39,10 @@ class _Experts(torch.autograd.Function):
         weights: Tensor,
         *_leaves: Tensor,
     ) -> Tensor:
-        backend, clock, experts = job.backend, job.clock, job.experts.grouped
+        backend, clock, experts = batch.backend, batch.clock, batch.experts.grouped
         assert experts is not None
         with clock.phase("dispatch"):
-            routes, arriving = wire.send_routes(job.ids, weights), wire.send(tokens)
+            routes, arriving = wire.send_routes(batch.ids, weights), wire.send(tokens)
         mlp = experts.cast(tokens.dtype)
         kept = []
 
@@ -54,8 +54,8 @@ class _Experts(torch.autograd.Function):
             return output
 
         own_sizes = plan.slots_received[:, wire.link.rank].sum(axis=0).tolist()
-        own = compute(tokens, wire.local_ids(job.ids), weights, own_sizes)
-        answers = Answers(wire)
+        own = compute(tokens, wire.local_ids(batch.ids), weights, own_sizes)
+        answers = Replies(wire)
         for route, rows, sizes in zip(routes, arriving, wire.sizes.tolist(), strict=True):
             with clock.phase("dispatch"):
                 chunk = rows.wait(), *wire.receive_routes(route)
@@ -81,7 +81,7 @@ class _Experts(torch.autograd.Function):
             return grad_tokens, grad_weights
 
         own_tokens, own_weights = compute(own, grad)
-        token_answers, weight_answers = Answers(wire), Answers(wire)
+        token_answers, weight_answers = Replies(wire), Replies(wire)
         for chunk, arriving in zip(chunks, ctx.handover.pop(), strict=True):
             with clock.phase("combine.backward"):
                 grad_chunk = arriving.wait()
@@ -114,11 +114,11 @@ class _Collect(torch.autograd.Function):
         return None, None, grad
 
 
-def run_pipelined(job: Job, plan: ExchangePlan, wire: Wire, meanwhile: Callable[[], None]) -> Tensor:
-    assert job.experts.grouped is not None
+def run_pipelined(batch: Batch, plan: ExchangePlan, wire: Wire, meanwhile: Callable[[], None]) -> Tensor:
+    assert batch.experts.grouped is not None
     handover: list[Any] = []
     own = _Experts.apply(
-        job, plan, wire, handover, plan.agreement.anchor(), job.tokens, job.weights, *job.experts.grouped.leaves
+        batch, plan, wire, handover, plan.agreement.anchor(), batch.tokens, batch.weights, *batch.experts.grouped.leaves
     )
     deliver_in_order(own)
     meanwhile()

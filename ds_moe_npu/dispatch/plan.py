@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_moe_npu.backends.values import count_ids
 from ds_moe_npu.checks import FLOATS
 from ds_moe_npu.dispatch.agreement import Agreement, Header, agree, gather_counts, to_host
-from ds_moe_npu.dispatch.job import Job
+from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link
 
 # Counts are kept for this many equal runs of a rank's tokens. A schedule joins them into its chunks.
@@ -36,39 +36,39 @@ def part_of_token(tokens: int, parts: int, device: torch.device) -> Tensor:
     return (torch.arange(tokens, device=device) * parts // max(tokens, 1))[:, None]
 
 
-def count_locally(job: Job) -> list[int]:
+def count_locally(batch: Batch) -> list[int]:
     """The plan of a rank that holds all the experts: just each expert's rows."""
-    experts = job.experts.number
+    experts = batch.experts.number
     # The first and last bins take the ids that are out of range, and the second takes -1.
-    below, _, *sizes, above = count_ids(job.ids.clamp(-2, experts) + 2, experts + 3).tolist()
+    below, _, *sizes, above = count_ids(batch.ids.clamp(-2, experts) + 2, experts + 3).tolist()
     if below or above:
         raise ValueError(_bad_ids(experts))
     return sizes
 
 
-def make_plan(job: Job, link: Link, *, fusable: bool = False) -> ExchangePlan:
-    world, local, me = link.size, job.experts.number, link.rank
+def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePlan:
+    world, local, me = link.size, batch.experts.number, link.rank
     experts = world * local
     header = Header(
-        layer=job.layer,
+        layer=batch.layer,
         experts=experts,
-        hidden=job.tokens.shape[1],
-        k=job.ids.shape[1],
-        input_dtype=FLOATS.index(job.tokens.dtype),
-        output_dtype=FLOATS.index(job.experts.dtype),
+        hidden=batch.tokens.shape[1],
+        k=batch.ids.shape[1],
+        input_dtype=FLOATS.index(batch.tokens.dtype),
+        output_dtype=FLOATS.index(batch.experts.dtype),
         grad_enabled=torch.is_grad_enabled(),
-        needs_grad=job.needs_grad(),
-        grouped=job.experts.grouped is not None,
-        overlap=job.overlap,
+        needs_grad=batch.needs_grad(),
+        grouped=batch.experts.grouped is not None,
+        overlap=batch.overlap,
         fusable=fusable,
     )
-    ids = job.ids.clamp(-1, experts - 1)
+    ids = batch.ids.clamp(-1, experts - 1)
     destinations = _destinations(ids, local)
     # One histogram per part: a bin for each expert, then one for each rank.
     bins = torch.cat([ids, torch.where(destinations < 0, -1, destinations + experts)], dim=1)
     offsets = part_of_token(ids.shape[0], PARTS, ids.device) * (experts + world)
     counts = count_ids(torch.where(bins < 0, -1, bins + offsets), PARTS * (experts + world))
-    headers, table = gather_counts(link, header, torch.cat([(ids != job.ids).sum()[None], counts]))
+    headers, table = gather_counts(link, header, torch.cat([(ids != batch.ids).sum()[None], counts]))
 
     # Only what concerns this rank goes to the host, with a summary of the rest.
     histograms = table[:, 1:].unflatten(1, (PARTS, experts + world))

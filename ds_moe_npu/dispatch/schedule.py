@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ds_moe_npu.dispatch import fused
+from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.blocking import run_blocking
-from ds_moe_npu.dispatch.job import Job
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.pipeline import run_pipelined
 from ds_moe_npu.dispatch.plan import PARTS, ExchangePlan, count_locally, make_plan
@@ -18,7 +18,7 @@ MIN_CHUNK_ROWS_PER_EXPERT = 96
 MIN_CHUNK_BYTES = 1 << 20
 
 
-class Report(NamedTuple):
+class Outcome(NamedTuple):
     """Which schedule ran, why no faster one did, and how much of this rank's there was to move."""
 
     schedule: str
@@ -27,52 +27,52 @@ class Report(NamedTuple):
     slots: int = 0  # that were not dropped
 
 
-def predict(ranks: int, grouped: bool, overlap: bool) -> Report:
+def predict(ranks: int, grouped: bool, overlap: bool) -> Outcome:
     """The schedule for a group whose ranks all have `grouped` experts and all ask for `overlap`."""
     if ranks == 1:
-        return Report("local", "all experts are on this rank")
+        return Outcome("local", "all experts are on this rank")
     if not grouped:
-        return Report("blocking all-to-all", "experts that run one by one are called once, with all their rows")
+        return Outcome("blocking all-to-all", "experts that run one by one are called once, with all their rows")
     if not overlap:
-        return Report("blocking all-to-all", "moe_npu.overlap is false")
-    return Report("pipelined all-to-all")
+        return Outcome("blocking all-to-all", "moe_npu.overlap is false")
+    return Outcome("pipelined all-to-all")
 
 
-def run(job: Job, link: Link | None, meanwhile: Callable[[], None] = lambda: None) -> tuple[Tensor, Report]:
+def run(batch: Batch, link: Link | None, meanwhile: Callable[[], None] = lambda: None) -> tuple[Tensor, Outcome]:
     """Each token's weighted sum of its experts' outputs, [T, H]. `meanwhile` is called once, as tokens travel."""
     if link is None:
-        sizes = count_locally(job)
-        output = job.compute(job.tokens, job.ids, job.weights, sizes)
+        sizes = count_locally(batch)
+        output = batch.compute(batch.tokens, batch.ids, batch.weights, sizes)
         meanwhile()
         return output, predict(1, True, True)._replace(slots=sum(sizes))
 
-    with job.clock.phase("plan"):
-        not_fused = fused.refusal(job, link)
-        plan = make_plan(job, link, fusable=not_fused == "")
+    with batch.clock.phase("plan"):
+        not_fused = fused.refusal(batch, link)
+        plan = make_plan(batch, link, fusable=not_fused == "")
     grouped, overlap = bool(plan.agreement.least.grouped), bool(plan.agreement.least.overlap)
     report = predict(link.size, grouped, overlap)._replace(slots=int(plan.slots_sent.sum()))
     if grouped:
-        job = job._replace(tokens=job.tokens.to(job.experts.dtype))
+        batch = batch._replace(tokens=batch.tokens.to(batch.experts.dtype))
     if not (grouped and overlap):
-        wire = Wire.lay(job, link, plan, 1, to_self=True)
-        output = run_blocking(job, plan, wire)
+        wire = Wire.lay(batch, link, plan, 1, to_self=True)
+        output = run_blocking(batch, plan, wire)
         meanwhile()
-        return output, report._replace(bytes_sent=wire.bytes_sent(job))
-    if not_fused == "" and not (not_fused := fused.step_refusal(job, link, plan)):
-        output, bytes_sent = fused.run_fused(job, link, plan)
+        return output, report._replace(bytes_sent=wire.bytes_sent(batch))
+    if not_fused == "" and not (not_fused := fused.step_refusal(batch, link, plan)):
+        output, bytes_sent = fused.run_fused(batch, link, plan)
         meanwhile()
-        return output, Report("fused all-to-all and grouped matmul", "", bytes_sent, report.slots)
-    wire = Wire.lay(job, link, plan, _chunks(job, link, plan), to_self=False)
-    output = run_pipelined(job, plan, wire, meanwhile)
-    return output, report._replace(reason=not_fused or "", bytes_sent=wire.bytes_sent(job))
+        return output, Outcome("fused all-to-all and grouped matmul", "", bytes_sent, report.slots)
+    wire = Wire.lay(batch, link, plan, _chunks(batch, link, plan), to_self=False)
+    output = run_pipelined(batch, plan, wire, meanwhile)
+    return output, report._replace(reason=not_fused or "", bytes_sent=wire.bytes_sent(batch))
 
 
-def _chunks(job: Job, link: Link, plan: ExchangePlan) -> int:
+def _chunks(batch: Batch, link: Link, plan: ExchangePlan) -> int:
     """As many chunks as stay efficient, from figures that all ranks share."""
     rows_per_rank = plan.remote_slots / link.size
-    row_bytes = job.tokens.shape[1] * job.tokens.element_size()
+    row_bytes = batch.tokens.shape[1] * batch.tokens.element_size()
     affordable = min(
-        rows_per_rank / job.experts.number / MIN_CHUNK_ROWS_PER_EXPERT, rows_per_rank * row_bytes / MIN_CHUNK_BYTES
+        rows_per_rank / batch.experts.number / MIN_CHUNK_ROWS_PER_EXPERT, rows_per_rank * row_bytes / MIN_CHUNK_BYTES
     )
     chunks = PARTS
     while chunks > max(affordable, 1):

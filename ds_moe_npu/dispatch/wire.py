@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import Layout
 from ds_moe_npu.clock import Clock
-from ds_moe_npu.dispatch.job import Job
+from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link, Transfer
 from ds_moe_npu.dispatch.plan import ExchangePlan, part_of_token
 
@@ -26,7 +26,7 @@ class Wire(NamedTuple):
     sizes: np.ndarray  # [chunks, e] rows for each expert here
 
     @classmethod
-    def lay(cls, job: Job, link: Link, plan: ExchangePlan, chunks: int, *, to_self: bool) -> "Wire":
+    def lay(cls, batch: Batch, link: Link, plan: ExchangePlan, chunks: int, *, to_self: bool) -> "Wire":
         """Cut the plan into `chunks`. Unless `to_self`, the tokens for this rank's own experts are left out."""
 
         def joined(counts: np.ndarray) -> np.ndarray:
@@ -38,9 +38,9 @@ class Wire(NamedTuple):
         ranks, sent = plan.destinations, joined(plan.tokens_sent)
         stays = ranks < 0 if to_self else (ranks < 0) | (ranks == link.rank)
         keys = (ranks + part_of_token(ranks.shape[0], chunks, ranks.device) * link.size).masked_fill(stays, -1)
-        layout = job.backend.sort_slots(keys, sent.ravel().tolist())
+        layout = batch.backend.sort_slots(keys, sent.ravel().tolist())
         sizes = joined(plan.slots_received).sum(axis=1)
-        return cls(job.backend, link, job.clock, layout, sent, joined(plan.tokens_received), sizes)
+        return cls(batch.backend, link, batch.clock, layout, sent, joined(plan.tokens_received), sizes)
 
     def send(self, tokens: Tensor) -> list[Transfer]:
         """Start sending each of `tokens` [T, width] to its ranks: one transfer per chunk."""
@@ -63,14 +63,14 @@ class Wire(NamedTuple):
         ids = ids - self.link.rank * experts
         return ids.masked_fill((ids < 0) | (ids >= experts), -1)
 
-    def bytes_sent(self, job: Job) -> int:
+    def bytes_sent(self, batch: Batch) -> int:
         """What a forward pass sends to other ranks: tokens with their routes, and the answers to theirs."""
         sent, received = (int(n.sum() - n[:, self.link.rank].sum()) for n in (self.sent, self.received))
-        hidden, k = job.tokens.shape[1], job.ids.shape[1]
-        return sent * (hidden * job.tokens.dtype.itemsize + 8 * k) + received * hidden * job.experts.dtype.itemsize
+        hidden, k = batch.tokens.shape[1], batch.ids.shape[1]
+        return sent * (hidden * batch.tokens.dtype.itemsize + 8 * k) + received * hidden * batch.experts.dtype.itemsize
 
 
-class Answers:
+class Replies:
     """The way back: one row for each token that arrived, chunk after chunk, summed where the token came from."""
 
     def __init__(self, wire: Wire) -> None:
@@ -78,7 +78,7 @@ class Answers:
         self._rows: Tensor | None = None
         self._transfers: list[Transfer] = []
 
-    def send(self, rows: Tensor) -> "Answers":
+    def send(self, rows: Tensor) -> "Replies":
         """Start returning the next chunk."""
         wire, chunk = self._wire, len(self._transfers)
         if self._rows is None:

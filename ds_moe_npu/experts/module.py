@@ -31,15 +31,15 @@ class NPUExperts(Experts):
         if num_local_experts < 1:
             raise ValueError(f"num_local_experts is {num_local_experts}, but it should be at least 1.")
         super().__init__(expert, num_local_experts, expert_group_name)
-        self._adopt(expert_group_name)
+        self.adopt(expert_group_name)
 
-    def _adopt(self, expert_group_name: str | None) -> None:
+    def adopt(self, expert_group_name: str | None) -> None:
         """Add what a stock `Experts` lacks."""
         self._group_name = expert_group_name
         self._backend: str | None = None
         self._recognised: dict[bool, Recognition] = {}
         self.register_load_state_dict_post_hook(_tag_after_loading)
-        self._tag()
+        self.tag()
 
     def forward(self, inputs: Tensor, tokens_per_expert: Tensor | Sequence[int] | None = None) -> Tensor:
         """Run each expert on its rows.
@@ -97,7 +97,7 @@ class NPUExperts(Experts):
             return LocalExperts(count, compute_dtype(tokens), list(self.parameters()), None, self)
         return LocalExperts(count, compute_dtype(tokens, grouped.leaves[0]), grouped.leaves, grouped)
 
-    def _tag(self) -> None:
+    def tag(self) -> None:
         """Mark the parameters as experts'. Copies lose the marks, and the engine would then give all ranks rank 0's."""
         for parameter in self.parameters():
             parameter.allreduce, parameter.group_name = False, self._group_name
@@ -105,7 +105,7 @@ class NPUExperts(Experts):
     def _apply(self, *args: Any, **kwargs: Any) -> "NPUExperts":
         super()._apply(*args, **kwargs)
         self._recognised.clear()
-        self._tag()
+        self.tag()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,9 +113,9 @@ class NPUExperts(Experts):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._tag()
+        self.tag()
 
 
 def _tag_after_loading(experts: NPUExperts, _incompatible_keys: Any) -> None:
     experts._recognised.clear()  # it may hold Parameters that have just been replaced
-    experts._tag()
+    experts.tag()

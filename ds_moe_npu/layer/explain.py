@@ -7,13 +7,13 @@ from ds_moe_npu.layer.routed import RoutedExperts
 
 
 def explain(routed: RoutedExperts) -> str:
-    settings = routed.dispatcher.settings
+    settings = routed.core.settings
     weight = next(routed.experts.parameters(), routed.gate.wg.weight)
     backend, why_backend = choose(weight.device.type, settings.backend, weight.dtype)
     path = routed.experts._path()
     experts = ("one by one", path) if isinstance(path, str) else ("grouped matmul", _describe(path.mlp))
     # The other ranks and the volumes have a say too, so what ran last is the better answer.
-    report = routed.dispatcher.report or dispatch.predict(routed.ep_size, not isinstance(path, str), settings.overlap)
+    report = routed.core.outcome or dispatch.predict(routed.ep_size, not isinstance(path, str), settings.overlap)
     lines = {"back end": (backend.name, why_backend), "experts": experts, "schedule": (report.schedule, report.reason)}
     return "\n".join(f"{topic}: {what}" + (f" ({why})" if why else "") for topic, (what, why) in lines.items())
 

@@ -12,8 +12,8 @@ from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_mod
 from torch import Tensor, nn
 
 from ds_moe_npu import dispatch
-from ds_moe_npu.checkpoint import guards, ownership
 from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, divisors_in_words, find_config
+from ds_moe_npu.engine import guards, ownership
 from ds_moe_npu.experts import NPUExperts, SwiGLU
 from ds_moe_npu.layer.explain import explain
 from ds_moe_npu.layer.routed import RoutedExperts
@@ -44,7 +44,7 @@ class NPUMoE(MoE):
 
     shared_mlp: Any
     _adds_shared = False  # a subclass may have a `shared_mlp` of its own, and add that itself
-    _explicit: frozenset[str]  # keys that this layer has set for itself, so that the section has no say in them
+    own_keys: frozenset[str]  # keys that this layer has set for itself, so that the section has no say in them
 
     def __init__(
         self,
@@ -68,12 +68,12 @@ class NPUMoE(MoE):
         shared_mlp: nn.Module | None = None,
     ) -> None:
         arguments = {key: value for key, value in locals().items() if key in MOE_ARGUMENTS and value is not FROM_CONFIG}
-        settings = find_config(config)._for_layer(arguments)
+        settings = find_config(config).for_layer(arguments)
         _check_modules(expert, shared_mlp)
         super().__init__(expert=expert, **{key: getattr(settings, key) for key in MOE_ARGUMENTS} | {"use_tutel": False})
-        self._adopt(settings, arguments)
+        self.adopt(settings, arguments)
         if shared_mlp is not None:
-            self._explicit |= {"shared_intermediate_size"}
+            self.own_keys |= {"shared_intermediate_size"}
         elif settings.shared_intermediate_size is not None:
             shared_mlp = SwiGLU(self.deepspeed_moe.gate.wg.in_features, settings.shared_intermediate_size)
         self.shared_mlp, self._adds_shared = shared_mlp, shared_mlp is not None
@@ -86,13 +86,13 @@ class NPUMoE(MoE):
         """
         if expert is not None:
             return cls(hidden_size, expert, config=config)
-        settings = MoEConfig.load(config)._for_layer({"hidden_size": hidden_size})
+        settings = MoEConfig.load(config).for_layer({"hidden_size": hidden_size})
         if settings.intermediate_size is None:
             raise ValueError("moe_npu.intermediate_size is not set. Set it, or pass an expert.")
         if settings.enable_expert_tensor_parallelism:
             raise ValueError("moe_npu.enable_expert_tensor_parallelism is true, so pass an expert that is split.")
         layer = cls(hidden_size, SwiGLU(hidden_size, settings.intermediate_size), config=settings)
-        layer._explicit -= {"intermediate_size"}
+        layer.own_keys -= {"intermediate_size"}
         # Replicas are overwritten by the first of them when the engine starts, so the global rank will do.
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else int(os.environ.get("RANK", "0"))
         first = int(torch.randint(2**31, (), device="cpu")) + rank * layer.num_local_experts
@@ -100,23 +100,23 @@ class NPUMoE(MoE):
             module.initialise(seed)
         return layer
 
-    def _adopt(self, settings: MoEConfig, explicit: Iterable[str]) -> None:
+    def adopt(self, settings: MoEConfig, explicit: Iterable[str]) -> None:
         """Turn the parts that `MoE` has built into ours. They stay the same objects, with the same Parameters."""
         routed = self.deepspeed_moe
         routed.__class__, routed.gate.__class__, routed.experts.__class__ = RoutedExperts, Gate, NPUExperts
         routed.gate.ep_group = None
         if settings.router is not None:
             routed.gate.__class__ = Router
-            routed.gate._adopt(settings.router)
-        routed.dispatcher = dispatch.Dispatcher(settings, f"MoE layer {next(_numbers)}")
-        routed.experts._adopt(self.expert_group_name)
+            routed.gate.adopt(settings.router)
+        routed.core = dispatch.ExpertParallel(settings, f"MoE layer {next(_numbers)}")
+        routed.experts.adopt(self.expert_group_name)
         ownership.watch(self)
-        self._explicit = frozenset([*explicit, "intermediate_size"])
-        self._configure(settings)
+        self.own_keys = frozenset([*explicit, "intermediate_size"])
+        self.configure(settings)
 
-    def _configure(self, settings: MoEConfig) -> None:
+    def configure(self, settings: MoEConfig) -> None:
         routed = self.deepspeed_moe
-        routed.dispatcher.settings, routed.dispatcher.report = settings, None
+        routed.core.settings, routed.core.outcome = settings, None
         routed.experts._backend = settings.backend
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
@@ -130,7 +130,7 @@ class NPUMoE(MoE):
                 f"moe_npu.ep_size is {self.ep_size}, which does not divide the {ranks} ranks {whose}. "
                 f"Use {divisors_in_words(ranks)}."
             )
-        self.deepspeed_moe.experts._tag()
+        self.deepspeed_moe.experts.tag()
         super().set_deepspeed_parallelism(use_data_before_expert_parallel_)
         guards.guard_calling_engine(self)
 
@@ -146,7 +146,7 @@ class NPUMoE(MoE):
             The output [..., H], the balancing loss, and how often this rank's tokens chose each expert [E].
         """
         routed = self.deepspeed_moe
-        with dispatch.errors_shared(routed.dispatcher.link(), routed.gate.wg.weight.device):
+        with dispatch.errors_shared(routed.core.link(), routed.gate.wg.weight.device):
             mask = _read_mask(hidden_states, used_token, routed.gate.wg.in_features)
         if mask is not None:
             hidden_states = hidden_states.masked_fill(~mask, 0)
@@ -175,7 +175,7 @@ class NPUMoE(MoE):
         return explain(self.deepspeed_moe)
 
     @staticmethod
-    def _unsavable(layer: MoE, path: str) -> str | None:
+    def unsavable(layer: MoE, path: str) -> str | None:
         """Why DeepSpeed would lose weights of a layer that has this name in the model, if it would."""
         if "expert" in path and (layer.use_residual or getattr(layer, "shared_mlp", None) is not None):
             return (
@@ -185,7 +185,7 @@ class NPUMoE(MoE):
         return None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if problem := self._unsavable(self, prefix.removesuffix(".")):
+        if problem := self.unsavable(self, prefix.removesuffix(".")):
             warn_once(problem)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 

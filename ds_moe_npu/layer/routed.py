@@ -10,24 +10,24 @@ from torch import Tensor
 from ds_moe_npu import dispatch
 from ds_moe_npu.backends import choose
 from ds_moe_npu.clock import Clock
-from ds_moe_npu.dispatch import Dispatcher, Job
+from ds_moe_npu.dispatch import Batch, ExpertParallel
 from ds_moe_npu.layer.tensor_parallel import join_shares, take_share
 from ds_moe_npu.routing import Gate, Routing
 
 
 class RoutedExperts(MOELayer):
-    dispatcher: Dispatcher
+    core: ExpertParallel
 
     def _set_ep_group(self, ep_group: torch.distributed.ProcessGroup) -> None:
         self.ep_group = ep_group
-        self.dispatcher.join(ep_group)
+        self.core.join(ep_group)
 
     def forward(
         self, hidden_states: Tensor, mask: Tensor | None = None, meanwhile: Callable[[], None] = lambda: None
     ) -> Tensor:
         """`mask` is [T] bool. `meanwhile` is called once, while tokens travel."""
-        dispatcher, clock = self.dispatcher, Clock(self.wall_clock_breakdown)
-        link, settings = dispatcher.link(), dispatcher.settings
+        core, clock = self.core, Clock(self.wall_clock_breakdown)
+        link, settings = core.link(), core.settings
         with clock.phase("moe"):
             with dispatch.errors_shared(link, self.gate.wg.weight.device):
                 tokens = hidden_states.flatten(0, -2) if hidden_states.dim() > 1 else hidden_states[None]
@@ -39,12 +39,12 @@ class RoutedExperts(MOELayer):
                     routing = self.gate(tokens, mask, hidden_states.shape[-2] if hidden_states.dim() > 1 else 1)
                 experts = self.experts._local(tokens, self._busy(routing.ids))
                 backend, _ = choose(tokens.device.type, settings.backend, experts.dtype)
-            job = Job(*take_share(tokens, routing.ids, routing.weights), experts, backend, clock, settings.overlap)
-            output = dispatcher.run(job, link, self.training, meanwhile)
+            batch = Batch(*take_share(tokens, routing.ids, routing.weights), experts, backend, clock, settings.overlap)
+            output = core.run(batch, link, self.training, meanwhile)
             output = join_shares(output, tokens.shape[0])
         self.l_aux, self.exp_counts = routing.l_aux, routing.counts
         if self.training:
-            self._count(routing, job, mask is not None)
+            self._count(routing, batch, mask is not None)
         if clock.timed:
             self._publish(clock)
         return output.view(hidden_states.shape)
@@ -55,13 +55,13 @@ class RoutedExperts(MOELayer):
             return None
         return set(ids.flatten().tolist()) - {-1}
 
-    def _count(self, routing: Routing, job: Job, masked: bool) -> None:
-        tally, report, drops = self.dispatcher.tally, self.dispatcher.report, self.gate.drop_tokens
+    def _count(self, routing: Routing, batch: Batch, masked: bool) -> None:
+        tally, report, drops = self.core.tally, self.core.outcome, self.gate.drop_tokens
         assert report is not None
         tally.add(routing.counts, report.bytes_sent, (routing.ids >= 0).sum() if drops else None)
         # The host cannot tell a masked choice from a dropped one. Then only the monitor's reports can warn.
         if drops and not masked:
-            tally.watch_dropping(job.ids.numel(), report.slots)
+            tally.watch_dropping(batch.ids.numel(), report.slots)
 
     def _publish(self, clock: Clock) -> None:
         """Leave the times where the engine reads them. An exchange counts only as far as it is not hidden."""

@@ -12,7 +12,7 @@ from ds_moe_npu.backends import choose
 from ds_moe_npu.backends.values import MLP, Activation, Projection
 from ds_moe_npu.checks import check_indices, check_shape, compute_dtype
 from ds_moe_npu.clock import Clock
-from ds_moe_npu.dispatch import Job, Link, LocalExperts
+from ds_moe_npu.dispatch import Batch, Link, LocalExperts
 from ds_moe_npu.experts.recognise import name_activation
 from ds_moe_npu.ops.matmul import grouped_matmul
 
@@ -56,9 +56,9 @@ def dispatch_mlp_combine(
         (dtype,) = {compute_dtype(hidden_states, weight) for weight in (gate_up_proj, down_proj)}
         experts = _experts(gate_up_proj, down_proj, act_fn, dtype)
         backend, _ = choose(hidden_states.device.type, dtype=dtype)
-    return dispatch.run(Job(hidden_states, top_k_index.long(), top_k_weights.float(), experts, backend, Clock()), link)[
-        0
-    ]
+    return dispatch.run(
+        Batch(hidden_states, top_k_index.long(), top_k_weights.float(), experts, backend, Clock()), link
+    )[0]
 
 
 def _experts(gate_up: Tensor, down: Tensor, act_fn: Callable[[Tensor], Tensor], dtype: torch.dtype) -> LocalExperts:

@@ -19,7 +19,7 @@ class Router(Gate):
     step_load: Tensor | int  # choices since the last optimizer step
     is_stepped: bool  # whether anything will call `move_bias`
 
-    def _adopt(self, rules: RouterConfig) -> None:
+    def adopt(self, rules: RouterConfig) -> None:
         self.rules, self.step_load, self.is_stepped = rules, 0, False
         bias = torch.zeros_like(self.wg.weight[:, 0], dtype=torch.float32) if rules.balance == "bias" else None
         self.register_buffer("e_score_correction_bias", bias)

@@ -166,7 +166,7 @@ def count_bytes(overlap):
         output = layer(tokens(count).requires_grad_())[0]
         forward = sum(counted)
         output.sum().backward()
-    assert layer.deepspeed_moe.dispatcher.report.bytes_sent == forward
+    assert layer.deepspeed_moe.core.outcome.bytes_sent == forward
     destinations = [set(row) - {rank()} for row in (scores.topk(k).indices // 4).tolist()]
     return sum(counted), sum(map(len, destinations))
 

@@ -15,7 +15,7 @@ from ds_moe_npu.decode.limits import Limits, checked_limits
 from ds_moe_npu.decode.routes.collectives import Collectives
 from ds_moe_npu.decode.routes.interface import Route
 from ds_moe_npu.decode.sizes import MIB
-from ds_moe_npu.dispatch import Job
+from ds_moe_npu.dispatch import Batch
 
 
 class AscendRoute(Route):
@@ -46,11 +46,11 @@ class AscendRoute(Route):
             return str(error).rstrip(".")
         return ""
 
-    def experts_on_device(self, job: Job) -> Callable[[Tensor, Tensor], Tensor] | None:
-        experts = job.experts.grouped
+    def experts_on_device(self, batch: Batch) -> Callable[[Tensor, Tensor], Tensor] | None:
+        experts = batch.experts.grouped
         if experts is None or not decode.fits_one_call(experts.mlp):
             return None
-        return functools.partial(decode.run_experts, job.backend, experts.cast(job.experts.dtype))
+        return functools.partial(decode.run_experts, batch.backend, experts.cast(batch.experts.dtype))
 
     def dispatch(self, call: Call, tokens: Tokens, trusted: bool) -> Dispatched:
         limits = self._limits(call, tokens.ids, tokens.mask, tokens.waits)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ds_moe_npu.decode.call import Answers, Call, Dispatched, Tokens
 from ds_moe_npu.decode.header import Header
-from ds_moe_npu.dispatch import Job, Link
+from ds_moe_npu.dispatch import Batch, Link
 
 
 class Route(ABC):
@@ -38,8 +38,8 @@ class Route(ABC):
         """Why this route cannot make such a call with a mask per slot, or "". It is the same on all ranks."""
         return ""
 
-    def experts_on_device(self, job: Job) -> Callable[[Tensor, Tensor], Tensor] | None:
-        """The job's experts as a function of all A rows and the counts, if they can run without the host's help."""
+    def experts_on_device(self, batch: Batch) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """The batch's experts as a function of all A rows and the counts, if they can run without the host's help."""
         return None
 
     def announce_failure(self) -> None:  # noqa: B027

@@ -53,7 +53,7 @@ def watching():
     watch = Watch()
 
     def seen(name, waits):
-        """For methods that the dispatcher never sees whole on a CPU tensor, but that are one operation on an NPU."""
+        """For methods that the core never sees whole on a CPU tensor, but that are one operation on an NPU."""
         method = getattr(torch.Tensor, name)
 
         def call(*args, **kwargs):

@@ -22,7 +22,7 @@ class LocalExperts(NamedTuple):
     loop: Callable[[Tensor, Sequence[int]], Tensor] | None = None
 
 
-class Job(NamedTuple):
+class Batch(NamedTuple):
     tokens: Tensor  # [T, H]
     ids: Tensor  # [T, K] int64 global expert ids; -1 marks a dropped slot
     weights: Tensor  # [T, K] fp32

@@ -10,13 +10,14 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
-from ds_moe_npu.dispatch import Dispatcher
+from ds_moe_npu.conversion import has_interface
+from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.engine.converted import zero3_refusal
 from ds_moe_npu.experts.recognise import has_hooks
-from ds_moe_npu.integrations.convert import has_interface
-from ds_moe_npu.integrations.hf.block import ParallelExperts, blocks
-from ds_moe_npu.integrations.hf.compute import IMPLEMENTATION, matrix_names, weight_names
-from ds_moe_npu.integrations.hf.place import Place, Request, zero3_refusal
-from ds_moe_npu.integrations.hf.save import guard_saving
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.huggingface.compute import IMPLEMENTATION, matrix_names, weight_names
+from ds_moe_npu.huggingface.request import Place, Request
+from ds_moe_npu.huggingface.save import guard_saving
 
 
 def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> None:
@@ -49,17 +50,17 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
             _slice(module, plan)
             model.set_submodule(path, plan)
         elif isinstance(module, ParallelExperts):
-            module.dispatcher.settings, module.dispatcher.report = plan, None
+            module.core.settings, module.core.outcome = plan, None
         else:
             module.config._experts_implementation = IMPLEMENTATION
-            module.dispatcher = Dispatcher(plan, f"MoE layer {path!r}")
+            module.core = ExpertParallel(plan, f"MoE layer {path!r}")
     finish(model)
 
 
 def check_request(request: Request, *, alone: bool = True) -> None:
     if request.zero3 and request.section.ep_size > 1:
         raise ValueError(zero3_refusal(request.section.ep_size))
-    if alone and (refused := [key for key in request.section._given() if key not in ("ep_size", *RUNTIME_KEYS)]):
+    if alone and (refused := [key for key in request.section.given() if key not in ("ep_size", *RUNTIME_KEYS)]):
         raise ValueError(
             f"A Hugging Face model keeps its own router and experts and drops no token, so remove "
             f"{', '.join(f'moe_npu.{key}' for key in refused)}. The keys for it are ep_size, {', '.join(RUNTIME_KEYS)}."
@@ -76,12 +77,12 @@ def empty_block(path: str, module: nn.Module, request: Request) -> ParallelExper
 def finish(model: nn.Module) -> None:
     """What remains once the blocks are in place."""
     for path, block in blocks(model).items():
-        block.dispatcher.label = f"MoE layer {path!r}"
+        block.core.label = f"MoE layer {path!r}"
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and blocks(module):
             guard_saving(module)
     if "peft" in sys.modules:
-        from ds_moe_npu.integrations.hf import lora
+        from ds_moe_npu.huggingface import lora
 
         lora.adopt_wrappers(model)
 
@@ -107,14 +108,14 @@ def _settings(path: str, module: Any, section: MoEConfig) -> MoEConfig:
 
 
 def _new_settings(path: str, block: ParallelExperts, request: Request) -> MoEConfig:
-    given = request.section._given()
+    given = request.section.given()
     if given.get("ep_size", block.ep_size) != block.ep_size or request.zero3:
         asked = "the ds_config has ZeRO-3" if request.zero3 else f"moe_npu.ep_size is {given['ep_size']}"
         raise ValueError(
             f"The experts {path!r} are already shared out with ep_size {block.ep_size}, but {asked}. Load the model "
             "with the ds_config that it is to be trained with."
         )
-    return block.dispatcher.settings.model_copy(update={key: given[key] for key in RUNTIME_KEYS if key in given})
+    return block.core.settings.model_copy(update={key: given[key] for key in RUNTIME_KEYS if key in given})
 
 
 def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:
@@ -151,7 +152,7 @@ def _check_surroundings(model: nn.Module, path: str, module: nn.Module) -> None:
     if sum(other is module for _, other in model.named_modules(remove_duplicate=False)) > 1:
         raise _refusal(path, module, "several layers share them")
     if "modules_to_save" in path.split("."):
-        from ds_moe_npu.integrations.hf import lora
+        from ds_moe_npu.huggingface import lora
 
         raise ValueError(lora.COPIED_EXPERTS)
     wrapped = path

@@ -18,10 +18,10 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ds_moe_npu.integrations.hf.block import ParallelExperts, blocks
-from ds_moe_npu.integrations.hf.folder import publish, write_in_pieces
-from ds_moe_npu.integrations.hf.layout import stored_form
-from ds_moe_npu.integrations.hf.merge import dense_state, gathered_state, plain_path
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.huggingface.folder import publish, write_in_pieces
+from ds_moe_npu.huggingface.layout import stored_form
+from ds_moe_npu.huggingface.merge import dense_state, gathered_state, plain_path
 
 ADVICE = "Call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
 Arrival = tuple[str, int, Tensor]  # a weight's name, the expert's number, and the values
@@ -113,7 +113,7 @@ def _write_layer(model: Any, at: str, arrivals: Iterator[Arrival], file: Path) -
 
 def _own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
     updates = []
-    if (lora := sys.modules.get("ds_moe_npu.integrations.hf.lora")) is not None:
+    if (lora := sys.modules.get("ds_moe_npu.huggingface.lora")) is not None:
         updates = lora.pending_updates(model, block)
     for name, weights in block.weights().items():
         for number, weight in zip(block.numbers, weights, strict=True):
@@ -130,7 +130,7 @@ def _bring_to_rank_0(model: nn.Module, block: ParallelExperts) -> Iterator[Arriv
         if ranks[0] == 0:
             yield from _own_experts(model, block)
         return
-    group = block.dispatcher.group
+    group = block.core.group
     for name, number, weight in _own_experts(model, block):
         if block.place.index > 0:
             dist.send(weight.contiguous().to(device), 0, group)

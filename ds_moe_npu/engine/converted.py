@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from ds_moe_npu.checkpoint.names import ExpertKey
-from ds_moe_npu.integrations.hf.place import zero3_refusal
-from ds_moe_npu.integrations.optimizer import Group, moe_groups, regroup
+from ds_moe_npu.engine.optimizer import Group, moe_groups, regroup
 from ds_moe_npu.intercept import replaced
 
 
@@ -77,3 +76,10 @@ def _save_moe_checkpoint(
 
     with replaced(engine.checkpoint_engine, "save", write_trained if exclude_frozen_parameters else write):
         stock(*args, exclude_frozen_parameters=exclude_frozen_parameters, **kwargs)
+
+
+def zero3_refusal(ep_size: int) -> str:
+    return (
+        f"moe_npu.ep_size is {ep_size}, but ZeRO-3 has no expert parallelism. Use ZeRO stage 0, 1 or 2; or keep "
+        "stage 3 and set ep_size to 1, which runs our kernels on the weights that ZeRO gathers."
+    )

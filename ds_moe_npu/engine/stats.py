@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ds_moe_npu.dispatch import Dispatcher, dispatchers
+from ds_moe_npu.dispatch import ExpertParallel, cores
 from ds_moe_npu.dispatch.tally import warn_if_heavy
 
 
@@ -31,13 +31,13 @@ def routing_stats(
 
 
 def read_stats(model: nn.Module, reader: str, reset: bool, group: dist.ProcessGroup | None) -> dict[str, RoutingStats]:
-    layers = {path.removesuffix("deepspeed_moe").rstrip("."): found for path, _, found in dispatchers(model)}
+    layers = {path.removesuffix("deepspeed_moe").rstrip("."): found for path, _, found in cores(model)}
     if not layers:
         return {}
     device = next(model.parameters()).device
     rows = []
-    for dispatcher in layers.values():
-        totals, marks = _totals(dispatcher, device), dispatcher.tally.marks
+    for core in layers.values():
+        totals, marks = _totals(core, device), core.tally.marks
         rows.append(totals - marks[reader].to(device) if reader in marks else totals)
         if reset:
             marks[reader] = totals
@@ -69,10 +69,10 @@ def monitor_events(stats: dict[str, RoutingStats], x: int) -> list[tuple[str, fl
     return events
 
 
-def _totals(dispatcher: Dispatcher, device: torch.device) -> Tensor:
+def _totals(core: ExpertParallel, device: torch.device) -> Tensor:
     """[E + 2]: the load, the choices dropped, and the bytes sent."""
-    tally = dispatcher.tally
-    totals = torch.zeros(dispatcher.settings.num_experts + 2, dtype=torch.int64, device=device)
+    tally = core.tally
+    totals = torch.zeros(core.settings.num_experts + 2, dtype=torch.int64, device=device)
     if tally.load is not None:
         totals[:-2], totals[-2], totals[-1] = tally.load, tally.dropped, tally.bytes_sent
     return totals

@@ -10,9 +10,9 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from ds_moe_npu.checkpoint import ownership
 from ds_moe_npu.checkpoint.names import NAMES_KEY
 from ds_moe_npu.checkpoint.schedulers import follow_groups
+from ds_moe_npu.engine import ownership
 from ds_moe_npu.intercept import calling, replaced
 
 

@@ -10,11 +10,11 @@ from deepspeed.moe.layer import MoE
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from ds_moe_npu.config import read_ds_config
-from ds_moe_npu.dispatch import dispatchers
-from ds_moe_npu.integrations.convert import convert
-from ds_moe_npu.integrations.hf.block import ParallelExperts
-from ds_moe_npu.integrations.hf.save import ADVICE, save_pretrained
-from ds_moe_npu.integrations.steps import watch_steps
+from ds_moe_npu.conversion import convert
+from ds_moe_npu.dispatch import cores
+from ds_moe_npu.engine.steps import watch_steps
+from ds_moe_npu.huggingface.block import ParallelExperts
+from ds_moe_npu.huggingface.save import ADVICE, save_pretrained
 from ds_moe_npu.intercept import calling, replaced
 
 ROLL_CALL_S = 20.0
@@ -34,7 +34,7 @@ class MoECallback(TrainerCallback):
         config, trainer = _ds_config(args), calling(Trainer)
         if trainer is None:
             raise RuntimeError("MoECallback works only in transformers' Trainer and its subclasses.")
-        if not any(dispatchers(model)):
+        if not any(cores(model)):
             raise RuntimeError(
                 "MoECallback came too late to convert this model. Pass it in Trainer(callbacks=[...]); with "
                 "model_init or add_callback, call ds_moe_npu.convert or hf.from_pretrained yourself."

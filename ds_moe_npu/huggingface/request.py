@@ -51,10 +51,3 @@ class Request(NamedTuple):
         zero = whole.get("zero_optimization")
         zero3 = isinstance(zero, dict) and zero.get("stage") in (3, "3")
         return cls(MoEConfig.load(whole), zero3, bool(whole.get(DATA_FIRST)))
-
-
-def zero3_refusal(ep_size: int) -> str:
-    return (
-        f"moe_npu.ep_size is {ep_size}, but ZeRO-3 has no expert parallelism. Use ZeRO stage 0, 1 or 2; or keep "
-        "stage 3 and set ep_size to 1, which runs our kernels on the weights that ZeRO gathers."
-    )

@@ -7,7 +7,7 @@ from typing import Any
 from deepspeed import zero
 from torch import Tensor, nn
 
-from ds_moe_npu.integrations.hf.block import blocks
+from ds_moe_npu.huggingface.block import blocks
 
 
 def plain_path(path: str) -> str:

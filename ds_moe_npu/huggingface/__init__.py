@@ -2,6 +2,6 @@
 
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from ds_moe_npu.integrations.hf.compute import IMPLEMENTATION, experts_forward
+from ds_moe_npu.huggingface.compute import IMPLEMENTATION, experts_forward
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)

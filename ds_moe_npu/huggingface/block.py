@@ -10,13 +10,13 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
-from ds_moe_npu.checkpoint import guards, ownership
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import Dispatcher
+from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.engine import guards, ownership
+from ds_moe_npu.engine.converted import adapt_engine
 from ds_moe_npu.experts import NPUExperts
-from ds_moe_npu.integrations.hf.compute import LowRank, Share, matrix_names, run, weight_names
-from ds_moe_npu.integrations.hf.engine import adapt_engine
-from ds_moe_npu.integrations.hf.place import DATA_FIRST, Place
+from ds_moe_npu.huggingface.compute import LowRank, Share, matrix_names, run, weight_names
+from ds_moe_npu.huggingface.request import DATA_FIRST, Place
 from ds_moe_npu.intercept import called_by, calling
 
 
@@ -36,7 +36,7 @@ class _Holder(nn.Module):
         self.experts = experts
 
     def _set_ep_group(self, group: dist.ProcessGroup) -> None:
-        """The block's dispatcher finds the group by its name."""
+        """The block's core finds the group by its name."""
 
 
 class ParallelExperts(MoE):
@@ -54,7 +54,7 @@ class ParallelExperts(MoE):
         self.num_local_experts = self.num_experts // self.ep_size
         self.expert_group_name = f"ep_size_{self.ep_size}"
         self.use_residual = self.enable_expert_tensor_parallelism = False
-        self.place, self.dispatcher = place, Dispatcher(settings, "MoE experts")
+        self.place, self.core = place, ExpertParallel(settings, "MoE experts")
         self.deepspeed_moe = _Holder(NPUExperts(Expert(), self.num_local_experts, self.expert_group_name))
         # The original without its weights. It stays outside the tree of modules, so that nothing converts it again.
         form = self.__dict__["form"] = copy.copy(original)
@@ -83,7 +83,7 @@ class ParallelExperts(MoE):
         for number, expert in zip(self.numbers, experts.deepspeed_experts, strict=True):
             for name, stack in self.form._parameters.items():
                 expert.register_parameter(name, nn.Parameter(read(name, number), stack.requires_grad))
-        experts._tag()
+        experts.tag()
 
     def weights(self) -> dict[str, list[Tensor]]:
         experts = self.deepspeed_moe.experts.deepspeed_experts
@@ -97,11 +97,11 @@ class ParallelExperts(MoE):
         mine = slice(self.numbers.start, self.numbers.stop)
         updates = [update._replace(left=update.left[mine], right=update.right[mine]) for update in updates]
         share = Share(self.form, self.weights(), mine.start, updates)
-        return run(self.dispatcher, share, self.training, hidden_states, top_k_index, top_k_weights)
+        return run(self.core, share, self.training, hidden_states, top_k_index, top_k_weights)
 
     def join(self) -> None:
         """Make the process groups, if no engine has. The first call is a collective of all ranks."""
-        if self.ep_size > 1 and self.dispatcher.group is None:
+        if self.ep_size > 1 and self.core.group is None:
             deepspeed.init_distributed(verbose=False)
             self._take_group(self.place.data_first)
             ownership.place(self)
@@ -109,7 +109,7 @@ class ParallelExperts(MoE):
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         if (engine := calling(deepspeed.DeepSpeedEngine)) is not None:
             adapt_engine(engine, self.ep_size)
-        self.deepspeed_moe.experts._tag()
+        self.deepspeed_moe.experts.tag()
         self._take_group(use_data_before_expert_parallel_)
         guards.guard_calling_engine(self)
 
@@ -118,11 +118,11 @@ class ParallelExperts(MoE):
         group = deepspeed.utils.groups._get_expert_parallel_group(self.expert_group_name)
         if (ranks := tuple(dist.get_process_group_ranks(group))) != self.place.ranks:
             raise ValueError(
-                f"{self.dispatcher.label}: the experts were shared out among ranks {list(self.place.ranks)}, but the "
+                f"{self.core.label}: the experts were shared out among ranks {list(self.place.ranks)}, but the "
                 f"expert-parallel group is {list(ranks)}. Convert the model with the same whole ds_config as the "
                 f"engine gets, {DATA_FIRST} included."
             )
-        self.dispatcher.join(group)
+        self.core.join(group)
 
     def stand_in(self, name: str) -> nn.Parameter:
         """Has the shape of the whole stack, and the dtype and device of the weights, but takes no memory."""
@@ -134,7 +134,7 @@ class ParallelExperts(MoE):
     ) -> Iterator[tuple[str, nn.Parameter]]:
         # PEFT looks for `target_parameters` module by module. It is to find what it would in the original.
         if not recurse and called_by("peft"):
-            from ds_moe_npu.integrations.hf import lora
+            from ds_moe_npu.huggingface import lora
 
             lora.expect_wrappers()
             return ((name, self.stand_in(name)) for name in matrix_names(self.form))

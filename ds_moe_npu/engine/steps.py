@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ds_moe_npu.integrations.stats import monitor_events, read_stats
+from ds_moe_npu.engine.stats import monitor_events, read_stats
 from ds_moe_npu.routing import Router
 
 _DEFAULT_INTERVAL = 10

@@ -28,7 +28,7 @@ def convert(model: Model, config: ConfigLike) -> Model:
     layers = {path: m for path, m in model.named_modules() if isinstance(m, MoE) and not _from_transformers(m)}
     planned = [(path, layer, *_settings(path, layer, section)) for path, layer in layers.items()]
     if any(_from_transformers(module) for module in model.modules()):
-        from ds_moe_npu.integrations.hf.convert import convert_experts
+        from ds_moe_npu.huggingface.convert import convert_experts
 
         convert_experts(model, config, alone=not layers)
     # One stage of a pipeline may have no MoE layer while others do.
@@ -39,13 +39,13 @@ def convert(model: Model, config: ConfigLike) -> Model:
         )
     for path, layer, settings, explicit in planned:
         if isinstance(layer, NPUMoE):
-            layer._configure(settings)
+            layer.configure(settings)
         else:
             layer.__class__ = NPUMoE
-            layer._adopt(settings, explicit)
-        layer.deepspeed_moe.experts._tag()
+            layer.adopt(settings, explicit)
+        layer.deepspeed_moe.experts.tag()
         if path:
-            layer.deepspeed_moe.dispatcher.label = f"MoE layer {path!r}"
+            layer.deepspeed_moe.core.label = f"MoE layer {path!r}"
     return model
 
 
@@ -60,21 +60,21 @@ def _from_transformers(module: nn.Module) -> bool:
 
 def _settings(path: str, layer: MoE, section: MoEConfig) -> tuple[MoEConfig, frozenset[str]]:
     """The layer's settings with the section applied, and the keys that the layer has set for itself."""
-    if problem := NPUMoE._unsavable(layer, path):
+    if problem := NPUMoE.unsavable(layer, path):
         raise ValueError(problem)
     if isinstance(layer, NPUMoE):
-        current, explicit = layer.deepspeed_moe.dispatcher.settings, layer._explicit
+        current, explicit = layer.deepspeed_moe.core.settings, layer.own_keys
     else:
         current, explicit = _read_stock(path, layer)
-    given = section._given()
+    given = section.given()
     for key, value in given.items():
         if key not in (*RUNTIME_KEYS, *explicit, "use_tutel") and value != getattr(current, key):
             raise ValueError(
                 f"moe_npu.{key} is {value!r}, but the layer {path!r} is already built with {getattr(current, key)!r}. "
                 "Build it as NPUMoE(..., config=config), or remove the key."
             )
-    own = {key: value for key, value in current._given().items() if key in explicit or key not in given}
-    return section._for_layer(own), explicit
+    own = {key: value for key, value in current.given().items() if key in explicit or key not in given}
+    return section.for_layer(own), explicit
 
 
 def _read_stock(path: str, layer: MoE) -> tuple[MoEConfig, frozenset[str]]:
@@ -89,4 +89,4 @@ def _read_stock(path: str, layer: MoE) -> tuple[MoEConfig, frozenset[str]]:
     values = {**vars(routed), **vars(routed.gate), **vars(layer), "hidden_size": routed.gate.wg.in_features}
     defaults = MoEConfig()
     passed = {key: values[key] for key in MOE_ARGUMENTS if values[key] != getattr(defaults, key)}
-    return defaults._for_layer(passed), frozenset([*passed, "intermediate_size"])
+    return defaults.for_layer(passed), frozenset([*passed, "intermediate_size"])

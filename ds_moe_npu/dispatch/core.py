@@ -10,24 +10,24 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch.job import Job
+from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link
-from ds_moe_npu.dispatch.schedule import Report, run
+from ds_moe_npu.dispatch.schedule import Outcome, run
 from ds_moe_npu.dispatch.tally import Tally
 
-Schedule = Callable[[Job, Link, Callable[[], None]], tuple[Tensor, Report]]
+Schedule = Callable[[Batch, Link, Callable[[], None]], tuple[Tensor, Outcome]]
 _numbers: "weakref.WeakKeyDictionary[torch.distributed.ProcessGroup, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
-class Dispatcher:
-    """A module's group, settings and statistics. The module holds it as `dispatcher`."""
+class ExpertParallel:
+    """A module's group, settings and statistics. The module holds it as `core`."""
 
     def __init__(self, settings: MoEConfig, label: str) -> None:
         self.settings = settings
         self.label = label  # names the module in errors
         self.group: torch.distributed.ProcessGroup | None = None
         self.number = 0
-        self.report: Report | None = None  # of the last forward pass
+        self.outcome: Outcome | None = None  # of the last forward pass
         self.tally = Tally()
         self.decoder: Schedule | None = None  # set while the ranks have agreed to decode
         self.decoder_link: Link | None = None  # takes the group's place if that schedule exchanges no counts
@@ -48,14 +48,16 @@ class Dispatcher:
             )
         return Link(group, self.label)
 
-    def run(self, job: Job, link: Link | None, training: bool, meanwhile: Callable[[], None] = lambda: None) -> Tensor:
+    def run(
+        self, batch: Batch, link: Link | None, training: bool, meanwhile: Callable[[], None] = lambda: None
+    ) -> Tensor:
         """Each token's weighted sum of its experts' outputs. `meanwhile` is called once, as tokens travel."""
-        job = job._replace(layer=self.number)
+        batch = batch._replace(layer=self.number)
         # Reentrant checkpointing also runs without gradients, but in training mode.
         if self.decoder is not None and link is not None and not training and not torch.is_grad_enabled():
-            output, self.report = self.decoder(job, link, meanwhile)
+            output, self.outcome = self.decoder(batch, link, meanwhile)
         else:
-            output, self.report = run(job, link, meanwhile)
+            output, self.outcome = run(batch, link, meanwhile)
         return output
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,8 +65,8 @@ class Dispatcher:
         return {**vars(self), "group": None, "decoder": None, "decoder_link": None}
 
 
-def dispatchers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Dispatcher]]:
+def cores(model: nn.Module) -> Iterator[tuple[str, nn.Module, ExpertParallel]]:
     """The model's expert-parallel modules, with their names."""
     for path, module in model.named_modules():
-        if isinstance(dispatcher := vars(module).get("dispatcher"), Dispatcher):
-            yield path, module, dispatcher
+        if isinstance(core := vars(module).get("core"), ExpertParallel):
+            yield path, module, core

@@ -15,8 +15,8 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ds_moe_npu.integrations.hf.block import ParallelExperts, blocks
-from ds_moe_npu.integrations.hf.compute import LowRank
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.huggingface.compute import LowRank
 
 COPIED_EXPERTS = (
     "PEFT's modules_to_save covers routed experts, of which its adapter file would hold one rank's only. "

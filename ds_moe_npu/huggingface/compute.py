@@ -21,7 +21,7 @@ from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Stac
 from ds_moe_npu.checks import check_indices, check_shape, compute_dtype
 from ds_moe_npu.clock import Clock
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import Dispatcher, Job, LocalExperts, errors_shared
+from ds_moe_npu.dispatch import Batch, ExpertParallel, LocalExperts, errors_shared
 from ds_moe_npu.experts.recognise import has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 
@@ -63,13 +63,13 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     if module._is_expert_parallel:
         # transformers' own expert parallelism marks other ranks' choices with an id past the end.
         top_k_index = top_k_index.masked_fill(top_k_index >= count, -1)
-    dispatcher = vars(module).get("dispatcher") or Dispatcher(MoEConfig(num_experts=count), type(module).__name__)
-    return run(dispatcher, Share(module, weights), module.training, hidden_states, top_k_index, top_k_weights)
+    core = vars(module).get("core") or ExpertParallel(MoEConfig(num_experts=count), type(module).__name__)
+    return run(core, Share(module, weights), module.training, hidden_states, top_k_index, top_k_weights)
 
 
-def run(dispatcher: Dispatcher, share: Share, training: bool, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def run(core: ExpertParallel, share: Share, training: bool, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts' outputs: `tokens` [T, H], global `ids` [T, K], `weights` [T, K]."""
-    link, settings, down = dispatcher.link(), dispatcher.settings, share.weights["down_proj"][0]
+    link, settings, down = core.link(), core.settings, share.weights["down_proj"][0]
     with errors_shared(link, down.device):
         check_shape("hidden_states", tokens, "T", down.shape[share.form.is_transposed])
         check_shape("top_k_index", ids, tokens.shape[0], "K")
@@ -78,10 +78,10 @@ def run(dispatcher: Dispatcher, share: Share, training: bool, tokens: Tensor, id
         dtype = compute_dtype(tokens, down)
         backend, _ = choose(tokens.device.type, settings.backend, dtype)
         experts = _local_experts(share, dtype, backend)
-    job = Job(tokens, ids.long(), weights.float(), experts, backend, Clock(), settings.overlap)
-    output = dispatcher.run(job, link, training)
-    if training and dispatcher.report is not None:
-        dispatcher.tally.add(count_ids(ids, settings.num_experts), dispatcher.report.bytes_sent)
+    batch = Batch(tokens, ids.long(), weights.float(), experts, backend, Clock(), settings.overlap)
+    output = core.run(batch, link, training)
+    if training and core.outcome is not None:
+        core.tally.add(count_ids(ids, settings.num_experts), core.outcome.bytes_sent)
     return output.to(tokens.dtype)
 
 

@@ -7,9 +7,9 @@ import deepspeed
 import torch
 
 from ds_moe_npu.config import read_ds_config
-from ds_moe_npu.integrations.convert import convert
-from ds_moe_npu.integrations.optimizer import moe_groups, regroup
-from ds_moe_npu.integrations.steps import watch_steps
+from ds_moe_npu.conversion import convert
+from ds_moe_npu.engine.optimizer import moe_groups, regroup
+from ds_moe_npu.engine.steps import watch_steps
 
 _ARGUMENTS = ("deepspeed_config", "deepscale_config")
 

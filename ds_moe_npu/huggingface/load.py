@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ds_moe_npu.config import ConfigLike
-from ds_moe_npu.integrations.convert import convert, has_interface
-from ds_moe_npu.integrations.hf.block import ParallelExperts, blocks
-from ds_moe_npu.integrations.hf.convert import check_request, empty_block, finish
-from ds_moe_npu.integrations.hf.layout import Reader
-from ds_moe_npu.integrations.hf.place import Request
+from ds_moe_npu.conversion import convert, has_interface
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.huggingface.convert import check_request, empty_block, finish
+from ds_moe_npu.huggingface.layout import Reader
+from ds_moe_npu.huggingface.request import Request
 
 _HUB_ARGUMENTS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED = ("distributed_config", "gguf_file", "output_loading_info", "quantization_config", "state_dict", "tp_plan")

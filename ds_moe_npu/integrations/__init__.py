@@ -1,1 +1,0 @@
-"""Fitting the layer into DeepSpeed's engine and into existing models."""
