@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ds_moe_npu.cli.bench.cases import AUTOEP, OURS, STOCK, TRANSFORMERS
+from ds_moe_npu.bench.cases import AUTOEP, OURS, STOCK, TRANSFORMERS
 
 COLOURS = {STOCK: "#c8c8c8", AUTOEP: "#94a3b8", TRANSFORMERS: "#556070", OURS: "#d9480f"}
 BAR = 0.21

@@ -20,11 +20,11 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ds_moe_npu import MoeDistributeBuffer, convert, decoding
-from ds_moe_npu.cli.bench import contenders, machine
-from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case, Shape
-from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.cli.bench.table import columns
-from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.bench import contenders, machine
+from ds_moe_npu.bench.cases import OURS, STOCK, Case, Shape
+from ds_moe_npu.bench.launch import WARM_ALLOCATOR
+from ds_moe_npu.bench.table import columns
+from ds_moe_npu.bench.workload import Workload
 from ds_moe_npu.decode.schedule import LayerBuffer
 
 TRIP_HIDDEN, EXPERTS, K = 2048, 64, 8

@@ -24,10 +24,11 @@ from scaling import peak_bytes
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_moe_npu import hf, initialize
-from ds_moe_npu.cli.bench import add_shape_argument, machine
-from ds_moe_npu.cli.bench.cases import Shape
-from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.cli.bench.table import columns
+from ds_moe_npu.bench import machine
+from ds_moe_npu.bench.cases import Shape
+from ds_moe_npu.bench.launch import WARM_ALLOCATOR
+from ds_moe_npu.bench.table import columns
+from ds_moe_npu.cli.bench import add_shape_argument
 
 LAYERS, VOCABULARY, SEQUENCE, HEAD = 2, 4096, 512, 64
 WARM_UP = 2

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ds_moe_npu.cli.bench import add_shape_argument, contenders, machine
-from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case
-from ds_moe_npu.cli.bench.measure import step
-from ds_moe_npu.cli.bench.table import columns
-from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.bench import contenders, machine
+from ds_moe_npu.bench.cases import OURS, STOCK, Case
+from ds_moe_npu.bench.measure import step
+from ds_moe_npu.bench.table import columns
+from ds_moe_npu.bench.workload import Workload
+from ds_moe_npu.cli.bench import add_shape_argument
 
 
 class Census(TorchDispatchMode):

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ds_moe_npu.cli.bench import contenders, link, machine
-from ds_moe_npu.cli.bench.cases import BLOCKING, CASES, OURS
-from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.cli.bench.measure import step
-from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.bench import contenders, link, machine
+from ds_moe_npu.bench.cases import BLOCKING, CASES, OURS
+from ds_moe_npu.bench.launch import WARM_ALLOCATOR
+from ds_moe_npu.bench.measure import step
+from ds_moe_npu.bench.workload import Workload
 
 Span = tuple[str, float, float]  # a name, and its start and length in ms
 COLOURS = {

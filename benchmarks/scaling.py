@@ -12,12 +12,13 @@ from pathlib import Path
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ds_moe_npu.cli.bench import add_shape_argument, contenders, machine
-from ds_moe_npu.cli.bench.cases import OURS, Case
-from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.cli.bench.measure import median_seconds, step
-from ds_moe_npu.cli.bench.table import columns
-from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.bench import contenders, machine
+from ds_moe_npu.bench.cases import OURS, Case
+from ds_moe_npu.bench.launch import WARM_ALLOCATOR
+from ds_moe_npu.bench.measure import median_seconds, step
+from ds_moe_npu.bench.table import columns
+from ds_moe_npu.bench.workload import Workload
+from ds_moe_npu.cli.bench import add_shape_argument
 
 FACTOR = 10
 REPEATS = 11

@@ -19,8 +19,8 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 import ds_moe_npu
-from ds_moe_npu.cli.bench import machine
-from ds_moe_npu.cli.bench.table import columns
+from ds_moe_npu.bench import machine
+from ds_moe_npu.bench.table import columns
 
 HIDDEN, EXPERTS_PER_RANK, MAX_TOKENS = 32, 2, 512
 ALLOWED_GROWTH_MIB = 8

@@ -11,10 +11,10 @@ import sys
 import pytest
 import torch
 
+from ds_moe_npu.bench import contenders, launch, link, measure, report, table
+from ds_moe_npu.bench.cases import AUTOEP, BLOCKING, CASES, OURS, PEERS, STOCK, TRANSFORMERS, Case, Shape
+from ds_moe_npu.bench.workload import Workload
 from ds_moe_npu.cli import main
-from ds_moe_npu.cli.bench import contenders, launch, link, measure, report, table
-from ds_moe_npu.cli.bench.cases import AUTOEP, BLOCKING, CASES, OURS, PEERS, STOCK, TRANSFORMERS, Case, Shape
-from ds_moe_npu.cli.bench.workload import Workload
 from tests.product.commands import ROOT, python
 from tests.support import accelerator
 
@@ -124,7 +124,7 @@ def test_bench_runs_every_peer_and_its_results_make_a_chart(tmp_path):
 def run_script(name):
     """The rows that a script of benchmarks/ prints, run on a rank that has already joined a job."""
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as printed:
-        patch.setattr("ds_moe_npu.cli.bench.machine.single_rank", lambda: contextlib.nullcontext(accelerator.device()))
+        patch.setattr("ds_moe_npu.bench.machine.single_rank", lambda: contextlib.nullcontext(accelerator.device()))
         patch.setattr(sys, "argv", [name, "--shape", "256,64,48,16,3"])
         for variable, value in launch.WARM_ALLOCATOR.items():
             patch.setenv(variable, value)

@@ -11,8 +11,8 @@ import json
 import signal
 import sys
 
-from ds_moe_npu.cli.bench import launch, report, table
-from ds_moe_npu.cli.bench.cases import CASES, FINE, Case, Shape
+from ds_moe_npu.bench import launch, report, table
+from ds_moe_npu.bench.cases import CASES, FINE, Case, Shape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ds_moe_npu.cli.bench.cases import OURS, PEERS
-from ds_moe_npu.cli.bench.report import Figures
+from ds_moe_npu.bench.cases import OURS, PEERS
+from ds_moe_npu.bench.report import Figures
 
 
 def render(results: Figures) -> str:

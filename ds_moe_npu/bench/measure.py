@@ -13,9 +13,9 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from ds_moe_npu.cli.bench import contenders, link
-from ds_moe_npu.cli.bench.cases import BLOCKING, DENSE, DENSE_SIZE, OURS, PEERS
-from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.bench import contenders, link
+from ds_moe_npu.bench.cases import BLOCKING, DENSE, DENSE_SIZE, OURS, PEERS
+from ds_moe_npu.bench.workload import Workload
 
 # For the relative difference of the worst row. One token sent to one wrong expert is far beyond either.
 TOLERANCE = {"bfloat16": 0.05, "float32": 1e-3}

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ds_moe_npu.cli.bench import link
-from ds_moe_npu.cli.bench.cases import Case
+from ds_moe_npu.bench import link
+from ds_moe_npu.bench.cases import Case
 
 # By default glibc hands large freed blocks back to the kernel, and a layer that allocates much pays in page faults.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 * 2**30)}

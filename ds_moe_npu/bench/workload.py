@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ds_moe_npu.cli.bench.cases import Case
+from ds_moe_npu.bench.cases import Case
 
 SKEW = 0.6  # expert i's logit is lowered by SKEW * ln(i); on `fine` the busiest then gets 6 times the mean
 MARGIN = 0.125  # by which chosen logits are raised, so that rounding cannot tie them with the others

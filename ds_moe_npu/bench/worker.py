@@ -6,7 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from ds_moe_npu.cli.bench.cases import Case, Shape
+from ds_moe_npu.bench.cases import Case, Shape
 from ds_moe_npu.log import logger
 
 
@@ -14,9 +14,9 @@ def _run(folder: Path, rank: int) -> None:
     # Imported here, so that a broken installation is reported like any other failure.
     import torch
 
-    from ds_moe_npu.cli.bench import machine
-    from ds_moe_npu.cli.bench.measure import measure_case
-    from ds_moe_npu.cli.bench.workload import Workload
+    from ds_moe_npu.bench import machine
+    from ds_moe_npu.bench.measure import measure_case
+    from ds_moe_npu.bench.workload import Workload
 
     job = json.loads((folder / "job.json").read_text())
     cases = [Case(**{**fields, "shape": Shape(**fields["shape"])}) for fields in job["cases"]]

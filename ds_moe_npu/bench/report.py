@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ds_moe_npu.cli.bench.cases import BLOCKING, OURS, PEERS, Case
+from ds_moe_npu.bench.cases import BLOCKING, OURS, PEERS, Case
 
 Figures = dict[str, Any]
 

@@ -9,8 +9,8 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu import NPUMoE
-from ds_moe_npu.cli.bench.cases import AUTOEP, BLOCKING, OURS, STOCK, TRANSFORMERS, Case
-from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.bench.cases import AUTOEP, BLOCKING, OURS, STOCK, TRANSFORMERS, Case
+from ds_moe_npu.bench.workload import Workload
 
 
 class Expert(nn.Module):
