@@ -8,22 +8,13 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
-from deepspeed.runtime.engine import DeepSpeedEngine
 
 from ds_moe_npu.checkpoint.names import NAMES_KEY
 from ds_moe_npu.checkpoint.schedulers import follow_groups
-from ds_moe_npu.engine import ownership
-from ds_moe_npu.intercept import calling, replaced
+from ds_moe_npu.intercept import replaced
 
 
-def guard_calling_engine(layer: MoE) -> None:
-    """For `set_deepspeed_parallelism`: the one call that a layer gets from its engine, which does not pass itself."""
-    ownership.place(layer)
-    if (engine := calling(DeepSpeedEngine)) is not None:
-        _wrap(engine)
-
-
-def _wrap(engine: Any) -> None:
+def wrap(engine: Any) -> None:
     if "_moe_npu_guarded" in vars(engine):
         return
     engine._moe_npu_guarded = True

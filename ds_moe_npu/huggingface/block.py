@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import ExpertParallel
-from ds_moe_npu.engine import guards, ownership
-from ds_moe_npu.engine.converted import adapt_engine
+from ds_moe_npu.engine import attach, join_groups, ownership
 from ds_moe_npu.experts import NPUExperts
 from ds_moe_npu.huggingface.compute import LowRank, Share, matrix_names, run, weight_names
 from ds_moe_npu.huggingface.request import DATA_FIRST, Place
-from ds_moe_npu.intercept import called_by, calling
+from ds_moe_npu.intercept import called_by
 
 
 class Expert(nn.Module):
@@ -103,19 +102,12 @@ class ParallelExperts(MoE):
         """Make the process groups, if no engine has. The first call is a collective of all ranks."""
         if self.ep_size > 1 and self.core.group is None:
             deepspeed.init_distributed(verbose=False)
-            self._take_group(self.place.data_first)
-            ownership.place(self)
+            self._take_group(join_groups(self, self.place.data_first))
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
-        if (engine := calling(deepspeed.DeepSpeedEngine)) is not None:
-            adapt_engine(engine, self.ep_size)
-        self.deepspeed_moe.experts.tag()
-        self._take_group(use_data_before_expert_parallel_)
-        guards.guard_calling_engine(self)
+        self._take_group(attach(self, use_data_before_expert_parallel_))
 
-    def _take_group(self, data_first: bool) -> None:
-        self._create_process_groups(data_first)
-        group = deepspeed.utils.groups._get_expert_parallel_group(self.expert_group_name)
+    def _take_group(self, group: Any) -> None:
         if (ranks := tuple(dist.get_process_group_ranks(group))) != self.place.ranks:
             raise ValueError(
                 f"{self.core.label}: the experts were shared out among ranks {list(self.place.ranks)}, but the "

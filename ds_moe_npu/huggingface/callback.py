@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback
 from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
 from ds_moe_npu.dispatch import cores
-from ds_moe_npu.engine.steps import watch_steps
+from ds_moe_npu.engine import report_every
 from ds_moe_npu.huggingface.block import ParallelExperts
 from ds_moe_npu.huggingface.save import ADVICE, save_pretrained
 from ds_moe_npu.intercept import calling, replaced
@@ -42,8 +42,7 @@ class MoECallback(TrainerCallback):
         convert(model, config)
         # accelerate has overwritten the engine's steps_per_print with infinity.
         interval = read_ds_config(args.deepspeed or {}).get("steps_per_print") or state.logging_steps
-        with replaced(trainer.model_wrapped, "steps_per_print", lambda: interval):
-            watch_steps(trainer.model_wrapped)
+        report_every(trainer.model_wrapped, interval)
         layers = [module for module in model.modules() if isinstance(module, MoE)]
         stock = functools.partial(type(trainer).save_model, trainer)
         if layers and all(isinstance(layer, ParallelExperts) for layer in layers):

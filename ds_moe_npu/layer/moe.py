@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from deepspeed.moe.layer import MoE
-from deepspeed.utils import groups
-from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_model_parallel_world_size
 from torch import Tensor, nn
 
 from ds_moe_npu import dispatch
-from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, divisors_in_words, find_config
-from ds_moe_npu.engine import guards, ownership
+from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
+from ds_moe_npu.engine import attach, ownership
 from ds_moe_npu.experts import NPUExperts, SwiGLU
 from ds_moe_npu.layer.explain import explain
 from ds_moe_npu.layer.routed import RoutedExperts
@@ -121,18 +119,7 @@ class NPUMoE(MoE):
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         """Create the expert-parallel groups. The engine calls this; without one, call it on all ranks."""
-        ranks = torch.distributed.get_world_size() // bwc_pipeline_parallel_world_size(groups.mpu)
-        if self.enable_expert_tensor_parallelism:
-            ranks //= bwc_tensor_model_parallel_world_size(groups.mpu)
-        if ranks % self.ep_size:
-            whose = "of this job" if ranks == torch.distributed.get_world_size() else "that hold the same layers"
-            raise ValueError(
-                f"moe_npu.ep_size is {self.ep_size}, which does not divide the {ranks} ranks {whose}. "
-                f"Use {divisors_in_words(ranks)}."
-            )
-        self.deepspeed_moe.experts.tag()
-        super().set_deepspeed_parallelism(use_data_before_expert_parallel_)
-        guards.guard_calling_engine(self)
+        attach(self, use_data_before_expert_parallel_)
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Send each token to its experts and add up what they return.

@@ -1,0 +1,128 @@
+"""Other libraries' private names that we rely on: one table for each library, and the only way to look them up.
+
+Any release may drop such a name. Then only what needs it fails, and says why. Imports nothing heavy.
+"""
+
+import functools
+import inspect
+import pkgutil
+import re
+from importlib import metadata
+from typing import Any
+
+from ds_moe_npu.log import warn_once
+
+_home = functools.cache(pkgutil.resolve_name)
+
+
+class MissingNameError(RuntimeError):
+    """The installed release of a library lacks a name in its table."""
+
+
+class PrivateNames:
+    """One library's table.
+
+    Args:
+        package: as pip knows it.
+        tested: the oldest and the newest release. "2.13" stands for every 2.13.x.
+        homes: for each module, or "module:Class", its private names, each with what needs it.
+    """
+
+    def __init__(self, package: str, tested: tuple[str, str], homes: dict[str, dict[str, str]]) -> None:
+        self.package, self.tested = package, tested
+        self.names = {name: (home, need) for home, names in homes.items() for name, need in names.items()}
+
+    def get(self, name: str, owner: object = None) -> Any:
+        """The name's value in its home, or on `owner`, which is usually an instance of that class."""
+        home, _ = self.names[name]
+        if self.untested:
+            warn_once(self.untested)
+        try:
+            return getattr(_home(home) if owner is None else owner, name)
+        except (ImportError, AttributeError) as error:
+            raise MissingNameError(self.lacks(name)) from error
+
+    def lacks(self, name: str) -> str:
+        """What to tell a user whose release does not have this name."""
+        home, need = self.names[name]
+        return (
+            f"{self.package} {self.version} has no {home.replace(':', '.')}.{name}, which ds_moe_npu needs for {need}. "
+            f"{self.advice}"
+        )
+
+    def missing(self) -> list[str]:
+        """The names that the installed release lacks. Imports their homes."""
+        return [name for name, (home, _) in self.names.items() if not _defines(home, name)]
+
+    @property
+    def advice(self) -> str:
+        return f"Install a tested release of {self.package}: {' to '.join(dict.fromkeys(self.tested))}."
+
+    @functools.cached_property
+    def version(self) -> str:
+        try:
+            return metadata.version(self.package)
+        except metadata.PackageNotFoundError:  # a checkout on the path
+            return getattr(_home(self.package), "__version__", "0")
+
+    @functools.cached_property
+    def untested(self) -> str | None:
+        """A warning, if the installed release is outside the tested range."""
+        oldest, newest, installed = (tuple(map(int, re.findall(r"\d+", v))) for v in (*self.tested, self.version))
+        if oldest <= installed and installed[: len(newest)] <= newest:
+            return None
+        return f"{self.package} {self.version} has not been tested. Run `ds_moe_npu doctor`. {self.advice}"
+
+
+def _defines(home: str, name: str) -> bool:
+    try:
+        owner = _home(home)
+        # An attribute that only instances have shows in the source, as an assignment.
+        return hasattr(owner, name) or bool(re.search(rf"\.{name}(: [^=\n]+)? = ", inspect.getsource(owner)))
+    except (ImportError, AttributeError, OSError, TypeError):
+        return False
+
+
+DEEPSPEED = PrivateNames(
+    "deepspeed",
+    ("0.16.9", "0.20"),
+    {
+        "deepspeed:DeepSpeedEngine": {
+            "_config": "recording the ds_config in checkpoints",
+            "_configure_bf16_optimizer": "training with frozen parameters",
+            "_configure_optimizer": "the experts' optimizer groups",
+            "_configure_zero_optimizer": "training with frozen parameters",
+            "_get_all_zero_checkpoint_state_dicts": "refusing optimizer state of another ep_size",
+            "_get_non_moe_state_dict": "saving shared experts and adapters",
+            "_save_moe_checkpoint": "exclude_frozen_parameters",
+            "_take_model_step": "moving balancing biases and monitoring routing statistics",
+        },
+        "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
+        "deepspeed.moe.sharded_moe:MOELayer": {"_set_ep_group": "giving a layer its expert-parallel group"},
+        "deepspeed.utils.groups": {
+            "_get_expert_parallel_group_dict": "finding the expert-parallel groups",
+            "_get_expert_model_parallel_world_size": "tensor parallelism",
+        },
+    },
+)
+
+TORCH = PrivateNames(
+    "torch",
+    ("2.7.1", "2.13"),
+    {
+        "torch": {"_grouped_mm": "the grouped_mm back end"},
+        "torch._C": {
+            "_current_graph_task_id": "not counting recomputed forward passes",
+            "_nn": "recognising experts",
+            "PyTorchFileReader": "export and reshard",
+        },
+        "torch._utils": {"_rebuild_tensor_v3": "export and reshard"},
+        "torch.autograd": {"_profiler_enabled": "profiler ranges"},
+        "torch._C:_FunctionBase": {"_set_sequence_nr": "keeping the experts' gradients in one order on all ranks"},
+        "torch.distributed:ProcessGroup": {"_get_backend": "the fused operators and decoding"},
+        "torch.distributed.distributed_c10d": {
+            "_get_default_store": "Trainer's save_model",
+            "_world": "decoding on Ascend",
+        },
+    },
+)
