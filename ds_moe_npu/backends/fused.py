@@ -35,8 +35,15 @@ class FusedExchange(ABC):
         """Why this device cannot serve such a group and matrices of these sizes, or "" if it can."""
 
     @abstractmethod
-    def volume_refusal(self, ranks: int, fewest_rows: int, most_rows: int, row_bytes: int) -> str:
-        """The same for one step, given the least and the most that any rank has for any rank."""
+    def release(self) -> int:
+        """A number for this rank's operator library. A lower one has stricter limits, so a group goes by its least."""
+
+    @abstractmethod
+    def volume_refusal(self, release: int, ranks: int, fewest_rows: int, most_rows: int, row_bytes: list[int]) -> str:
+        """Why it cannot serve one step, given the least and the most that any rank has for any rank, or "".
+
+        `row_bytes` has an entry for each matrix that an operator takes as its input, in forward or in backward.
+        """
 
     @abstractmethod
     def exchange_then_matmul(

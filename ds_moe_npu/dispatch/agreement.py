@@ -37,6 +37,7 @@ class Header(NamedTuple):
     grouped: int = 0
     overlap: int = 0
     fusable: int = 0
+    release: int = 0  # of the fused operators
 
 
 _MUST_AGREE = {

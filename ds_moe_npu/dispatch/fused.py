@@ -15,7 +15,7 @@ from ds_moe_npu.autograd.permute import GatherRows, SumRows
 from ds_moe_npu.autograd.saved import load, save
 from ds_moe_npu.backends.fused import Counts
 from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import Activation, Groups, stacked
+from ds_moe_npu.backends.values import MLP, Activation, Groups, stacked
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
 from ds_moe_npu.dispatch.link import Link
@@ -29,16 +29,20 @@ def refusal(batch: Batch, link: Link) -> str | None:
     mlp = batch.experts.grouped.mlp
     if any(projection.bias is not None for projection in (*mlp.ups, mlp.down)):
         return "the fused operators have no bias"
-    widths = (*mlp.down.weight[0].shape, sum(up.weight[0].shape[0] for up in mlp.ups))
-    return batch.backend.fused_exchange.refusal(link.size, batch.experts.number, batch.experts.dtype, widths)
+    return batch.backend.fused_exchange.refusal(link.size, batch.experts.number, batch.experts.dtype, _widths(mlp))
+
+
+def _widths(mlp: MLP) -> tuple[int, ...]:
+    return (*mlp.down.weight[0].shape, sum(up.weight[0].shape[0] for up in mlp.ups))
 
 
 def step_refusal(batch: Batch, link: Link, plan: ExchangePlan) -> str:
     """Why the group cannot fuse in this step, or "". It is empty on all ranks or on none."""
-    if not plan.agreement.least.fusable or batch.backend.fused_exchange is None:
+    least, exchange, experts = plan.agreement.least, batch.backend.fused_exchange, batch.experts.grouped
+    if not least.fusable or exchange is None or experts is None:
         return "another rank cannot use the fused operators"
-    row_bytes = batch.tokens.shape[1] * batch.experts.dtype.itemsize
-    return batch.backend.fused_exchange.volume_refusal(link.size, plan.fewest_slots, plan.most_slots, row_bytes)
+    row_bytes = [width * batch.experts.dtype.itemsize for width in _widths(experts.mlp)]
+    return exchange.volume_refusal(least.release, link.size, plan.fewest_slots, plan.most_slots, row_bytes)
 
 
 class _Stack(torch.autograd.Function):

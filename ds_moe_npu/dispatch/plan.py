@@ -61,6 +61,7 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
         grouped=batch.experts.grouped is not None,
         overlap=batch.overlap,
         fusable=fusable,
+        release=batch.backend.fused_exchange.release() if batch.backend.fused_exchange else 0,
     )
     ids = batch.ids.clamp(-1, experts - 1)
     destinations = _destinations(ids, local)

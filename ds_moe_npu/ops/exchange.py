@@ -103,18 +103,19 @@ def _run(
         grad_enabled=torch.is_grad_enabled(),
         needs_grad=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors),
         fusable=fused is not None and not refusal,
+        release=fused.release() if fused else 0,
     )
     mine = torch.tensor(counts, device=inputs.device)
     headers, table = to_host(gather_counts(link, header, mine.flatten()))
     agreement = agree(link, headers)
     pairs = _rows_between_ranks(link, table)
     if fused is not None:
-        row_bytes = widths[0 if exchange_first else 1] * dtype.itemsize
+        row_bytes = [width * dtype.itemsize for width in widths]
         if not agreement.least.fusable:
             inform_once(f"{name} runs unfused: {refusal or 'another rank cannot use the fused operators'}")
             fused = None
-        elif fused.volume_refusal(link.size, int(pairs.min()), int(pairs.max()), row_bytes):
-            inform_once(f"{name} runs unfused in steps whose volumes are outside the limits of the fused operator")
+        elif refusal := fused.volume_refusal(agreement.least.release, link.size, pairs.min(), pairs.max(), row_bytes):
+            inform_once(f"{name} runs unfused in some steps: {refusal}")
             fused = None
 
     sizes = np.reshape(counts.expert, (link.size, local)).sum(axis=0).tolist()

@@ -1,12 +1,13 @@
 """`npu_alltoallv_gmm` and `npu_gmm_alltoallv`, and the limits within which they run."""
 
+import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_moe_npu.backends.ascend import chip
+from ds_moe_npu.backends.ascend import cann, chip
 from ds_moe_npu.backends.ascend.communicator import communicator_name
 from ds_moe_npu.backends.ascend.matmul import MOST_WIDTH, dense
 from ds_moe_npu.backends.fused import Counts, FusedExchange, Product
@@ -33,11 +34,18 @@ class AscendFusedExchange(FusedExchange):
             return f"the fused operators take matrix sides of 2 to {MOST_WIDTH}"
         return ""
 
-    def volume_refusal(self, ranks: int, fewest_rows: int, most_rows: int, row_bytes: int) -> str:
-        least, most = fewest_rows * row_bytes / _MIB, most_rows * row_bytes / _MIB
-        if least < 2 or most > 100:
-            return f"the fused operators need 2 to 100 MiB for every peer, and this step has {least:.2f} to {most:.2f}"
-        return f"the fused operators take at most {_MOST_ROWS} rows" if ranks * most_rows > _MOST_ROWS else ""
+    def release(self) -> int:
+        return cann.release_index()
+
+    def volume_refusal(self, release: int, ranks: int, fewest_rows: int, most_rows: int, row_bytes: list[int]) -> str:
+        least_mib, most_mib = cann.RELEASES[release].fused_mib
+        least = max(math.ceil(least_mib * _MIB / min(row_bytes)), 1)
+        most = int(min(most_mib * _MIB / max(row_bytes), _MOST_ROWS // ranks))
+        if least <= fewest_rows and most_rows <= most:
+            return ""
+        # Without the step's own figures, so that it is logged once.
+        name = cann.RELEASES[release].name
+        return f"at these widths the fused operators of CANN {name} need {least} to {most} rows for every peer"
 
     def exchange_then_matmul(
         self, group: dist.ProcessGroup, counts: Counts, routed: Product, shared: Product | None

@@ -1,10 +1,11 @@
 """The fused operators and schedule on 8 ranks.
 
-The chip takes 2 MiB or more for every peer, which is slow on CPU ranks. So each operator runs once at that size, and
-the other tests shrink the MiB, for the product and the models alike.
+Before CANN 9.0 the chip takes 2 MiB or more for every peer, which is slow on CPU ranks. So the tests shrink the MiB,
+for the product and the models alike.
 """
 
 import contextlib
+import os
 from unittest import mock
 
 import pytest
@@ -17,7 +18,7 @@ from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.checks import fused as doctor_checks
 from ds_moe_npu.experts import SwiGLU
 from tests.ascend.level1.watch import on_chip, watching
-from tests.ascend.models import CALLS
+from tests.ascend.models import CALLS, RELEASES
 from tests.ascend.models import fused as models
 from tests.ops.test_exchange_matmul import compare
 from tests.support.layers import HIDDEN, PLAIN, WIDTH, Gated, assert_same, build, rank, step, tokens
@@ -27,8 +28,13 @@ EXPERTS = {"fused": lambda: SwiGLU(HIDDEN, WIDTH), "split": Gated, "bias": lambd
 
 
 @contextlib.contextmanager
-def machine(chip, mib):
-    with on_chip(chip), mock.patch.object(fused, "_MIB", mib), mock.patch.object(models, "MIB", mib):
+def machine(chip, mib, release=RELEASES[0]):
+    with (
+        on_chip(chip),
+        mock.patch.dict(os.environ, STANDIN_CANN=release),
+        mock.patch.object(fused, "_MIB", mib),
+        mock.patch.object(models, "MIB", mib),
+    ):
         yield
 
 
@@ -36,12 +42,12 @@ def fused_calls():
     return [CALLS.pop(name, 0) for name in FUSED]
 
 
-def _operator(exchange_first, chip, least, shared_rows, width):
-    """128 rows of this width are the least that a peer may get."""
+def _operator(exchange_first, chip, release, least, shared_rows, widths):
+    """Before CANN 9.0, 128 rows of width 8 are the least that a peer may get. Rank 5 has the last release given."""
     fused_calls()
     counts = least + torch.arange(8 * 16).view(8, 16).square() % 13
-    with machine(chip, 128 * width):
-        compare(exchange_first, counts, shared_rows, torch.bfloat16, 3e-2, (width, 3) if exchange_first else (3, width))
+    with machine(chip, 128 * 8, release.split()[-1 if rank() == 5 else 0] if release else ""):
+        compare(exchange_first, counts, shared_rows, torch.bfloat16, 3e-2, widths)
     return fused_calls()
 
 
@@ -49,15 +55,27 @@ def _operator(exchange_first, chip, least, shared_rows, width):
 @pytest.mark.parametrize(
     ("case", "calls"),
     [
-        pytest.param(("A3", 64, 300, 8192), 1, id="true size"),
-        pytest.param(("A3", 64, 5, 8), 1, id="shared product out of range"),
-        pytest.param(("A3", 64, None, 8), 1, id="no shared product"),
-        pytest.param(("A3", 60, 300, 8), 0, id="some peers get too little"),
-        pytest.param(("A2", 64, 300, 8), 0, id="A2"),
+        pytest.param(("A3", "8.3.RC1", 64, 300, (8, 9)), 1, id="just enough"),
+        pytest.param(("A3", "8.3.RC1", 64, 5, (8, 9)), 1, id="shared product out of range"),
+        pytest.param(("A3", "8.3.RC1", 64, None, (8, 9)), 1, id="no shared product"),
+        pytest.param(("A3", "8.3.RC1", 60, 300, (8, 9)), 0, id="some peers get too little"),
+        pytest.param(("A3", "9.1.0 8.5.0", 60, 300, (8, 9)), 0, id="one rank has an older CANN"),
+        pytest.param(("A2", "9.1.0", 64, 300, (8, 9)), 0, id="A2"),
     ],
 )
 def test_operators_match_float64_with_skewed_counts_and_a_square_shared_weight(ranks, exchange_first, case, calls):
     assert ranks(8, _operator, exchange_first, *case) == [[calls, calls]] * 8
+
+
+@pytest.mark.parametrize("release", ["", *RELEASES])
+def test_both_widths_of_an_operator_count_for_its_volume(ranks, release):
+    for exchange_first, widths in [(True, (8, 3)), (False, (3, 8))]:
+        narrow, wide = (
+            ranks(8, _operator, exchange_first, "A3", release, 64, None, case)
+            for case in (widths, [8 if width == 8 else 400 for width in widths])
+        )
+        assert narrow == [[release >= "9"] * 2] * 8
+        assert wide == [[release >= "8.5"] * 2] * 8
 
 
 def _layer(expert, **section):
@@ -86,6 +104,21 @@ def test_layer_fuses_on_an_a3_and_agrees_with_the_pipeline(ranks, expert):
     ranks(8, _against_the_pipeline, expert)
 
 
+def _volume(release, mib, width):
+    layer = build(expert=lambda: SwiGLU(HIDDEN, width), num_experts=16, ep_size=8, k=16, **PLAIN).half()
+    fused_calls()
+    with machine("A3", mib, "9.1.0" if rank() else release):
+        step(layer, tokens(8).half())
+    return fused_calls()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_width_of_a_layer_counts_for_its_volume_by_the_oldest_release(ranks, release):
+    # Each peer gets 16 rows. At the hidden size, that is first exactly the least and then just below the most.
+    assert ranks(8, _volume, release, 16 * HIDDEN, HIDDEN - 1) == [[2 * (release >= "9")] * 2] * 8
+    assert ranks(8, _volume, release, 0.33 * HIDDEN, HIDDEN - 1) == [[2 * (release >= "8.5")] * 2] * 8
+
+
 def _reasons():
     fused_calls()
     plain, x = _layer("fused"), tokens(9).half()
@@ -106,7 +139,7 @@ def _reasons():
 
 
 def test_all_ranks_give_up_together_and_say_why(ranks):
-    expected = ["this step has 0.00 to", "have no bias", "not torch.float32", "another rank cannot", "overlap is false"]
+    expected = ["rows for every peer", "have no bias", "not torch.float32", "another rank cannot", "overlap is false"]
     for reason, wanted in zip(ranks(8, _reasons)[0], expected, strict=True):
         assert wanted in reason
 
@@ -128,22 +161,31 @@ def test_group_and_expert_limits(backend, arguments, reason):
     assert bool(refusal) == bool(reason)
 
 
-def test_volume_limits(backend):
-    refused = [bool(backend.fused_exchange.volume_refusal(8, *rows, 1 << 20)) for rows in [(2, 100), (1, 9), (9, 101)]]
+@pytest.mark.parametrize(
+    ("release", "least", "most"), [("8.3.RC1", 512, 6400), ("8.5.0", 512, 6553599), ("9.0.0", 1, 6553599)]
+)
+def test_volume_limits_at_their_true_size(backend, monkeypatch, release, least, most):
+    monkeypatch.setenv("STANDIN_CANN", release)
+    exchange, steps = backend.fused_exchange, [(least, most), (least - 1, most), (least, most + 1)]
+    refused = [bool(exchange.volume_refusal(exchange.release(), 8, *rows, [8192, 4096, 16384])) for rows in steps]
     assert refused == [False, True, True]
 
 
-def _doctor(wrong):
+def _doctor(release, wrong):
     site = check.Site(torch.device("cpu"), choose("cpu")[0], choose("cpu", "torch")[0], dist.get_world_size(), rank())
-    with machine("A3", (1 << 20) // 256), pytest.MonkeyPatch.context() as patch:
+    with machine("A3", (1 << 20) // 256, release), pytest.MonkeyPatch.context() as patch:
         patch.setattr(doctor_checks, "WIDE", doctor_checks.WIDE // 256)
+        patch.setattr(doctor_checks, "NARROW", 4)
         patch.setenv("STANDIN_WRONG", wrong)
         patch.setattr(check, "REPEATS", 1)
         checks = doctor_checks.checks(site, torch.bfloat16)
         return [check._judge(site, one, check.Result(one.name, "bfloat16", 4e-2)).failure for one in checks]
 
 
-@pytest.mark.parametrize(("wrong", "failure"), [("", ""), ("npu_gmm_alltoallv", "wrong values")])
-def test_doctor_checks_both_operators(ranks, wrong, failure):
+@pytest.mark.parametrize(
+    ("release", "wrong", "failure"),
+    [*((release, "", "") for release in RELEASES), ("9.1.0", "npu_gmm_alltoallv", "wrong values")],
+)
+def test_doctor_checks_both_operators(ranks, release, wrong, failure):
     # Each operator is the other's backward, so one that is wrong fails both checks.
-    assert ranks(8, _doctor, wrong) == [[failure] * 2] * 8
+    assert ranks(8, _doctor, release, wrong) == [[failure] * 2] * 8

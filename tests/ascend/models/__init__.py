@@ -7,9 +7,9 @@ leaves NaN wherever the kernel writes nothing. To add one, add a file that uses 
 import importlib
 import pkgutil
 
-from tests.ascend.models.registry import CALLS, Refused, chip
+from tests.ascend.models.registry import CALLS, RELEASES, Refused, chip
 
-__all__ = ["CALLS", "Refused", "chip"]
+__all__ = ["CALLS", "RELEASES", "Refused", "chip"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from tests.ascend.models import hccl
-from tests.ascend.models.registry import model, require
+from tests.ascend.models.registry import before, model, require
 
 MIB = 1 << 20
 
@@ -18,12 +18,16 @@ def _check(x, weight, hcom, ranks, send_counts, recv_counts, trans_gmm_weight):
     require(len(weight) <= 32 and ranks * len(weight) <= 256, "at most 32 experts per rank and 256 in all")
     require(len(send_counts) == len(recv_counts) == ranks * len(weight), "one count per peer and local expert")
     require(x.shape == (sum(send_counts), weight.shape[1]) and max(weight.shape[1:]) < 65536, "x does not fit")
-    return group, weight, torch.tensor(send_counts).view(ranks, -1), torch.tensor(recv_counts).view(ranks, -1)
+    require(sum(send_counts) > 0 and sum(recv_counts) > 0, "both sides need rows")
+    sent, received = torch.tensor(send_counts).view(ranks, -1), torch.tensor(recv_counts).view(ranks, -1)
+    # By the width of x, even where it is the product that travels.
+    volumes = torch.cat([sent.sum(1), received.sum(1)]) * x.shape[1] * x.element_size()
+    require(not before("9.0.0") or volumes.min() >= 2 * MIB, "every peer's share is at least 2 MiB")
+    require(not before("8.5.0") or volumes.max() <= 100 * MIB, "every peer's share is at most 100 MiB")
+    return group, weight, sent, received
 
 
 def _exchange(rows, group, sent, received):
-    volumes = torch.cat([sent.sum(1), received.sum(1)]) * rows.shape[1] * rows.element_size()
-    require(volumes.min() >= 2 * MIB and volumes.max() <= 100 * MIB, "every peer's share is 2 to 100 MiB")
     output = rows.new_empty(int(received.sum()), rows.shape[1])
     dist.all_to_all_single(output, rows, received.sum(1).tolist(), sent.sum(1).tolist(), group)
     return output

@@ -4,12 +4,13 @@ import collections
 import os
 
 import torch
-import torch_npu  # noqa: F401  (defines the schemas)
+import torch_npu
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.ascend.stack import SOC_NAMES
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+RELEASES = ("8.3.RC1", "8.5.0", "9.0.0", "9.1.0")
 CALLS = collections.Counter()  # by operator, in this process
 _LIBRARY = torch.library.Library("npu", "IMPL")
 
@@ -26,6 +27,19 @@ def require(condition, rule):
 def chip():
     """The chip that the stand-in runtime reports: "A2" or "A3"."""
     return next(name for name, soc in SOC_NAMES.items() if soc == os.environ["STANDIN_SOC"])
+
+
+def release():
+    """The CANN that STANDIN_CANN names, by default the newest. One that does not say which it is acts as the oldest."""
+    return os.environ.get("STANDIN_CANN", RELEASES[-1])
+
+
+def before(name):
+    return release() not in RELEASES[RELEASES.index(name) :]
+
+
+# The wheel asks aclsysGetCANNVersion once and keeps the answer, so a test could not change it there.
+torch_npu._C._get_cann_version = lambda module: release()
 
 
 def unwritten(*shape, dtype):

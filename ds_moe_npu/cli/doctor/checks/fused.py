@@ -13,12 +13,12 @@ from ds_moe_npu.dispatch import Link
 from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
 
 LOCAL_EXPERTS, NARROW, WIDE = 2, 64, 4096
-LEAST_ROWS = 128  # two such experts make the 2 MiB that each peer must get
+LEAST_ROWS = 128  # two such experts make the 2 MiB that each peer must get, at the narrower side of the weight
 
 
 def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
-    fused = site.backend.fused_exchange
-    if fused is None or fused.refusal(site.ranks, LOCAL_EXPERTS, dtype, (NARROW, WIDE)):
+    fused, widths = site.backend.fused_exchange, (WIDE, WIDE + NARROW)
+    if fused is None or fused.refusal(site.ranks, LOCAL_EXPERTS, dtype, widths):
         return
     assert torch.distributed.group.WORLD is not None
     link = Link(torch.distributed.group.WORLD, "doctor")
@@ -30,9 +30,9 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
     crossings = Crossing(site.backend, link, counts, groups, fused), Crossing(site.plain, link, counts, groups, None)
     random = partial(site.random, dtype)
     shared = random(sum(counts.source) // 4, NARROW), random(NARROW, NARROW)
-    for name, exchange_first, rows, widths in [
-        ("all-to-all, then matmul (npu_alltoallv_gmm)", True, sum(counts.source), (WIDE, NARROW)),
-        ("matmul, then all-to-all (npu_gmm_alltoallv)", False, sum(counts.expert), (NARROW, WIDE)),
+    for name, exchange_first, rows in [
+        ("all-to-all, then matmul (npu_alltoallv_gmm)", True, sum(counts.source)),
+        ("matmul, then all-to-all (npu_gmm_alltoallv)", False, sum(counts.expert)),
     ]:
         inputs = [random(rows, widths[0]), random(LOCAL_EXPERTS, *widths) / widths[0] ** 0.5, *shared]
         yield Check(name, *(partial(_step, crossing, exchange_first, inputs) for crossing in crossings))
