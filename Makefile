@@ -4,6 +4,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# cpu, another label of PyTorch's such as cu130, or pypi for PyPI's build. The environment remembers the choice.
+TORCH_BUILD ?= $(or $(patsubst $(VENV)/.torch-%,%,$(wildcard $(VENV)/.torch-*)),cpu)
+TORCH_INDEX ?= $(if $(filter pypi,$(TORCH_BUILD)),https://pypi.org/simple,https://download.pytorch.org/whl/$(TORCH_BUILD))
+TORCH_VERSION := $(shell sed -n 's/^torch==//p' constraints.txt)
+TORCH := $(if $(filter pypi,$(TORCH_BUILD)),torch===$(TORCH_VERSION),torch==$(TORCH_VERSION)+$(TORCH_BUILD))
 OLDEST := .venv-oldest
 # conda-forge's torch finds its headers through CONDA_PREFIX.
 OLDEST_PYTHON := CONDA_PREFIX='$(abspath $(OLDEST))' DS_ACCELERATOR=cpu $(OLDEST)/bin/python
@@ -11,7 +16,7 @@ OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/lay
 	tests/layer/test_schedules.py tests/kernels tests/ops
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
 
-.PHONY: demo test test-ascend test-oldest quick lint
+.PHONY: demo test test-ascend test-oldest quick lint torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
@@ -42,10 +47,21 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/lint-imports
 	find op_builder/csrc \( -name '*.cpp' -o -name '*.h' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
-# torch goes first and alone, so that nothing else chooses its build.
-$(VENV)/.demo-installed: constraints.txt pyproject.toml setup.py
+torch: $(VENV)/.torch-$(TORCH_BUILD)
+
+# torch goes first and alone. Left to itself, pip takes PyPI's build: gigabytes of CUDA, beside which torch_npu aborts.
+$(VENV)/.torch-$(TORCH_BUILD): constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch
+	@echo "Installing $(TORCH)"
+	@$(BIN)/python -m pip install --no-deps '$(TORCH)' 2>$(VENV)/torch.log || { \
+		echo "pip's own sources did not give $(TORCH) ($(VENV)/torch.log says why). Trying $(TORCH_INDEX)"; \
+		$(BIN)/python -m pip install --no-deps --index-url '$(TORCH_INDEX)' '$(TORCH)'; } || { \
+		echo "Could not install $(TORCH). Set TORCH_INDEX to an index that has it, or TORCH_BUILD=pypi for" \
+			"PyPI's CUDA build, which serves all but make test-ascend." >&2; exit 1; }
+	rm -f $(VENV)/.torch-*
+	touch $@
+
+$(VENV)/.demo-installed: $(VENV)/.torch-$(TORCH_BUILD) pyproject.toml setup.py
 	$(INSTALL) --editable '.[plot]'
 	touch $@
 

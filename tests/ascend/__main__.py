@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from ds_moe_npu.cli.doctor.installation import torch_build
 from tests.ascend import stack
 
 NOTHING_SELECTED = 5
@@ -10,6 +11,11 @@ WHEEL_NOISE = "ignore:invalid escape sequence"
 
 
 def main(arguments):
+    if (build := torch_build()) != "CPU":
+        return (
+            f"torch_npu can only be imported beside torch's CPU build, and the build here is {build}. "
+            "Run `make test-ascend TORCH_BUILD=cpu`, and add VENV=.venv-cpu to keep this environment as it is."
+        )
     levels = [int(arguments.pop(0)[-1])] if arguments[:1] in (["level1"], ["level2"]) else [1, 2]
     stack.prepare()
     statuses = set()

@@ -6,7 +6,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Iterator
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 from ds_moe_npu.cli.doctor.report import Problem, Report
@@ -14,18 +14,29 @@ from ds_moe_npu.cli.doctor.report import Problem, Report
 ABSENT = "not found"
 _SETTINGS = ("HCCL_", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "ASCEND_RT_", "ASCEND_LAUNCH_", "TASK_QUEUE_ENABLE")
 _SETTINGS_OF_TORCH = ("DS_ACCELERATOR", "PYTORCH_NPU_", "TORCH_DEVICE_BACKEND_AUTOLOAD", "TORCH_EXTENSIONS_DIR")
+_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 _SOURCE = "Source CANN's set_env.sh, usually /usr/local/Ascend/ascend-toolkit/set_env.sh, on every node."
 
 
 def facts() -> dict[str, str]:
     packages = {name: _version(name) for name in ("ds_moe_npu", "torch", "torch_npu", "deepspeed")}
     found = {"python": platform.python_version(), "system": platform.platform(), **packages}
-    found |= {"CANN": _cann_version(), "compiler": _compiler()}
+    found |= {"torch build": torch_build(), "CANN": _cann_version(), "compiler": _compiler()}
     if packages["torch_npu"] != ABSENT:
         found["HCCL_BUFFSIZE"] = "not set (200 MiB)"
     return found | {
         key: os.environ[key] for key in sorted(os.environ) if key.startswith(_SETTINGS + _SETTINGS_OF_TORCH)
     }
+
+
+def torch_build() -> str:
+    """Such as "CPU" or "CUDA 13.0". The version does not say: PyPI's CUDA build has no label."""
+    spec = util.find_spec("torch")
+    file = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    if file is None or not file.is_file():
+        return ABSENT
+    found = re.search(r"(?m)^(cuda|hip|xpu)\b[^=]*= ['\"](.+)['\"]", file.read_text())
+    return f"{found[1].upper()} {found[2]}" if found else "CPU"
 
 
 def diagnose(report: Report) -> Iterator[Problem]:
@@ -38,8 +49,13 @@ def diagnose(report: Report) -> Iterator[Problem]:
     if torch != ABSENT and _minor(torch) != _minor(torch_npu):
         yield Problem(f"torch_npu {torch_npu} does not match torch {torch}.", _matching(torch))
     errors = "\n".join(problem.detail for problem in report.problems)
-    if "Two accelerators" in errors:
-        yield Problem("This torch was built for another accelerator.", "torch_npu needs the CPU build of torch.")
+    build = report.facts["torch build"]
+    # Beside such a build torch_npu may abort without a word.
+    if "Two accelerators" in errors or (build not in ("CPU", ABSENT) and "accelerator" not in report.facts):
+        yield Problem(
+            f"This torch was built for another accelerator ({build}), and torch_npu cannot be imported beside it.",
+            f"Install the CPU build: pip install 'torch=={torch.partition('+')[0]}+cpu' --index-url {_CPU_BUILDS}",
+        )
     elif re.search(r"lib(hccl|ascend\w*|acl_\w+|ge_runner|graph)\.so: cannot open", errors):
         yield _unloadable(errors)
     elif report.facts.get("accelerator") == "npu" and report.facts.get("devices") == "0":
@@ -65,7 +81,7 @@ def _unloadable(errors: str) -> Problem:
 
 
 def _matching(torch: str) -> str:
-    return f"The two must share a minor version: pip install 'torch_npu=={_minor(torch)}.*'"
+    return f"Install the release of torch_npu {_minor(torch)} that is made for your CANN. docs/ascend.md lists them."
 
 
 def _minor(version: str) -> str:
