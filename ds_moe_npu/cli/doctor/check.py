@@ -5,6 +5,7 @@ import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.cli.doctor import checks
 from ds_moe_npu.cli.doctor.report import Findings, Result
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 4e-2, torch.float16: 5e-3}
@@ -45,7 +45,8 @@ class Check(NamedTuple):
     reference: Callable[[], Any]
 
 
-def run_all(site: Site, findings: Findings) -> None:
+def run_all(checks: ModuleType, site: Site, findings: Findings) -> None:
+    """`checks` is the package of checks."""
     for entry in sorted(pkgutil.iter_modules(checks.__path__), key=lambda entry: entry.name):
         findings.add("stage", f"loading the {entry.name} checks")
         module = importlib.import_module(f"{checks.__name__}.{entry.name}")

@@ -31,9 +31,10 @@ def main(findings: Findings) -> None:
             findings.add("problem", Problem(f"{name} cannot be imported.", _causes(error)))
             return
     if (site := _prepare(findings)) is not None:
+        from ds_moe_npu.cli.doctor import checks
         from ds_moe_npu.cli.doctor.check import run_all
 
-        run_all(site, findings)
+        run_all(checks, site, findings)
 
 
 def _causes(error: BaseException | None) -> str:
