@@ -8,6 +8,7 @@ from deepspeed.moe.sharded_moe import MOELayer, TopKGate
 from torch import nn
 
 from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig
+from ds_moe_npu.experts.stacked import is_from_transformers
 from ds_moe_npu.layer import NPUMoE
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,10 +26,10 @@ def convert(model: Model, config: ConfigLike) -> Model:
         config: the ds_config, as anything that `MoEConfig.load` takes.
     """
     section = MoEConfig.load(config)
-    layers = {path: m for path, m in model.named_modules() if isinstance(m, MoE) and not _from_transformers(m)}
+    layers = {path: m for path, m in model.named_modules() if isinstance(m, MoE) and not is_from_transformers(m)}
     planned = [(path, layer, *_settings(path, layer, section)) for path, layer in layers.items()]
-    if any(_from_transformers(module) for module in model.modules()):
-        from ds_moe_npu.huggingface.convert import convert_experts
+    if any(is_from_transformers(module) for module in model.modules()):
+        from ds_moe_npu.huggingface.convert import convert_experts  # transformers is optional
 
         convert_experts(model, config, alone=not layers)
     # One stage of a pipeline may have no MoE layer while others do.
@@ -47,15 +48,6 @@ def convert(model: Model, config: ConfigLike) -> Model:
         if path:
             layer.deepspeed_moe.core.label = f"MoE layer {path!r}"
     return model
-
-
-def has_interface(module: nn.Module) -> bool:
-    """Whether these are experts with transformers' experts interface. It tells without importing transformers."""
-    return {"is_transposed", "has_gate", "has_bias"} <= vars(module).keys()
-
-
-def _from_transformers(module: nn.Module) -> bool:
-    return has_interface(module) or hasattr(type(module), "from_transformers")
 
 
 def _settings(path: str, layer: MoE, section: MoEConfig) -> tuple[MoEConfig, frozenset[str]]:

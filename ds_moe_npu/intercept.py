@@ -5,7 +5,6 @@ DeepSpeed's engine does not pass itself to a module, nor Trainer itself to a cal
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -20,11 +19,6 @@ def calling(kind: type[T]) -> T | None:
             return found
         frame = frame.f_back
     return None
-
-
-def called_by(package: str) -> bool:
-    """Whether the function that asks was called directly from this package."""
-    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] == package
 
 
 @contextlib.contextmanager

@@ -126,3 +126,47 @@ TORCH = PrivateNames(
         },
     },
 )
+
+TRANSFORMERS = PrivateNames(
+    "transformers",
+    ("5.27", "5.27"),
+    {
+        "transformers:PreTrainedConfig": {"_experts_implementation": "converting a model under ZeRO-3"},
+        "transformers:PreTrainedModel": {
+            "_hf_peft_config_loaded": "loading and saving converted models",
+            "_is_hf_initialized": "keeping loaded experts from being initialised again",
+            "_keys_to_ignore_on_load_unexpected": "hf.from_pretrained",
+            "_tied_weights_keys": "hf.from_pretrained",
+        },
+        "transformers.conversion_mapping": {"get_model_conversion_mapping": "hf.from_pretrained"},
+        "transformers.core_model_loading": {
+            "WeightConverter": "hf.from_pretrained",
+            "WeightRenaming": "hf.from_pretrained",
+            "dot_natural_key": "hf.from_pretrained",
+            "rename_source_key": "hf.from_pretrained",
+            "revert_weight_conversion": "saving converted models",
+        },
+        "transformers.integrations.moe": {
+            "_apply_gate": "running gated experts",
+            "_default_apply_gate": "running gated experts",
+            "_is_expert_parallel": "running under transformers' own expert parallelism",
+        },
+    },
+)
+
+PEFT = PrivateNames(
+    "peft",
+    ("0.22", "0.22"),
+    {
+        "peft.tuners.lora": {"ParamWrapper": "LoRA on converted experts"},
+        "peft.tuners.lora:ParamWrapper": {
+            "_check_forward_args": "LoRA on converted experts",
+            "get_delta_factors": "LoRA on converted experts",
+        },
+        "peft.tuners.tuners_utils": {
+            "BaseTuner": "adding adapters to a converted model",
+            "check_adapters_to_merge": "merging LoRA into converted experts",
+        },
+        "peft.tuners.tuners_utils:BaseTuner": {"inject_adapter": "adding adapters to a converted model"},
+    },
+)

@@ -1,7 +1,8 @@
 """`ParallelExperts`: what stands in a converted model where its stacked experts were."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import deepspeed
@@ -11,20 +12,16 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.dispatch import ExpertParallel, ExpertPlacement
 from ds_moe_npu.engine import attach, join_groups, ownership
 from ds_moe_npu.experts import NPUExperts
-from ds_moe_npu.huggingface.compute import LowRank, Share, matrix_names, run, weight_names
-from ds_moe_npu.huggingface.request import DATA_FIRST, Place
-from ds_moe_npu.intercept import called_by
+from ds_moe_npu.huggingface.compute import LowRank, Share, run, weight_names
+from ds_moe_npu.huggingface.request import DATA_FIRST, expected_group
+from ds_moe_npu.huggingface.stand_in import StandIn, shared_out
 
 
 class Expert(nn.Module):
     """One expert's slice of each stacked weight, under the model's name for it and in the model's layout."""
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        # PEFT is shown the stacks instead, by the block.
-        return iter(()) if called_by("peft") else super().named_parameters(*args, **kwargs)
 
 
 class _Holder(nn.Module):
@@ -39,7 +36,7 @@ class _Holder(nn.Module):
 
 
 class ParallelExperts(MoE):
-    """This rank's experts of one layer. The model calls it as it called the original, and the engine sees an `MoE`.
+    """This rank's experts of one layer. The engine sees an `MoE`, and the model an instance of the original's class.
 
     It starts with no weights: `fill` gives it them.
     """
@@ -47,39 +44,34 @@ class ParallelExperts(MoE):
     from_transformers = True
     form: Any
 
-    def __init__(self, original: nn.Module, settings: MoEConfig, place: Place) -> None:
+    def __init__(self, original: nn.Module, settings: MoEConfig, data_first: bool) -> None:
         nn.Module.__init__(self)  # MoE would build a gate, but the model keeps its own.
+        self.__class__ = _deriving_from(type(original))
         self.num_experts, self.ep_size = settings.num_experts, settings.ep_size
-        self.num_local_experts = self.num_experts // self.ep_size
+        self.placement, self.data_first = ExpertPlacement(self.num_experts, self.ep_size), data_first
+        self.group_ranks, self.ep_rank = expected_group(self.ep_size, data_first)
+        self.num_local_experts = self.placement.per_rank
         self.expert_group_name = f"ep_size_{self.ep_size}"
         self.use_residual = self.enable_expert_tensor_parallelism = False
-        self.place, self.core = place, ExpertParallel(settings, "MoE experts")
+        self.core = ExpertParallel(settings, "MoE experts")
         self.deepspeed_moe = _Holder(NPUExperts(Expert(), self.num_local_experts, self.expert_group_name))
+        # In a model class of the user's, transformers does not initialise a module that has no tensor of its own.
+        self.register_buffer("empty", torch.empty(0, device=next(original.parameters()).device), persistent=False)
         # The original without its weights. It stays outside the tree of modules, so that nothing converts it again.
         form = self.__dict__["form"] = copy.copy(original)
-        stacks = {name: getattr(original, name) for name in weight_names(original)}
-        form._parameters = {
-            name: nn.Parameter(torch.empty_like(stack, device="meta"), stack.requires_grad)
-            for name, stack in stacks.items()
-        }
+        form._parameters = {name: _on_meta(original.get_parameter(name)) for name in weight_names(original)}
         self.train(original.training)
         ownership.watch(self)
 
     @property
-    def numbers(self) -> range:
-        """The global numbers of this rank's experts."""
-        first = self.place.index * self.num_local_experts
-        return range(first, first + self.num_local_experts)
-
-    @property
-    def is_transposed(self) -> bool:
-        """PEFT reads this to tell a weight's input from its output."""
-        return self.form.is_transposed
+    def held(self) -> range:
+        """The global ids of this rank's experts."""
+        return self.placement.held_by(self.ep_rank)
 
     def fill(self, read: Callable[[str, int], Tensor]) -> None:
         """`read(name, number)` gives one expert's weight, in memory of its own."""
         experts = self.deepspeed_moe.experts
-        for number, expert in zip(self.numbers, experts.deepspeed_experts, strict=True):
+        for number, expert in zip(self.held, experts.deepspeed_experts, strict=True):
             for name, stack in self.form._parameters.items():
                 expert.register_parameter(name, nn.Parameter(read(name, number), stack.requires_grad))
         experts.tag()
@@ -88,12 +80,19 @@ class ParallelExperts(MoE):
         experts = self.deepspeed_moe.experts.deepspeed_experts
         return {name: [getattr(expert, name) for expert in experts] for name in self.form._parameters}
 
+    def local_weights(self, name: str) -> dict[int, Tensor]:
+        """This rank's Parameters of the stack called `name`, such as "gate_up_proj", by the experts' global ids."""
+        if name not in self.form._parameters:
+            raise ValueError(f"These experts have no weight {name!r}. They have {', '.join(self.form._parameters)}.")
+        experts = zip(self.held, self.deepspeed_moe.experts.deepspeed_experts, strict=True)
+        return {number: getattr(expert, name) for number, expert in experts if hasattr(expert, name)}
+
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[LowRank] = ()
     ) -> Tensor:
         """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `updates` cover all E experts."""
         self.join()
-        mine = slice(self.numbers.start, self.numbers.stop)
+        mine = slice(self.held.start, self.held.stop)
         updates = [update._replace(left=update.left[mine], right=update.right[mine]) for update in updates]
         share = Share(self.form, self.weights(), mine.start, updates)
         return run(self.core, share, self.training, hidden_states, top_k_index, top_k_weights)
@@ -102,43 +101,85 @@ class ParallelExperts(MoE):
         """Make the process groups, if no engine has. The first call is a collective of all ranks."""
         if self.ep_size > 1 and self.core.group is None:
             deepspeed.init_distributed(verbose=False)
-            self._take_group(join_groups(self, self.place.data_first))
+            self._take_group(join_groups(self, self.data_first))
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         self._take_group(attach(self, use_data_before_expert_parallel_))
 
     def _take_group(self, group: Any) -> None:
-        if (ranks := tuple(dist.get_process_group_ranks(group))) != self.place.ranks:
+        if (ranks := dist.get_process_group_ranks(group)) != self.group_ranks:
             raise ValueError(
-                f"{self.core.label}: the experts were shared out among ranks {list(self.place.ranks)}, but the "
-                f"expert-parallel group is {list(ranks)}. Convert the model with the same whole ds_config as the "
+                f"{self.core.label}: the experts were shared out among ranks {self.group_ranks}, but the "
+                f"expert-parallel group is {ranks}. Convert the model with the same whole ds_config as the "
                 f"engine gets, {DATA_FIRST} included."
             )
         self.core.join(group)
 
-    def stand_in(self, name: str) -> nn.Parameter:
-        """Has the shape of the whole stack, and the dtype and device of the weights, but takes no memory."""
-        one = next(self.deepspeed_moe.parameters()).new_zeros(())
-        return nn.Parameter(one.expand(self.form._parameters[name].shape), requires_grad=False)
+    def __getattr__(self, name: str) -> Any:
+        """The original's attributes are still here, with a `StandIn` for each stacked weight."""
+        if name in self._parameters or name in self._buffers or name in self._modules or "form" not in vars(self):
+            return super().__getattr__(name)
+        if name in self.form._parameters:
+            return StandIn.of(name, self.form._parameters[name], self.local_weights(name))
+        return getattr(self.form, name)
 
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Parameter]]:
-        # PEFT looks for `target_parameters` module by module. It is to find what it would in the original.
-        if not recurse and called_by("peft"):
-            from ds_moe_npu.huggingface import lora
+    def __setattr__(self, name: str, value: Any) -> None:
+        form = vars(self).get("form")
+        if form is None or name in vars(self):
+            super().__setattr__(name, value)
+        elif name in form._parameters:
+            raise RuntimeError(f"{name} cannot be replaced, or tied to another weight: {shared_out(name)}")
+        elif name in vars(form) or name in form._modules:  # such as act_fn
+            setattr(form, name, value)
+        else:
+            super().__setattr__(name, value)
 
-            lora.expect_wrappers()
-            return ((name, self.stand_in(name)) for name in matrix_names(self.form))
-        return super().named_parameters(prefix, recurse, remove_duplicate)
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: Any, extra: Any, errors: Any
+    ) -> None:
+        """An unconverted model's state dict has whole stacks. This rank's slices of them get our keys."""
+        for name, stack in self.form._parameters.items():
+            if (whole := state.pop(prefix + name, None)) is None:
+                continue
+            if whole.shape != stack.shape:
+                errors.append(f"{prefix}{name} has shape {list(whole.shape)}, but it should be {list(stack.shape)}.")
+                continue
+            for local_id, number in enumerate(self.held):
+                # A view that became the Parameter would keep the whole stack alive.
+                weight = whole[number].clone() if metadata.get("assign_to_params_buffers") else whole[number]
+                state[f"{prefix}deepspeed_moe.experts.deepspeed_experts.{local_id}.{name}"] = weight
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, extra, errors)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self.form),), self.__getstate__()
 
     def train(self, mode: bool = True) -> "ParallelExperts":
         self.form.train(mode)
         return super().train(mode)
 
     def extra_repr(self) -> str:
-        return f"experts {self.numbers[0]} to {self.numbers[-1]} of {self.num_experts}"
+        return f"experts {self.held[0]} to {self.held[-1]} of {self.num_experts}"
 
 
 def blocks(model: nn.Module) -> dict[str, ParallelExperts]:
     return {path: module for path, module in model.named_modules() if isinstance(module, ParallelExperts)}
+
+
+@functools.cache
+def _deriving_from(original: type) -> Any:
+    """A model's `_init_weights`, like much other code, finds the experts by their class."""
+    return type(f"Parallel{original.__name__}", (ParallelExperts, original), {})
+
+
+def _blank(original: type) -> ParallelExperts:
+    """For pickle, which cannot find a derived class by its name."""
+    block = object.__new__(_deriving_from(original))
+    nn.Module.__init__(block)
+    return block
+
+
+def _on_meta(stack: nn.Parameter) -> nn.Parameter:
+    empty = nn.Parameter(torch.empty_like(stack, device="meta"), stack.requires_grad)
+    if getattr(stack, "_is_hf_initialized", False):
+        vars(empty)["_is_hf_initialized"] = True
+    return empty

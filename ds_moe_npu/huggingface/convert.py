@@ -1,7 +1,6 @@
 """Sharding the experts of a model that uses transformers' experts interface."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -10,14 +9,17 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
-from ds_moe_npu.conversion import has_interface
 from ds_moe_npu.dispatch import ExpertParallel
 from ds_moe_npu.engine.converted import zero3_refusal
 from ds_moe_npu.experts.recognise import has_hooks
+from ds_moe_npu.experts.stacked import is_from_transformers
+from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.huggingface.compute import IMPLEMENTATION, matrix_names, weight_names
-from ds_moe_npu.huggingface.request import Place, Request
+from ds_moe_npu.huggingface.compute import IMPLEMENTATION, weight_names
+from ds_moe_npu.huggingface.request import Request
 from ds_moe_npu.huggingface.save import guard_saving
+from ds_moe_npu.huggingface.ties import refuse_ties
+from ds_moe_npu.private import TRANSFORMERS
 
 
 def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> None:
@@ -27,21 +29,22 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
         alone: the model has no other MoE layers that the section's keys could be meant for.
     """
     request = Request.read(config)
-    found: dict[str, Any] = {
-        path: module
-        for path, module in model.named_modules()
-        if has_interface(module) or isinstance(module, ParallelExperts)
-    }
+    found: dict[str, Any] = {path: module for path, module in model.named_modules() if is_from_transformers(module)}
     check_request(request, alone=alone)
+    if not request.zero3:
+        refuse_ties(model)
     planned: dict[str, Any] = {}
     for path, module in found.items():
         if isinstance(module, ParallelExperts):
             planned[path] = _new_settings(path, module, request)
         elif request.zero3:
             _check_forward(path, module)
+            TRANSFORMERS.get("_experts_implementation", module.config)
             planned[path] = _settings(path, module, request.section)
+        elif not path:
+            raise ValueError("convert replaces the experts module, so give it the model or the block that holds it.")
         else:
-            _check_surroundings(model, path, module)
+            lora.check_wrappers(model, path)
             planned[path] = empty_block(path, module, request)
     # One at a time, so that each layer's stacks are freed before the next is sliced.
     for path, plan in planned.items():
@@ -71,7 +74,7 @@ def empty_block(path: str, module: nn.Module, request: Request) -> ParallelExper
     _check_forward(path, module)
     _check_weights(path, module)
     settings = _settings(path, module, request.section)
-    return ParallelExperts(module, settings, Place.find(settings.ep_size, request.data_first))
+    return ParallelExperts(module, settings, request.data_first)
 
 
 def finish(model: nn.Module) -> None:
@@ -81,10 +84,7 @@ def finish(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and blocks(module):
             guard_saving(module)
-    if "peft" in sys.modules:
-        from ds_moe_npu.huggingface import lora
-
-        lora.adopt_wrappers(model)
+    lora.adopt_wrappers(model)
 
 
 def _slice(original: nn.Module, block: ParallelExperts) -> None:
@@ -133,31 +133,14 @@ def _check_weights(path: str, module: Any) -> None:
     refuse, names = functools.partial(_refusal, path, module), weight_names(module)
     if others := [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in names]:
         raise refuse(f"besides their projections they have {others[0]}")
-    if module.has_post_expert_norm and not hasattr(module, "_apply_post_expert_norm"):
+    if getattr(module, "has_post_expert_norm", False) and not hasattr(module, "_apply_post_expert_norm"):
         raise refuse("they have a norm after each expert, but no _apply_post_expert_norm")
     if has_hooks(module):
         raise refuse("they have a hook, which would be lost")
     weights = [getattr(module, name) for name in names]
-    if module._is_expert_parallel or any(hasattr(weight, "ds_id") for weight in weights):
+    if getattr(module, "_is_expert_parallel", False) or any(hasattr(weight, "ds_id") for weight in weights):
         raise refuse("they are sharded already")
     if any(type(w) is not nn.Parameter or not w.is_floating_point() or w.element_size() < 2 for w in weights):
         raise refuse("their weights are quantized, or not plain Parameters")
     if len({weight.dtype for weight in weights}) > 1:
         raise refuse("their weights have several dtypes")
-
-
-def _check_surroundings(model: nn.Module, path: str, module: nn.Module) -> None:
-    if not path:
-        raise ValueError("convert replaces the experts module, so give it the model or the block that holds it.")
-    if sum(other is module for _, other in model.named_modules(remove_duplicate=False)) > 1:
-        raise _refusal(path, module, "several layers share them")
-    if "modules_to_save" in path.split("."):
-        from ds_moe_npu.huggingface import lora
-
-        raise ValueError(lora.COPIED_EXPERTS)
-    wrapped = path
-    while wrapped.endswith(".base_layer"):
-        wrapped = wrapped.removesuffix(".base_layer")
-        wrapper = model.get_submodule(wrapped)
-        if not hasattr(wrapper, "lora_A") or getattr(wrapper, "parameter_name", None) not in matrix_names(module):
-            raise _refusal(path, module, f"of PEFT's adapters, only LoRA on {' and '.join(matrix_names(module))} runs")

@@ -1,4 +1,4 @@
-"""Between one expert's weight in memory and its place in a Hugging Face folder.
+"""Between one expert's weight in memory and its tensors in a Hugging Face folder.
 
 Some families store a tensor for each expert and projection, others one stack for each layer. transformers has the
 rules for both; they are applied here to stacks of one expert, so that no whole stack is ever needed.
@@ -13,14 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
+
+from ds_moe_npu.private import TRANSFORMERS
 
 
 def _expecting(model: Any, stack: Tensor) -> Any:
@@ -30,14 +24,14 @@ def _expecting(model: Any, stack: Tensor) -> Any:
     return view
 
 
-class Reader:
+class ExpertReader:
     """Reads single experts from safetensors files. `stacks` has a meta tensor for each stacked weight, by name."""
 
     def __init__(self, model: Any, files: list[str], stacks: Mapping[str, Tensor], key_mapping: Any) -> None:
         self._model, self._stacks = model, stacks
-        rules = get_model_conversion_mapping(model, key_mapping)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        rules = TRANSFORMERS.get("get_model_conversion_mapping")(model, key_mapping)
+        renamings = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightRenaming"))]
+        converters = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightConverter"))]
         self._converters: dict[Any, Any] = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._files: dict[str, str] = {}
         for file in files:
@@ -45,8 +39,9 @@ class Reader:
                 self._files.update(dict.fromkeys(opened.keys(), file))
         # For each stack and each pattern of its rule, the stored tensors in the order of the experts.
         self._sources: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for key in sorted(self._files, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, dict(stacks))
+        rename = TRANSFORMERS.get("rename_source_key")
+        for key in sorted(self._files, key=TRANSFORMERS.get("dot_natural_key")):
+            name, pattern = rename(key, renamings, converters, model.base_model_prefix, dict(stacks))
             if key in stacks and name not in stacks:
                 name, pattern = key, None
             if name in stacks:
@@ -95,7 +90,7 @@ class Reader:
             return stored[number : number + 1]
 
 
-class Stored(NamedTuple):
+class StackLayout(NamedTuple):
     """How one stacked weight is stored."""
 
     tensors: dict[str, Tensor]  # on the meta device
@@ -103,11 +98,11 @@ class Stored(NamedTuple):
     pieces: Callable[[int, Tensor], list[tuple[str, int, Tensor]]]
 
 
-def stored_form(model: Any, name: str, stack: Tensor) -> Stored:
+def layout_of(model: Any, name: str, stack: Tensor) -> StackLayout:
     """As transformers would store the meta tensor `stack`; or as it is in memory, which transformers opens too."""
 
     def revert(weights: Tensor) -> dict[str, Tensor]:
-        return revert_weight_conversion(_expecting(model, weights), {name: weights})
+        return TRANSFORMERS.get("revert_weight_conversion")(_expecting(model, weights), {name: weights})
 
     def numbered(key: str, number: int) -> str:
         return re.sub(r"^(.*)\.0\.", rf"\1.{number}.", key)
@@ -118,10 +113,10 @@ def stored_form(model: Any, name: str, stack: Tensor) -> Stored:
     whole, one = revert(stack), revert(stack[:1])
     shapes = {key: tensor.shape for key, tensor in whole.items()}
     if shapes == {key: (len(stack), *part.shape[1:]) for key, part in one.items() if len(part) == 1}:
-        return Stored(whole, lambda number, weight: rows(revert(weight[None]), number))
+        return StackLayout(whole, lambda number, weight: rows(revert(weight[None]), number))
     if shapes == {numbered(key, number): part.shape for key, part in one.items() for number in range(len(stack))}:
-        return Stored(
+        return StackLayout(
             whole,
             lambda number, weight: [(numbered(key, number), 0, part) for key, part in revert(weight[None]).items()],
         )
-    return Stored({name: stack}, lambda number, weight: rows({name: weight}, number))
+    return StackLayout({name: stack}, lambda number, weight: rows({name: weight}, number))

@@ -1,5 +1,6 @@
 """Loading a model of which this rank reads only its own experts."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,11 +13,13 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ds_moe_npu.config import ConfigLike
-from ds_moe_npu.conversion import convert, has_interface
+from ds_moe_npu.experts.stacked import has_interface, is_from_transformers
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.huggingface.convert import check_request, empty_block, finish
-from ds_moe_npu.huggingface.layout import Reader
+from ds_moe_npu.huggingface.convert import check_request, convert_experts, empty_block, finish
+from ds_moe_npu.huggingface.layout import ExpertReader
 from ds_moe_npu.huggingface.request import Request
+from ds_moe_npu.huggingface.ties import refuse_declared_ties, refuse_ties
+from ds_moe_npu.private import TRANSFORMERS
 
 _HUB_ARGUMENTS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED = ("distributed_config", "gguf_file", "output_loading_info", "quantization_config", "state_dict", "tp_plan")
@@ -34,43 +37,53 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, **kwargs: 
     check_request(request)
     if refused := [key for key in _REFUSED if kwargs.get(key)]:
         raise ValueError(f"hf.from_pretrained does not take {refused[0]}. Load with transformers, then call convert.")
-    if request.zero3:
-        return convert(AutoModelForCausalLM.from_pretrained(path, **kwargs), config)
+    replacements: dict[nn.Module, ParallelExperts] = {}
 
-    def leave_experts_out(parent: nn.Module, name: str, child: nn.Module) -> Any:
-        if isinstance(parent, PreTrainedModel) and child is not None:
-            _expect_unread_keys(parent, name, child)
-        return (
-            empty_block(f"{type(parent).__name__}.{name}", child, request)
-            if child is not None and has_interface(child)
-            else None
-        )
+    def leave_experts_out(parent: nn.Module, name: str, child: nn.Module | None) -> Any:
+        if child is None or request.zero3:
+            return None
+        if has_interface(child) and child not in replacements:
+            replacements[child] = empty_block(f"{type(parent).__name__}.{name}", child, request)
+        if isinstance(parent, PreTrainedModel):
+            _prepare_for_blocks(parent, name, replacements.get(child, child))
+        return replacements.get(child)
 
-    # transformers builds the model on the meta device, and reads only the weights for which it then finds a place.
+    # transformers builds the model on the meta device, and reads only the weights for which it then has a Parameter.
     with register_module_module_registration_hook(leave_experts_out):
         model = AutoModelForCausalLM.from_pretrained(path, **kwargs)
-    found = blocks(model)
-    if not found:
+    if not any(map(is_from_transformers, model.modules())):
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface to convert.")
-    if model._hf_peft_config_loaded:
+    if request.zero3:
+        convert_experts(model, config, alone=True)
+        return model
+    if TRANSFORMERS.get("_hf_peft_config_loaded", model):
         raise ValueError(f"{path} holds an adapter. Load its base model, then call peft.PeftModel.from_pretrained.")
-    stacks = {f"{at}.{name}": stack for at, block in found.items() for name, stack in block.form.named_parameters()}
-    reader = Reader(model, _weight_files(path, kwargs), stacks, kwargs.get("key_mapping"))
-    for at, block in found.items():
+    refuse_ties(model)
+    reader = ExpertReader(model, _weight_files(path, kwargs), _stacks(model), kwargs.get("key_mapping"))
+    for at, block in blocks(model).items():
         _fill(model, at, block, reader)
     finish(model)
     return model
 
 
-def _expect_unread_keys(model: PreTrainedModel, name: str, child: nn.Module) -> None:
-    """Keep the experts out of transformers' report on weights that it has not used."""
+def _stacks(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """A meta tensor for each stacked weight that the module's blocks stand for, by its name."""
+    found = ((at, part) for at, part in module.named_modules(prefix=prefix) if isinstance(part, ParallelExperts))
+    return {name: stack for at, block in found for name, stack in block.form.named_parameters(at)}
+
+
+def _prepare_for_blocks(model: PreTrainedModel, name: str, child: nn.Module) -> None:
+    """Refuse what they cannot hold, and keep them out of transformers' report on weights that it has not used."""
     if getattr(model.config, "quantization_config", None):
         raise ValueError(f"{model.config.name_or_path} is quantized. Save it dequantized first, and load that.")
-    paths = (re.escape(f"{name}.{path}".rstrip(".") + ".") for path in blocks(child))
-    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *paths}
+    stacks = _stacks(child, name)
+    refuse_declared_ties(model, stacks)
+    paths = (re.escape(stack.rpartition(".")[0] + ".") for stack in stacks)
+    ignored = TRANSFORMERS.get("_keys_to_ignore_on_load_unexpected", model)
+    model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), *paths}
 
 
-def _fill(model: PreTrainedModel, at: str, block: ParallelExperts, reader: Reader) -> None:
+def _fill(model: PreTrainedModel, at: str, block: ParallelExperts, reader: ExpertReader) -> None:
     device = next(model.get_submodule(at.rpartition(".")[0]).parameters(), model).device
     if device.type == "meta":
         raise ValueError(f"device_map offloads the layer of {at!r}, which converted experts do not support.")
@@ -79,6 +92,8 @@ def _fill(model: PreTrainedModel, at: str, block: ParallelExperts, reader: Reade
         return reader.read(f"{at}.{name}", number).to(device)
 
     block.fill(read)
+    for stack in block.form.parameters():
+        stack._is_hf_initialized = True  # as transformers marks the weights that it has loaded
 
 
 def _weight_files(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> list[str]:
@@ -89,7 +104,8 @@ def _weight_files(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> list[
         if variant := kwargs.get("variant"):
             stem, _, suffix = name.rpartition(".")
             name = f"{stem}.{variant}.{suffix}"
-        return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+        with contextlib.suppress(OSError):
+            return cached_file(path, name, **hub)
 
     if single := find(SAFE_WEIGHTS_NAME):
         return [single]

@@ -1,96 +1,186 @@
-"""PEFT's LoRA on converted experts.
+"""All that we know of PEFT: LoRA on converted experts, and merging adapters. It imports where PEFT is not installed.
 
 PEFT wraps the experts once for each of its `target_parameters`, with factors for all E experts. They stay PEFT's own
 Parameters, whole on every rank, so PEFT saves and loads them as ever. A rank uses its experts' part and gives the
 rest a zero gradient; the engine's average over the ranks is then the gradient of the unconverted model.
 """
 
+import contextlib
+import copy
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from peft.tuners.lora import layer
-from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.huggingface.compute import LowRank
+from ds_moe_npu.huggingface.compute import LowRank, matrix_names, weight_names
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.private import PEFT, MissingNameError
 
-COPIED_EXPERTS = (
+_COPIED_EXPERTS = (
     "PEFT's modules_to_save covers routed experts, of which its adapter file would hold one rank's only. "
     "Name them in target_parameters instead."
 )
 
 
-class ParamWrapper(layer.ParamWrapper):
-    """PEFT's wrapper, which it recognises by this name, for experts that have no stacked weight to add to."""
+class _OnBlock:
+    """Overrides those methods of PEFT's `ParamWrapper` that need a stacked weight to add to."""
 
-    def get_param(self) -> nn.Parameter:
-        return self._block().stand_in(self.parameter_name)
-
-    def forward(self, x: Tensor, *args: Any, updates: Sequence[LowRank] = (), **kwargs: Any) -> Tensor:
-        self._check_forward_args(x, *args, **kwargs)
+    def forward(self: Any, x: Tensor, *args: Any, updates: Sequence[LowRank] = (), **kwargs: Any) -> Tensor:
+        PEFT.get("_check_forward_args", self)(x, *args, **kwargs)
         kwargs.pop("adapter_names", None)
         if self.disable_adapters and self.merged:
             self.unmerge()
         return self.base_layer(x, *args, updates=(*updates, *self.pending()), **kwargs)
 
-    def pending(self) -> list[LowRank]:
+    def pending(self: Any) -> list[LowRank]:
         """What this wrapper adds to the weights as they are now."""
         return [] if self.disable_adapters or self.merged else self._updates(self.active_adapters)
 
-    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        for name in check_adapters_to_merge(self, adapter_names):
+    def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        for name in PEFT.get("check_adapters_to_merge")(self, adapter_names):
             for update in self._updates([name]):
                 if safe_merge and not (update.left.isfinite().all() and update.right.isfinite().all()):
                     raise ValueError(f"The adapter {name!r} is not finite, so it cannot be merged.")
                 self._add(update, 1)
                 self.merged_adapters.append(name)
 
-    def unmerge(self) -> None:
+    def unmerge(self: Any) -> None:
         while self.merged_adapters:
             self._add(self._updates([self.merged_adapters.pop()])[0], -1)
 
-    def _block(self) -> Any:
-        return self.get_base_layer()
-
-    def _updates(self, adapters: Iterable[str]) -> list[LowRank]:
-        return [LowRank(self.parameter_name, *self.get_delta_factors(name)) for name in adapters if name in self.lora_A]
+    def _updates(self: Any, adapters: Iterable[str]) -> list[LowRank]:
+        factors = PEFT.get("get_delta_factors", self)
+        return [LowRank(self.parameter_name, *factors(name)) for name in adapters if name in self.lora_A]
 
     @torch.no_grad()
-    def _add(self, update: LowRank, sign: int) -> None:
-        block = self._block()
-        for number, weight in zip(block.numbers, block.weights()[update.name], strict=True):
+    def _add(self: Any, update: LowRank, sign: int) -> None:
+        for number, weight in self.get_base_layer().local_weights(update.name).items():
             weight.addmm_(update.left[number], update.right[number], alpha=sign * update.scale)
 
 
 @functools.cache
-def expect_wrappers() -> None:
-    """From now on, a wrapper that PEFT puts around converted experts becomes ours, before PEFT has looked inside."""
-    register_module_module_registration_hook(_on_registration)
+def _wrapper_class() -> type:
+    """PEFT recognises its wrapper by this name."""
+    return type("ParamWrapper", (_OnBlock, PEFT.get("ParamWrapper")), {"__module__": __name__})
 
 
-def _on_registration(parent: Any, name: str, child: nn.Module) -> None:
-    if (
-        name == "base_layer"
-        and type(parent) is layer.ParamWrapper
-        and isinstance(child, ParallelExperts | ParamWrapper)
-    ):
-        parent.__class__ = ParamWrapper
-    elif name == "original_module" and child is not None and blocks(child):
-        raise ValueError(COPIED_EXPERTS)
+def __getattr__(name: str) -> type:
+    if name != "ParamWrapper":  # which is what pickle asks for
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _wrapper_class()
+
+
+def on_registration(parent: Any, name: str, child: nn.Module | None) -> None:
+    """Torch's hook for all modules. It shows when PEFT takes hold of a converted model, or wraps a part of one."""
+    if child is None or not any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__):
+        return
+    if name == "model" and blocks(child):
+        _wrap_injection()
+    elif name == "original_module" and blocks(child):
+        raise ValueError(_COPIED_EXPERTS)
+    elif name == "base_layer" and isinstance(child, ParallelExperts | _OnBlock):
+        _check_wrapper(parent, next(iter(blocks(child).values())))
+        parent.__class__ = _wrapper_class()
+
+
+@functools.cache
+def _wrap_injection() -> None:
+    """PEFT finds its targets by the names of a model's parameters. While it does, blocks show the original's."""
+    stock = PEFT.get("inject_adapter")
+
+    @functools.wraps(stock)
+    def inject_adapter(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for block in blocks(model).values():
+                stand_ins = {name: getattr(block, name) for name in weight_names(block.form)}
+                stack.enter_context(replaced(block, "_parameters", stand_ins))
+                stack.enter_context(replaced(block, "_modules", {}))
+            return stock(self, model, *args, **kwargs)
+
+    PEFT.get("BaseTuner").inject_adapter = inject_adapter
+
+
+def check_wrappers(model: nn.Module, path: str) -> None:
+    """Refuse what PEFT has put around the experts at `path`, if it would not run once they are converted."""
+    if "modules_to_save" in path.split("."):
+        raise ValueError(_COPIED_EXPERTS)
+    experts = model.get_submodule(path)
+    while path.endswith(".base_layer"):
+        path = path.removesuffix(".base_layer")
+        _check_wrapper(model.get_submodule(path), experts)
+
+
+def _check_wrapper(wrapper: Any, experts: nn.Module) -> None:
+    names = matrix_names(experts)
+    if type(wrapper) not in (PEFT.get("ParamWrapper"), _wrapper_class()) or wrapper.parameter_name not in names:
+        raise ValueError(f"Of PEFT's adapters, only LoRA on {' and '.join(names)} runs on converted experts.")
 
 
 def adopt_wrappers(model: nn.Module) -> None:
-    """The same for wrappers that were there before the conversion."""
-    expect_wrappers()
-    for module in model.modules():
-        if type(module) is layer.ParamWrapper and isinstance(module.get_base_layer(), ParallelExperts):
-            module.__class__ = ParamWrapper
+    """For a model that PEFT has adapted before its conversion."""
+    for _, wrapper in _outermost_wrappers(model):
+        with contextlib.suppress(MissingNameError):  # Only a further adapter needs it.
+            _wrap_injection()
+        while blocks(wrapper) and not isinstance(wrapper, ParallelExperts):
+            wrapper.__class__ = _wrapper_class()
+            wrapper = wrapper.base_layer
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def base_model(model: Any) -> nn.Module:
+    """The model inside a `PeftModel` whose adapters can be merged into it. Any other model is returned as it is."""
+    if not hasattr(type(model), "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("A learned prompt cannot be merged into the weights. Use the PeftModel's save_pretrained.")
+    return model.get_base_model()
+
+
+def has_wrappers(model: nn.Module) -> bool:
+    return any(_outermost_wrappers(model))
+
+
+def plain_path(path: str) -> str:
+    """A module's name without PEFT's wrappers."""
+    return path.replace(".base_layer", "")
 
 
 def pending_updates(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
-    wrappers = (module for module in model.modules() if isinstance(module, ParamWrapper))
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _OnBlock)]
     return [update for wrapper in wrappers if wrapper.get_base_layer() is block for update in wrapper.pending()]
+
+
+def merged_dense_state(model: nn.Module) -> dict[str, Tensor]:
+    """The weights outside converted experts as plain transformers knows them. The model stays as it is."""
+    wrappers = dict(_outermost_wrappers(model))
+    left_out = tuple(f"{path}." for path in (*wrappers, *blocks(model)))
+    state = {key: value for key, value in model.state_dict().items() if not key.startswith(left_out)}
+    for path, wrapper in wrappers.items():
+        if not blocks(wrapper):
+            state.update({f"{path}.{key}": value.cpu() for key, value in _merged(wrapper).state_dict().items()})
+    return state
+
+
+def _outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, child in module.named_children():
+        if "base_layer" in child._modules or "original_module" in child._modules:
+            yield prefix + name, child
+        else:
+            yield from _outermost_wrappers(child, f"{prefix}{name}.")
+
+
+def _merged(wrapper: Any) -> nn.Module:
+    # Parameters that ZeRO has flattened are views, and a deep copy of one would copy the whole buffer.
+    copies = {id(parameter): nn.Parameter(parameter.detach().clone()) for parameter in wrapper.parameters()}
+    wrapper = copy.deepcopy(wrapper, copies)
+    if hasattr(wrapper, "unload_and_optionally_merge_module"):
+        return wrapper.unload_and_optionally_merge_module(not wrapper.disable_adapters, True, None)
+    if not wrapper.disable_adapters:
+        wrapper.merge(safe_merge=True)
+    return wrapper.get_base_layer()

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,10 +17,12 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.folder import publish, write_in_pieces
-from ds_moe_npu.huggingface.layout import stored_form
-from ds_moe_npu.huggingface.merge import dense_state, gathered_state, plain_path
+from ds_moe_npu.huggingface.layout import layout_of
+from ds_moe_npu.huggingface.ties import refuse_ties
+from ds_moe_npu.private import TRANSFORMERS
 
 ADVICE = "Call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
 Arrival = tuple[str, int, Tensor]  # a weight's name, the expert's number, and the values
@@ -41,7 +42,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
         block.join()
     writes = not dist.is_initialized() or dist.get_rank() == 0
     partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
-    state = gathered_state(model, writes) if partitioned else None
+    state = _gathered_state(model, writes) if partitioned else None
     layers = {at: _bring_to_rank_0(model, block) for at, block in blocks(model).items()}
     with _outcome_shared(path):
         try:
@@ -62,7 +63,7 @@ def guard_saving(model: Any) -> None:
 def _save_alone(
     model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
 ) -> None:
-    if model._hf_peft_config_loaded:  # Only the adapters are written, and they are whole on every rank.
+    if TRANSFORMERS.get("_hf_peft_config_loaded", model):  # Only the adapters are written, and every rank has them.
         type(model).save_pretrained(model, save_directory, is_main_process, **kwargs)
     elif any(block.ep_size > 1 for block in blocks(model).values()) or any(kwargs.values()):
         raise RuntimeError(
@@ -77,11 +78,7 @@ def _save_alone(
 def _unwrap(model: Any) -> PreTrainedModel:
     if isinstance(model, deepspeed.DeepSpeedEngine):
         model = model.module
-    model = getattr(model, "_orig_mod", model)
-    if hasattr(type(model), "get_base_model"):
-        if model.active_peft_config.is_prompt_learning:
-            raise ValueError("A learned prompt cannot be merged into the weights. Use the PeftModel's save_pretrained.")
-        model = model.get_base_model()
+    model = lora.base_model(getattr(model, "_orig_mod", model))
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"hf.save_pretrained takes a transformers model, not {type(model).__name__}.")
     if any(isinstance(module, MoE) and not isinstance(module, ParallelExperts) for module in model.modules()):
@@ -89,12 +86,30 @@ def _unwrap(model: Any) -> PreTrainedModel:
     return model
 
 
+def _gathered_state(model: nn.Module, keep: bool) -> dict[str, Tensor]:
+    """The state dict under ZeRO-3, where all ranks call this. Only a rank that is to `keep` it gets the parameters."""
+    if lora.has_wrappers(model):
+        raise ValueError(
+            "Adapters cannot be merged under ZeRO-3. Save them with trainer.save_model(), and merge them with PEFT."
+        )
+    state = model.state_dict(keep_vars=True)
+    whole = {}
+    for parameter in model.parameters():
+        with deepspeed.zero.GatheredParameters([parameter]):
+            if keep:
+                whole[parameter] = parameter.detach().to("cpu", copy=True)
+    return {key: whole.get(value, value) for key, value in state.items()}
+
+
 def _write(model: Any, folder: Path, state: dict[str, Tensor] | None, layers: dict[str, Iterator[Arrival]]) -> None:
+    if layers:
+        refuse_ties(model)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         plain = copy.copy(model)
         plain._hf_peft_config_loaded = False
-        type(model).save_pretrained(plain, staging, state_dict=state or dense_state(model), max_shard_size="5GB")
+        state = state or lora.merged_dense_state(model)
+        type(model).save_pretrained(plain, staging, state_dict=state, max_shard_size="5GB")
         for number, (at, arrivals) in enumerate(layers.items()):
             _write_layer(model, at, arrivals, Path(staging, f"routed-{number:05}.safetensors"))
         publish(Path(staging), folder)
@@ -102,21 +117,19 @@ def _write(model: Any, folder: Path, state: dict[str, Tensor] | None, layers: di
 
 def _write_layer(model: Any, at: str, arrivals: Iterator[Arrival], file: Path) -> None:
     block = model.get_submodule(at)
-    stored = {
-        name: stored_form(model, f"{plain_path(at)}.{name}", block.stand_in(name).to("meta"))
-        for name in block.weights()
+    layouts = {
+        name: layout_of(model, f"{lora.plain_path(at)}.{name}", stack.detach().to(weights[0].dtype))
+        for (name, weights), stack in zip(block.weights().items(), block.form.parameters(), strict=True)
     }
-    tensors = {key: tensor for form in stored.values() for key, tensor in form.tensors.items()}
-    pieces = (piece for name, number, weight in arrivals for piece in stored[name].pieces(number, weight.cpu()))
+    tensors = {key: tensor for layout in layouts.values() for key, tensor in layout.tensors.items()}
+    pieces = (piece for name, number, weight in arrivals for piece in layouts[name].pieces(number, weight.cpu()))
     write_in_pieces(file, tensors, pieces)
 
 
 def _own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
-    updates = []
-    if (lora := sys.modules.get("ds_moe_npu.huggingface.lora")) is not None:
-        updates = lora.pending_updates(model, block)
-    for name, weights in block.weights().items():
-        for number, weight in zip(block.numbers, weights, strict=True):
+    updates = lora.pending_updates(model, block)
+    for name in block.weights():
+        for number, weight in block.local_weights(name).items():
             for update in updates:
                 if update.name == name:
                     weight = weight.addmm(update.left[number], update.right[number], alpha=update.scale)
@@ -125,21 +138,21 @@ def _own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
 
 def _bring_to_rank_0(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
     """Yields every expert on rank 0 and nothing elsewhere. The ranks of its group must all run it to the end."""
-    ranks, device = block.place.ranks, get_accelerator().current_device_name()
+    ranks, device = block.group_ranks, get_accelerator().current_device_name()
     if block.ep_size == 1 or ranks[0] != 0:
         if ranks[0] == 0:
             yield from _own_experts(model, block)
         return
     group = block.core.group
     for name, number, weight in _own_experts(model, block):
-        if block.place.index > 0:
+        if block.ep_rank > 0:
             dist.send(weight.contiguous().to(device), 0, group)
             continue
         yield name, number, weight
         for index, rank in enumerate(ranks[1:], start=1):
             received = torch.empty(weight.shape, dtype=weight.dtype, device=device)
             dist.recv(received, rank, group)
-            yield name, number + index * block.num_local_experts, received
+            yield name, block.placement.held_by(index)[block.placement.local_id(number)], received
 
 
 @contextlib.contextmanager

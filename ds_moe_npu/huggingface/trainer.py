@@ -1,4 +1,4 @@
-"""Fitting into transformers' Trainer."""
+"""Making transformers' Trainer save every expert, or refuse to save."""
 
 import functools
 import time
@@ -7,61 +7,33 @@ from typing import Any
 
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from torch import nn
+from transformers import PreTrainedModel
 
-from ds_moe_npu.config import read_ds_config
-from ds_moe_npu.conversion import convert
-from ds_moe_npu.dispatch import cores
-from ds_moe_npu.engine import report_every
+from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts
 from ds_moe_npu.huggingface.save import ADVICE, save_pretrained
-from ds_moe_npu.intercept import calling, replaced
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.private import TORCH
 
 ROLL_CALL_S = 20.0
 
 
-class MoECallback(TrainerCallback):
-    """Gives Trainer what `initialize` gives a hand-written loop. Pass it in `Trainer(callbacks=[...])`.
-
-    It converts the model with the `moe_npu` section of Trainer's ds_config, moves balancing biases and reports the
-    routing statistics after optimizer steps, and makes checkpoints and `save_model` write every expert.
-    """
-
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        convert(model, _ds_config(args))
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        config, trainer = _ds_config(args), calling(Trainer)
-        if trainer is None:
-            raise RuntimeError("MoECallback works only in transformers' Trainer and its subclasses.")
-        if not any(cores(model)):
-            raise RuntimeError(
-                "MoECallback came too late to convert this model. Pass it in Trainer(callbacks=[...]); with "
-                "model_init or add_callback, call ds_moe_npu.convert or hf.from_pretrained yourself."
-            )
-        convert(model, config)
-        # accelerate has overwritten the engine's steps_per_print with infinity.
-        interval = read_ds_config(args.deepspeed or {}).get("steps_per_print") or state.logging_steps
-        report_every(trainer.model_wrapped, interval)
-        layers = [module for module in model.modules() if isinstance(module, MoE)]
-        stock = functools.partial(type(trainer).save_model, trainer)
-        if layers and all(isinstance(layer, ParallelExperts) for layer in layers):
-            # PEFT's adapters are whole on every rank, and Trainer writes nothing else of a model that has them.
-            if getattr(model, "peft_config", None):
-                return
-            if isinstance(model, PreTrainedModel):
-                vars(trainer)["save_model"] = functools.partial(_save_whole_model, trainer, stock)
-                return
-        if any(layer.ep_size > 1 for layer in layers):
-            if args.save_only_model:
-                raise ValueError("save_only_model would leave this model's checkpoints without weights. Turn it off.")
-            vars(trainer)["save_model"] = _save_no_model
-
-
-def _ds_config(args: Any) -> dict[str, Any]:
-    if args.deepspeed_plugin is None:
-        raise ValueError("MoECallback needs DeepSpeed. Set TrainingArguments(deepspeed=<your ds_config>).")
-    return args.deepspeed_plugin.deepspeed_config
+def replace_save_model(trainer: Any, model: nn.Module) -> None:
+    """Trainer's own `save_model`, which its checkpoints call too, would write rank 0's experts only."""
+    layers = [module for module in model.modules() if isinstance(module, MoE)]
+    if layers and all(isinstance(layer, ParallelExperts) for layer in layers):
+        # Adapters are whole on every rank, and Trainer writes nothing else of a model that has them.
+        if lora.has_adapters(model):
+            return
+        if isinstance(model, PreTrainedModel):
+            stock = functools.partial(type(trainer).save_model, trainer)
+            vars(trainer)["save_model"] = functools.partial(_save_whole_model, trainer, stock)
+            return
+    if any(layer.ep_size > 1 for layer in layers):
+        if trainer.args.save_only_model:
+            raise ValueError("save_only_model would leave this model's checkpoints without weights. Turn it off.")
+        vars(trainer)["save_model"] = _save_no_model
 
 
 def _save_whole_model(
@@ -90,7 +62,7 @@ def _save_no_model(output_dir: str | None = None, _internal_call: bool = False) 
 
 def _roll_call() -> None:
     """Scripts often save on rank 0 alone, which would wait for the other ranks' experts for ever."""
-    store, key, others = dist.distributed_c10d._get_default_store(), "ds_moe_npu/save_model", dist.get_world_size() - 1
+    store, key, others = TORCH.get("_get_default_store")(), "ds_moe_npu/save_model", dist.get_world_size() - 1
     if dist.get_rank() > 0:
         store.add(key, 1)
         return

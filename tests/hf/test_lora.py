@@ -1,5 +1,7 @@
 """PEFT's LoRA on converted experts, against PEFT on the unconverted model."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,10 +64,73 @@ def test_lora_trains_resumes_saves_and_merges(ranks, tmp_path, world, family, ad
     ranks(world, _life_cycle, tmp_path, family, adapters_first)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["gate_proj", "up_proj", "down_proj"]])
-def test_target_modules_reach_the_same_weights_as_in_the_unconverted_model(targets):
-    options = {"target_modules": targets, "target_parameters": None, "init_lora_weights": False}
-    close(logits(with_lora(convert(build(), section(1)), **options)), logits(with_lora(build(), **options)))
+def _adapters(model):
+    return {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@pytest.mark.parametrize(
+    ("family", "modules", "parameters"),
+    [
+        ("qwen3_moe", "all-linear", None),
+        ("qwen3_moe", ["gate_proj", "up_proj", "down_proj"], None),
+        ("qwen3_moe", r".*\.(self_attn\.q_proj|mlp\.experts\.(gate|up|down)_proj)", None),
+        ("mixtral", r".*\.experts\.w[123]", None),
+        ("deepseek_v3", r".*\.mlp\.experts\.down_proj", None),
+        ("granitemoe", ["q_proj"], ["model.layers.1.block_sparse_moe.experts.down_proj"]),
+    ],
+)
+def test_targets_reach_the_same_weights_as_in_the_unconverted_model(family, modules, parameters):
+    options = {"target_modules": modules, "target_parameters": parameters, "init_lora_weights": False}
+    plain, ours = with_lora(build(family), **options), with_lora(convert(build(family), section(1)), **options)
+    assert any(".experts." in name for name in _adapters(plain))
+    close(_adapters(ours), _adapters(plain), atol=0, rtol=0)
+    close(logits(ours), logits(plain))
+
+
+@pytest.mark.parametrize("converted_at", [0, 1])
+def test_a_second_adapter_reaches_the_experts(converted_at):
+    def adapted(ours):
+        model = convert(build(), section(1)) if ours and converted_at == 0 else build()
+        model = with_lora(model, target_parameters=None)
+        if ours:
+            convert(model, section(1))
+        for name in ("second", "third"):
+            model.add_adapter(name, LoraConfig(target_parameters=["experts.down_proj"], init_lora_weights=False))
+        model.set_adapter("third")
+        return model
+
+    close(_adapters(adapted(True)), _adapters(adapted(False)), atol=0, rtol=0)
+    close(logits(adapted(True)), logits(adapted(False)))
+
+
+def test_transformers_loads_an_adapter_into_a_converted_model(tmp_path):
+    plain, ours = with_lora(build(), init_lora_weights=False), convert(build(), section(1))
+    plain.save_pretrained(tmp_path)
+    ours.load_adapter(str(tmp_path))
+    close(logits(ours), logits(plain))
+
+
+def test_peft_sees_the_parameters_that_everyone_else_sees():
+    block = convert(build(), section(1)).model.layers[0].mlp.experts
+    listing = "[name for part in block.modules() for name, _ in part.named_parameters(recurse=False)]"
+    assert eval(listing, {"__name__": "peft.tuners", "block": block}) == ["gate_up_proj", "down_proj"] * 8
+
+
+def test_adapted_experts_survive_pickling():
+    model = with_lora(convert(build(), section(1)), init_lora_weights=False)
+    expected, mlp = logits(model), model.base_model.model.model.layers[0].mlp
+    mlp.experts = pickle.loads(pickle.dumps(mlp.experts))
+    close(logits(model), expected)
+
+
+def test_adapters_on_the_experts_biases_are_refused():
+    options = {"target_parameters": ["experts.down_proj", "experts.down_proj_bias"]}
+    model = convert(build("gpt_oss"), section(1))
+    with pytest.raises(ValueError, match="only LoRA on gate_up_proj and down_proj"):
+        with_lora(model, **options)
+    close(logits(model), logits(build("gpt_oss")))
+    with pytest.raises(ValueError, match="only LoRA on gate_up_proj and down_proj"):
+        convert(with_lora(build("gpt_oss"), **options), section(1))
 
 
 def test_lora_on_our_kernels_without_conversion():

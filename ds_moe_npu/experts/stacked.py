@@ -1,0 +1,13 @@
+"""Recognising transformers' experts, which stack their weights, without importing transformers."""
+
+from torch import nn
+
+
+def has_interface(module: nn.Module) -> bool:
+    """Whether these are experts with transformers' experts interface, and their weights are still stacked."""
+    return {"is_transposed", "has_gate", "has_bias"} <= vars(module).keys()
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    """Whether these are such experts, or the block that has replaced them in a converted model."""
+    return has_interface(module) or hasattr(type(module), "from_transformers")
