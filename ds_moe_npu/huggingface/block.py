@@ -46,7 +46,7 @@ class ParallelExperts(MoE):
 
     def __init__(self, original: nn.Module, settings: MoEConfig, data_first: bool) -> None:
         nn.Module.__init__(self)  # MoE would build a gate, but the model keeps its own.
-        self.__class__ = _deriving_from(type(original))
+        self.__class__ = _deriving_from(type(original))  # type: ignore[arg-type]
         self.num_experts, self.ep_size = settings.num_experts, settings.ep_size
         self.placement, self.data_first = ExpertPlacement(self.num_experts, self.ep_size), data_first
         self.group_ranks, self.ep_rank = expected_group(self.ep_size, data_first)

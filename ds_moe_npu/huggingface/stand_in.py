@@ -80,11 +80,11 @@ class StandIn(nn.Parameter):
         for weight in self._slices.values():
             weight.requires_grad = mode
 
-    def requires_grad_(self, requires_grad: bool = True) -> "StandIn":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "StandIn":
         self.requires_grad = requires_grad
         return self
 
-    def detach(self) -> "StandIn":  # type: ignore[override]
+    def detach(self) -> "StandIn":
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
