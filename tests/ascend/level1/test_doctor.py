@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ds_moe_npu.backends import choose
-from ds_moe_npu.cli.doctor import check
+from ds_moe_npu.cli.doctor import check, checks
 from ds_moe_npu.cli.doctor.report import Findings, Report
 from tests.ascend.level1 import install
 from tests.doctor.command import doctor, report_of
@@ -22,7 +22,7 @@ NAMES = {
 
 def examine(backend, folder):
     site = check.Site(torch.device("cpu"), backend, choose("cpu", "torch")[0], 1, 0)
-    check.run_all(site, Findings(folder / "findings"))
+    check.run_all(checks, site, Findings(folder / "findings"))
     report = Report({})
     report.read(folder / "findings")
     return report
