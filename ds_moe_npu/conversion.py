@@ -8,7 +8,7 @@ from deepspeed.moe.sharded_moe import MOELayer, TopKGate
 from torch import nn
 
 from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig
-from ds_moe_npu.experts.stacked import is_from_transformers
+from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.layer import NPUMoE
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ds_moe_npu.config import ConfigLike
-from ds_moe_npu.experts.stacked import has_interface, is_from_transformers
+from ds_moe_npu.experts.hf_interface import has_interface, is_from_transformers
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.convert import check_request, convert_experts, empty_block, finish
 from ds_moe_npu.huggingface.layout import ExpertReader

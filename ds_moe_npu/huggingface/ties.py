@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 from transformers import PreTrainedModel
 
-from ds_moe_npu.experts.stacked import is_from_transformers
+from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.private import TRANSFORMERS
 
 
