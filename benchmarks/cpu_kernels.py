@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ds_moe_npu.backends.cpu import CpuBackend
-from ds_moe_npu.backends.values import MLP, Activation, Projection, count_ids
+from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection, count_ids
 
 DENSE = 2048
 
@@ -69,12 +69,12 @@ class Case:
         batches = []
         for tokens in self.tokens.split(sizes):
             weights, ids = (0.58 * torch.randn(len(tokens), shape.experts) - penalty).softmax(1).topk(shape.choices)
-            batches.append((tokens, weights, backend.sort_slots(ids, count_ids(ids, shape.experts).tolist()), mlp))
-        saved = self.timed("forward", lambda: [backend.mlp_forward(*batch, keep=training)[1] for batch in batches])
+            batches.append(Piece(tokens, ids.int(), weights, count_ids(ids, shape.experts).tolist()))
+        kept = self.timed("forward", lambda: [backend.mlp_forward(piece, mlp, keep=training)[1] for piece in batches])
         if training:
-            rest = zip(batches, saved, self.grad.split(sizes), strict=True)
-            pieces = self.timed("backward", lambda: [backend.mlp_backward(*b, pre, grad)[2] for b, pre, grad in rest])
-            self.timed("weights", lambda: backend.mlp_weight_grads(pieces, mlp, [True] * 3))
+            backward = backend.mlp_backward(kept, mlp, [True] * 3)
+            self.timed("backward", lambda: [backward.take(grad) for grad in self.grad.split(sizes)])
+            self.timed("weights", backward.weight_grads)
 
     def report(self, dense_rate: float) -> str:
         ideal = 6 * self.shape.tokens * self.shape.choices * self.shape.hidden * self.shape.width / dense_rate

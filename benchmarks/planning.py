@@ -7,12 +7,14 @@ thread, including the counting and sorting that an accelerator would do.
 import argparse
 import statistics
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_moe_npu.backends import choose
 from ds_moe_npu.clock import Clock
+from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import Batch, Link, LocalExperts
 from ds_moe_npu.dispatch.plan import PARTS, make_plan
 from ds_moe_npu.dispatch.wire import Wire
@@ -32,6 +34,9 @@ class ReplayedLink(Link):
             self.table = message.repeat(self.size, 1)
         return self.table
 
+    def exchange(self, *_arguments: Any, **_keywords: Any) -> Any:
+        """The first transfers start as soon as the plan is cut. They are no part of planning."""
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -41,15 +46,15 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     weights, ids = torch.rand(args.tokens, args.experts).topk(args.k)
-    experts = LocalExperts(args.experts // args.ranks, torch.float32, [], None)
+    experts = LocalExperts(args.experts // args.ranks, [], None)
     batch, link = (
-        Batch(torch.empty(args.tokens, 1), ids, weights, experts, choose("cpu")[0], Clock()),
+        Batch(torch.empty(args.tokens, 1), ids, weights, experts, choose("cpu")[0], Clock(), MoEConfig()),
         ReplayedLink(args.ranks),
     )
     times = []
     for _ in range(REPEATS):
         started = time.perf_counter()
-        Wire.lay(batch, link, make_plan(batch, link), PARTS, to_self=False)
+        Wire.open(batch, link, make_plan(batch, link), PARTS, to_self=False)
         times.append(1000 * (time.perf_counter() - started))
     print(f"{args.ranks} ranks, {args.experts} experts, {args.tokens} tokens, k={args.k}:", end=" ")
     print(f"median {statistics.median(times):.2f} ms, {link.table.numel() * 4 / 2**20:.1f} MiB of counts gathered")

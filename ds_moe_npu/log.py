@@ -3,8 +3,10 @@
 import functools
 import logging
 import os
+import re
 import sys
 import warnings
+from typing import NamedTuple
 
 logger = logging.getLogger("ds_moe_npu")
 _handler = logging.StreamHandler(sys.stderr)
@@ -25,3 +27,20 @@ def inform_once(message: str) -> None:
 def warn_once(message: str) -> None:
     """Warn on this rank, once however many layers and steps report it."""
     warnings.warn(f"ds_moe_npu: {message}", RuntimeWarning, stacklevel=2)
+
+
+_logged: set[str] = set()
+
+
+class Fallback(NamedTuple):
+    """A slower path that runs in place of the fast one."""
+
+    what: str
+    cause: str
+    cure: str
+
+    def log(self) -> None:
+        """Once on each rank that takes it, however many layers and steps do, and whatever their figures."""
+        if (kind := re.sub(r"[\d.]+", "", self.what + self.cause)) not in _logged:
+            _logged.add(kind)
+            logger.warning(f"rank {os.environ.get('RANK', '0')}: {self.what}: {self.cause}. {self.cure}.")

@@ -26,7 +26,7 @@ class GroupedMatmul(torch.autograd.Function):
         backend, groups, rows, weight = load(ctx)
         _, _, wants_rows, wants_bias, *wants_weights = ctx.needs_input_grad
         grad_rows = backend.grouped_matmul(grad, groups, weight, backward=True) if wants_rows else None
-        grad_bias = backend.grouped_bias_grad(grad, groups, grad.new_ones(grad.shape[0])) if wants_bias else None
+        grad_bias = backend.grouped_bias_grad(grad, groups) if wants_bias else None
         grad_weights = [None] * len(wants_weights)
         if any(wants_weights):
             whole = backend.grouped_weight_grad(grad, rows, groups)

@@ -1,4 +1,4 @@
-"""All of a rank's experts as one autograd node, which saves only the input, the indices and the pre-activation."""
+"""All of a rank's experts as one autograd node, in which a back end may fuse what it can."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,10 +9,10 @@ from torch import Tensor
 from ds_moe_npu.autograd.order import deliver_in_order
 from ds_moe_npu.autograd.saved import load, save
 from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import MLP, Layout, Piece, Stack, stacked
+from ds_moe_npu.backends.values import MLP, Piece, Stack, stacked
 from ds_moe_npu.clock import Clock
 
-Places = tuple[int | tuple[int, ...], ...]
+Positions = tuple[int | tuple[int, ...], ...]
 
 
 class GroupedExperts(NamedTuple):
@@ -23,70 +23,62 @@ class GroupedExperts(NamedTuple):
 
     mlp: MLP
     leaves: tuple[Tensor, ...]
-    places: Places  # where in `leaves` each of `mlp.stacks()` is
+    positions: Positions  # where in `leaves` each of `mlp.stacks()` is
 
     @classmethod
     def of(cls, mlp: MLP, leaves: Sequence[Tensor]) -> "GroupedExperts":
-        place = {id(leaf): index for index, leaf in enumerate(leaves)}
-        places = (place[id(s)] if isinstance(s, Tensor) else tuple(place[id(t)] for t in s) for s in mlp.stacks())
-        return cls(mlp, tuple(leaves), tuple(places))
+        at = {id(leaf): index for index, leaf in enumerate(leaves)}
+        positions = (at[id(s)] if isinstance(s, Tensor) else tuple(at[id(t)] for t in s) for s in mlp.stacks())
+        return cls(mlp, tuple(leaves), tuple(positions))
 
     def cast(self, dtype: torch.dtype) -> MLP:
-        """The `MLP` in the dtype of the tokens. That makes a copy only under autocast."""
-        if self.leaves[0].dtype == dtype:
-            return self.mlp
+        """The `MLP` in the dtype of the tokens. That makes a copy only under autocast, and of wider adapters."""
         stacks = self.mlp.stacks()
+        if all((stack if isinstance(stack, Tensor) else stack[0]).dtype == dtype for stack in stacks):
+            return self.mlp
         return self.mlp.with_stacks(s.to(dtype) if isinstance(s, Tensor) else [t.to(dtype) for t in s] for s in stacks)
 
 
-def leaf_grads(
-    backend: Backend, pieces: Sequence[Piece], mlp: MLP, places: Places, wants: Sequence[bool]
-) -> list[Tensor | None]:
-    """The gradient of each of `GroupedExperts.leaves` that `wants` one. An idle expert's is zero, never None."""
-    wanted = [wants[place] if isinstance(place, int) else any(wants[index] for index in place) for place in places]
-    if not any(wanted):
-        return [None] * len(wants)
-    return spread_grads(backend.mlp_weight_grads(pieces, mlp, wanted), places, len(wants))
+def wanted_stacks(positions: Positions, wants: Sequence[bool]) -> list[bool]:
+    """Which of `MLP.stacks()` need a gradient, given which of `GroupedExperts.leaves` do."""
+    return [wants[at] if isinstance(at, int) else any(wants[index] for index in at) for at in positions]
 
 
-def spread_grads(stacks: Sequence[Stack | None], places: Places, leaves: int) -> list[Tensor | None]:
-    """From one gradient for each of `MLP.stacks()` to one for each of `GroupedExperts.leaves`."""
+def spread_grads(stacks: Sequence[Stack | None], positions: Positions, leaves: int) -> list[Tensor | None]:
+    """From one gradient for each stack to one for each leaf. An idle expert's is zero, never None."""
     grads: list[Tensor | None] = [None] * leaves
-    for place, stack in zip(places, stacks, strict=True):
+    for at, stack in zip(positions, stacks, strict=True):
         if stack is None:
             continue
-        if isinstance(place, int):
-            grads[place] = stacked(stack)
+        if isinstance(at, int):
+            grads[at] = stacked(stack)
         else:
-            for index, grad in zip(place, stack, strict=True):
+            for index, grad in zip(at, stack, strict=True):
                 grads[index] = grad
     return grads
 
 
 class _ExpertMLP(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, backend: Backend, experts: GroupedExperts, layout: Layout, tokens: Tensor, weights: Tensor, *_: Tensor
-    ) -> Tensor:
-        mlp = experts.cast(tokens.dtype)
-        output, pre = backend.mlp_forward(tokens, weights, layout, mlp, keep=any(ctx.needs_input_grad))
-        ctx.places = experts.places
-        save(ctx, backend, tokens, weights, layout, mlp, pre)
+    def forward(ctx: Any, backend: Backend, experts: GroupedExperts, piece: Piece, *_inputs: Tensor) -> Tensor:
+        mlp = experts.cast(piece.tokens.dtype)
+        output, kept = backend.mlp_forward(piece, mlp, keep=any(ctx.needs_input_grad))
+        ctx.positions = experts.positions
+        save(ctx, backend, mlp, kept)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        backend, tokens, weights, layout, mlp, pre = load(ctx)
-        clock = Clock()
+        (backend, mlp, kept), clock, wants = load(ctx), Clock(), ctx.needs_input_grad[5:]
         with clock.phase("experts.backward"):
-            grad_tokens, grad_weights, piece = backend.mlp_backward(tokens, weights, layout, mlp, pre, grad)
+            backward = backend.mlp_backward([kept], mlp, wanted_stacks(ctx.positions, wants))
+            (grads,) = backward.take(grad)
         with clock.phase("experts.weight_gradients"):
-            grad_leaves = leaf_grads(backend, [piece], mlp, ctx.places, ctx.needs_input_grad[5:])
-        return None, None, None, grad_tokens, grad_weights, *grad_leaves
+            return None, None, None, *grads, *spread_grads(backward.weight_grads(), ctx.positions, len(wants))
 
 
-def expert_mlp(backend: Backend, experts: GroupedExperts, layout: Layout, tokens: Tensor, weights: Tensor) -> Tensor:
-    """Each token's sum of its experts' outputs, times `weights` [T, K] fp32: [T, H] to [T, H]."""
+def expert_mlp(backend: Backend, experts: GroupedExperts, piece: Piece) -> Tensor:
+    """Each token's weighted sum of its experts' outputs, [T, H]."""
     if not torch.is_grad_enabled():
-        return backend.mlp_forward(tokens, weights, layout, experts.cast(tokens.dtype), keep=False)[0]
-    return deliver_in_order(_ExpertMLP.apply(backend, experts, layout, tokens, weights, *experts.leaves))
+        return backend.mlp_forward(piece, experts.cast(piece.tokens.dtype), keep=False)[0]
+    return deliver_in_order(_ExpertMLP.apply(backend, experts, piece, piece.tokens, piece.weights, *experts.leaves))

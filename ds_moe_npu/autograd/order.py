@@ -5,6 +5,10 @@ different paths, for instance while the flops profiler has hooks on rank 0, and 
 node's parameters to the state of its queue.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
+import torch
 from torch import Tensor
 
 _FIRST = 2**64 - 1  # autograd runs higher numbers first, and gives this one to every parameter
@@ -14,6 +18,27 @@ def deliver_in_order(output: Tensor) -> Tensor:
     """Rank the parameters that the node behind `output` takes, in the order in which it takes them."""
     if output.grad_fn is not None:
         leaves = (node for node, _ in output.grad_fn.next_functions if hasattr(node, "variable"))
-        for place, node in enumerate(leaves):
-            node._set_sequence_nr(_FIRST - place)  # type: ignore[union-attr]
+        for position, node in enumerate(leaves):
+            node._set_sequence_nr(_FIRST - position)  # type: ignore[union-attr]
     return output
+
+
+class _Hold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, zeros: bool, rows: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.kinds = [(tensor.shape, tensor.dtype, tensor.device) if zeros else None for tensor in parameters]
+        return rows.view_as(rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        zeros = (kind and torch.zeros((), dtype=kind[1], device=kind[2]).expand(kind[0]) for kind in ctx.kinds)
+        return None, grad, *zeros
+
+
+def hold_gradients(rows: Tensor, parameters: Iterable[Tensor], *, zeros: bool = False) -> Tensor:
+    """Pass on the input of experts that are many nodes, so that they give their gradients as if they were one.
+
+    This node runs after all of theirs in backward, and releases the `parameters` at once and in order. With `zeros`,
+    one that took no part gets a gradient too, as ZeRO needs of every replica.
+    """
+    return deliver_in_order(_Hold.apply(zeros, rows, *(tensor for tensor in parameters if tensor.requires_grad)))

@@ -1,5 +1,6 @@
 """Token permute and unpermute. The gradient of each is a gather too, so neither needs atomics."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,16 +11,21 @@ from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import Layout
 
 
-class GatherRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backend: Backend, layout: Layout, tokens: Tensor) -> Tensor:
-        save(ctx, backend, layout)
-        return backend.gather_rows(tokens, layout)
+class Permute(torch.autograd.Function):
+    """`Backend.permute`: returns the rows and their layout."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(
+        ctx: Any, backend: Backend, tokens: Tensor, keys: Tensor, sizes: Sequence[int]
+    ) -> tuple[Tensor, Layout]:
+        rows, layout = backend.permute(tokens, keys, sizes)
+        save(ctx, backend, layout)
+        return rows, layout
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _layout: None) -> tuple[Tensor | None, ...]:
         backend, layout = load(ctx)
-        return None, None, backend.sum_rows(grad, layout)
+        return None, backend.sum_rows(grad, layout), None, None
 
 
 class SumRows(torch.autograd.Function):

@@ -31,6 +31,10 @@ class FusedExchange(ABC):
     """Both operators are collectives. They also compute an unrelated, local `shared` product while rows travel."""
 
     @abstractmethod
+    def exists(self) -> bool:
+        """Whether this chip has the operators at all."""
+
+    @abstractmethod
     def refusal(self, ranks: int, local_experts: int, dtype: torch.dtype, widths: tuple[int, ...]) -> str:
         """Why this device cannot serve such a group and matrices of these sizes, or "" if it can."""
 

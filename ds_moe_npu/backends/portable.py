@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.backends import grouped_mm
-from ds_moe_npu.backends.interface import Backend, groups_of
+from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import Groups, Layout, Stack
 
 
 class TorchBackend(Backend):
     name = "torch"
 
-    def sort_slots(self, ids: Tensor, sizes: Sequence[int]) -> Layout:
-        order = ids.masked_fill(ids < 0, len(sizes)).reshape(-1).argsort(stable=True)
-        rows = torch.arange(order.numel(), dtype=torch.int32, device=ids.device)
-        row_of_slot = torch.empty_like(rows).scatter_(0, order, rows).view(ids.shape)
-        return Layout(row_of_slot, order[: sum(sizes)].int(), groups_of(ids, sizes))
+    def permute(self, tokens: Tensor, keys: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Layout]:
+        order, rows = keys.reshape(-1).argsort(stable=True), sum(sizes)
+        numbers = torch.arange(order.numel(), dtype=torch.int32, device=keys.device)
+        layout = Layout(
+            rows, torch.empty_like(numbers).scatter_(0, order, numbers).view(keys.shape), order[:rows].int()
+        )
+        return self.gather_rows(tokens, layout), layout
 
     def gather_rows(self, tokens: Tensor, layout: Layout) -> Tensor:
         return tokens.index_select(0, layout.slot_of_row // layout.row_of_slot.shape[1])
@@ -76,7 +78,7 @@ class TorchBackend(Backend):
                 torch.mm(left.t(), right, out=result)
         return output
 
-    def grouped_bias_grad(self, grad: Tensor, groups: Groups, column: Tensor) -> Tensor:
+    def grouped_bias_grad(self, grad: Tensor, groups: Groups) -> Tensor:
         if grouped_mm.serves(grad, groups, grad.shape[1]):
-            return grouped_mm.weight_grad(grad, column[:, None].expand(-1, grouped_mm.ALIGNMENT), groups)[:, :, 0]
-        return super().grouped_bias_grad(grad, groups, column)
+            return grouped_mm.weight_grad(grad, grad.new_ones(len(grad), grouped_mm.ALIGNMENT), groups)[:, :, 0]
+        return super().grouped_bias_grad(grad, groups)

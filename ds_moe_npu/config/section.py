@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ds_moe_npu.config.source import Source, named_on_command_line, read_ds_config
 from ds_moe_npu.log import inform_once
@@ -140,6 +140,16 @@ class MoEConfig(Section):
         # The default changes, but the key still counts as not given.
         if self.router is not None and "drop_tokens" not in self.model_fields_set:
             vars(self)["drop_tokens"] = False
+
+    @model_validator(mode="after")
+    def _one_schedule(self) -> "MoEConfig":
+        if not self.overlap and self.schedule not in (None, "blocking"):
+            raise ValueError(f"overlap false means blocking, and schedule is {self.schedule!r}. Remove one of them")
+        return self
+
+    @property
+    def may_overlap(self) -> bool:
+        return self.overlap and self.schedule != "blocking"
 
     @classmethod
     def load(cls, config: "ConfigLike") -> "MoEConfig":

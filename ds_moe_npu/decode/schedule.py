@@ -141,8 +141,8 @@ def _run_experts(
     total = sum(sizes)
     results = rows if rows.dtype == batch.experts.dtype else torch.empty_like(rows, dtype=batch.experts.dtype)
     if total:
-        ids = torch.arange(len(sizes), device=rows.device).repeat_interleave(counts, output_size=total)[:, None]
-        results[:total] = batch.compute(inputs(total), ids, torch.ones_like(ids, dtype=torch.float32), sizes)
+        with batch.clock.phase("experts"):
+            results[:total] = batch.outputs(inputs(total), sizes)
     return results
 
 

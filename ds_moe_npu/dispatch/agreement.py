@@ -7,13 +7,14 @@ together everything that changes the collectives.
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ds_moe_npu.backends.values import to_device
 from ds_moe_npu.checks import FLOATS
 from ds_moe_npu.dispatch.link import Link
 
@@ -36,6 +37,8 @@ class Header(NamedTuple):
     needs_grad: int = 0
     grouped: int = 0
     overlap: int = 0
+    chunks: int = 0  # as set, or 0
+    most_chunks: int = 0  # as the back end would have them
     fusable: int = 0
     release: int = 0  # of the fused operators
 
@@ -47,6 +50,7 @@ _MUST_AGREE = {
     "output_width": "the width of the output",
     "input_dtype": "the dtype of the input",
     "output_dtype": "the dtype that the experts compute in",
+    "chunks": "moe_npu.chunks (0: not set)",
     "layer": "which layer they are in",
 }
 
@@ -60,21 +64,14 @@ class Agreement(NamedTuple):
         return torch.empty(0, requires_grad=self.needs_grad)
 
 
-def gather_counts(link: Link, header: Header, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """All ranks' headers [W, fields] and `counts` [W, n], still on the device. Trust the counts after `agree` only."""
+def gather_counts(link: Link, header: Header, counts: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """All ranks' headers [W, fields] and int32 `counts` [W, n], on the host. Trust the counts after `agree` only."""
     fields = len(header)
     if counts.shape[0] > _room.get(link.group, _FIRST_ROOM):
-        agree(link, _gather(link, header, counts[:0])[:, :fields].cpu().numpy())
+        agree(link, _gather(link, header, counts[:0]).cpu().numpy()[:, :fields])
         _room[link.group] = counts.shape[0]
-    table = _gather(link, header, counts)
+    table = _gather(link, header, counts).cpu().numpy()
     return table[:, :fields], table[:, fields : fields + counts.shape[0]]
-
-
-def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """Several integer tensors, for the price of one wait for the device."""
-    flat = torch.cat([tensor.reshape(-1).long() for tensor in tensors]).cpu().numpy()
-    parts = np.split(flat, np.cumsum([tensor.numel() for tensor in tensors])[:-1])
-    return [part.reshape(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def agree(link: Link, headers: np.ndarray) -> Agreement:
@@ -115,11 +112,11 @@ def errors_shared(link: Link | None, device: torch.device) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=256)
-def _on_device(header: Header, device: torch.device) -> Tensor:
-    """Cached, because a copy to the device waits for it."""
-    return torch.tensor(header, dtype=torch.int32, device=device)
+def _frame(header: Header, padding: int, device: torch.device) -> tuple[Tensor, ...]:
+    """What stands before and after the counts."""
+    return to_device(np.array(header + (0,) * padding, np.int32), device).split([len(header), padding])
 
 
 def _gather(link: Link, header: Header, counts: Tensor) -> Tensor:
-    padding = counts.new_zeros(_room.get(link.group, _FIRST_ROOM) - counts.shape[0], dtype=torch.int32)
-    return link.gather(torch.cat([_on_device(header, counts.device), counts.int(), padding]))
+    before, after = _frame(header, _room.get(link.group, _FIRST_ROOM) - counts.shape[0], counts.device)
+    return link.gather(torch.cat([before, counts, after]))

@@ -14,7 +14,7 @@ from torch import Tensor
 from ds_moe_npu.autograd.saved import load, save
 from ds_moe_npu.backends.fused import Counts, FusedExchange, Product
 from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import Groups, Layout, ids_of_rows
+from ds_moe_npu.backends.values import Groups, to_device
 from ds_moe_npu.dispatch.link import Link
 
 
@@ -33,8 +33,8 @@ class Crossing(NamedTuple):
             with self.link.naming_failures():
                 return self.fused.exchange_then_matmul(self.link.group, self.counts, routed, shared)
         arriving = self.link.exchange(routed.rows, self._by_rank(self.counts.source), self._by_rank(self.counts.expert))
-        shared_output, layout = shared.plain() if shared else None, self._layout()
-        rows = self.backend.gather_rows(arriving.wait(), layout)
+        shared_output = shared.plain() if shared else None
+        rows = self._transpose(arriving.wait(), np.reshape(self.counts.expert, (self.link.size, -1)))
         return self._multiply(routed._replace(rows=rows)), shared_output, rows
 
     def to_sources(
@@ -46,7 +46,7 @@ class Crossing(NamedTuple):
                 outputs = self.fused.matmul_then_exchange(self.link.group, self.counts, routed, shared)
             meanwhile()
             return outputs
-        rows = self.backend.sum_rows(self._multiply(routed), self._layout())
+        rows = self._transpose(self._multiply(routed), np.reshape(self.counts.expert, (self.link.size, -1)).T)
         arriving = self.link.exchange(rows, self._by_rank(self.counts.expert), self._by_rank(self.counts.source))
         shared_output = shared.plain() if shared else None
         meanwhile()
@@ -63,10 +63,10 @@ class Crossing(NamedTuple):
     def _by_rank(self, counts: tuple[int, ...]) -> list[int]:
         return np.reshape(counts, (self.link.size, -1)).sum(axis=1).tolist()
 
-    def _layout(self) -> Layout:
-        """From rows as they travel, rank by rank, to expert rows."""
-        ids = ids_of_rows(Groups.from_host(self.counts.expert, self.groups.counts.device)) % len(self.groups.sizes)
-        return self.backend.sort_slots(ids[:, None], self.groups.sizes)
+    def _transpose(self, rows: Tensor, blocks: np.ndarray) -> Tensor:
+        """From blocks of rows that lie in the order of the counts `blocks` [a, b] to the order of its transpose."""
+        keys = np.indices(blocks.shape, np.int32)[1].ravel().repeat(blocks.ravel())
+        return self.backend.permute(rows, to_device(keys, rows.device)[:, None], blocks.sum(axis=0).tolist())[0]
 
 
 class ExchangeMatmul(torch.autograd.Function):

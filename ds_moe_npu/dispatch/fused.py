@@ -11,24 +11,36 @@ from torch import Tensor
 
 from ds_moe_npu.autograd.mlp import GroupedExperts, spread_grads
 from ds_moe_npu.autograd.order import deliver_in_order
-from ds_moe_npu.autograd.permute import GatherRows, SumRows
-from ds_moe_npu.autograd.saved import load, save
+from ds_moe_npu.autograd.permute import Permute, SumRows
+from ds_moe_npu.autograd.unfused import Activate
 from ds_moe_npu.backends.fused import Counts
-from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import MLP, Activation, Groups, stacked
+from ds_moe_npu.backends.values import MLP, Groups, keys_of, stacked
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.plan import ExchangePlan
 
+CURE = 'docs/ascend.md gives their limits. Set moe_npu.schedule to "pipelined" to stop trying'
+
+
+def is_expected(batch: Batch) -> bool:
+    """Whether to go without this schedule is to fall back, and not just what this device always does."""
+    exchange = batch.backend.fused_exchange
+    return batch.settings.schedule == "fused" or (exchange is not None and exchange.exists())
+
 
 def refusal(batch: Batch, link: Link) -> str | None:
-    """Why this rank cannot fuse, whatever the volumes: "" if it can, and None if its back end has no such thing."""
-    if batch.backend.fused_exchange is None or batch.experts.grouped is None:
+    """Why this rank cannot fuse, whatever the volumes: "" if it can, and None if that is not in question."""
+    asked = batch.settings.schedule
+    if asked not in (None, "fused") or batch.experts.grouped is None:
         return None
+    if batch.backend.fused_exchange is None:
+        return asked and f"the {batch.backend.name} back end has no fused operators"
     mlp = batch.experts.grouped.mlp
-    if any(projection.bias is not None for projection in (*mlp.ups, mlp.down)):
+    if any(projection.bias is not None for projection in mlp.projections):
         return "the fused operators have no bias"
+    if any(projection.updates for projection in mlp.projections):
+        return "the fused operators have no LoRA"
     return batch.backend.fused_exchange.refusal(link.size, batch.experts.number, batch.experts.dtype, _widths(mlp))
 
 
@@ -42,7 +54,8 @@ def step_refusal(batch: Batch, link: Link, plan: ExchangePlan) -> str:
     if not least.fusable or exchange is None or experts is None:
         return "another rank cannot use the fused operators"
     row_bytes = [width * batch.experts.dtype.itemsize for width in _widths(experts.mlp)]
-    return exchange.volume_refusal(least.release, link.size, plan.fewest_slots, plan.most_slots, row_bytes)
+    fewest, most = int(plan.slots_between.min()), int(plan.slots_between.max())
+    return exchange.volume_refusal(least.release, link.size, fewest, most, row_bytes)
 
 
 class _Stack(torch.autograd.Function):
@@ -51,7 +64,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, experts: GroupedExperts, dtype: torch.dtype, *_leaves: Tensor) -> tuple[Tensor, Tensor]:
         mlp = experts.cast(dtype)
-        ctx.places = experts.places
+        ctx.positions = experts.positions
         if len(mlp.ups) == 1:
             return stacked(mlp.ups[0].weight).detach(), stacked(mlp.down.weight).detach()
         halves = [half for pair in zip(*(up.weight for up in mlp.ups), strict=True) for half in pair]
@@ -59,21 +72,8 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_ups: Tensor, grad_down: Tensor) -> tuple[Tensor | None, ...]:
-        stacks = [*grad_ups.chunk(len(ctx.places) - 1, dim=1), grad_down]
-        return None, None, *spread_grads(stacks, ctx.places, len(ctx.needs_input_grad) - 2)
-
-
-class _Activate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backend: Backend, activation: Activation, pre: Tensor) -> Tensor:
-        ones = pre.new_ones(pre.shape[0], dtype=torch.float32)
-        save(ctx, backend, activation, pre, ones)
-        return backend.activate(pre, activation, ones)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        backend, activation, pre, ones = load(ctx)
-        return None, None, backend.activate_backward(grad, pre, activation, ones)[0]
+        stacks = [*grad_ups.chunk(len(ctx.positions) - 1, dim=1), grad_down]
+        return None, None, *spread_grads(stacks, ctx.positions, len(ctx.needs_input_grad) - 2)
 
 
 def run_fused(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[Tensor, int]:
@@ -82,17 +82,17 @@ def run_fused(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[Tensor, int
     assert experts is not None
     sent, received = plan.slots_sent.sum(axis=0), plan.slots_received.sum(axis=0)
     counts = Counts(tuple(sent.ravel().tolist()), tuple(received.ravel().tolist()))
-    groups = Groups(tuple(received.sum(axis=0).tolist()), plan.expert_rows)
+    groups = Groups.from_host(received.sum(axis=0).tolist(), batch.tokens.device)
     crossing, anchor = Crossing(backend, link, counts, groups, backend.fused_exchange), plan.agreement.anchor()
 
     up, down = _Stack.apply(experts, batch.tokens.dtype, *experts.leaves)
     deliver_in_order(up)
     with clock.phase("dispatch"):
-        layout = backend.sort_slots(batch.ids, counts.source)
-        rows = GatherRows.apply(backend, layout, batch.tokens)
+        keys = plan.ids if sent.sum() == plan.ids.numel() else keys_of(plan.ids, sent.size)
+        rows, layout = Permute.apply(backend, batch.tokens, keys, counts.source)
         pre, _ = ExchangeMatmul.apply(crossing, True, True, anchor, rows, up, None, None)
     with clock.phase("experts"):
-        hidden = _Activate.apply(backend, experts.mlp.activation, pre)
+        hidden = Activate.apply(backend, experts.mlp.activation, pre)
     with clock.phase("combine"):
         rows, _ = ExchangeMatmul.apply(crossing, False, True, anchor, hidden, down, None, None)
         output = SumRows.apply(backend, layout, rows, batch.weights)

@@ -16,11 +16,6 @@ class Link:
         self.size = dist.get_world_size(group)
         self.rank = dist.get_rank(group)
 
-    @classmethod
-    def over(cls, group: dist.ProcessGroup | None, label: str) -> "Link | None":
-        """None if there is nobody to talk to."""
-        return None if group is None or dist.get_world_size(group) == 1 else cls(group, label)
-
     def global_rank(self, rank: int) -> int:
         return dist.get_global_rank(self.group, int(rank))
 

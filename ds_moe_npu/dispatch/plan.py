@@ -1,54 +1,52 @@
-"""Who sends how many rows of which expert to whom. Finding out is the layer's one host synchronisation."""
+"""Who sends how many rows of which expert to whom. Finding out is the layer's one wait for the device."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.backends.values import count_ids
+from ds_moe_npu.backends.values import count_bins, to_device
 from ds_moe_npu.checks import FLOATS
-from ds_moe_npu.dispatch.agreement import Agreement, Header, agree, gather_counts, to_host
+from ds_moe_npu.dispatch.agreement import Agreement, Header, agree, gather_counts
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.placement import ExpertPlacement
 
-# Counts are kept for this many equal runs of a rank's tokens. A schedule joins them into its chunks.
+# Unless `moe_npu.chunks` says otherwise, counts are kept for this many equal runs of a rank's tokens. A schedule joins
+# them into its chunks once it knows the volumes.
 PARTS = 4
+# Ids are clamped to -2 .. E and counted in bins from 0. The first and last bins take those that are out of range.
+_SHIFT, _SPARE_BINS = 2, 3
 
 
 class ExchangePlan(NamedTuple):
     """The host's view of one step. The arrays are indexed by part, then by peer; the rest is equal on all ranks."""
 
-    destinations: Tensor  # [T, K] on the device: each token's distinct destination ranks, else -1
-    tokens_sent: np.ndarray  # [PARTS, W]
-    tokens_received: np.ndarray  # [PARTS, W]
-    slots_sent: np.ndarray  # [PARTS, W, e]
-    slots_received: np.ndarray  # [PARTS, W, e]
-    expert_rows: Tensor  # [e] on the device: `slots_received`, summed over parts and peers
-    fewest_slots: int  # that any rank has for any rank
-    most_slots: int
-    remote_slots: int  # that leave their rank, over the whole group
+    placement: ExpertPlacement
+    ids: Tensor  # [T, K] int32 on the device
+    destinations: Tensor  # [T, K] int32 on the device: each token's distinct destination ranks, else -1
+    tokens_sent: np.ndarray  # [parts, W]
+    tokens_received: np.ndarray  # [parts, W]
+    slots_sent: np.ndarray  # [parts, W, e]
+    slots_received: np.ndarray  # [parts, W, e]
+    slots_between: np.ndarray  # [W, W]: that each rank has for each rank
     agreement: Agreement
 
 
-def part_of_token(tokens: int, parts: int, device: torch.device) -> Tensor:
-    """[T, 1]: which of `parts` consecutive runs each token is in. Runs nest when `parts` doubles."""
-    return (torch.arange(tokens, device=device) * parts // max(tokens, 1))[:, None]
-
-
-def count_locally(batch: Batch) -> list[int]:
+def count_locally(batch: Batch) -> np.ndarray:
     """The plan of a rank that holds all the experts: just each expert's rows."""
     experts = batch.experts.number
-    # The first and last bins take the ids that are out of range, and the second takes -1.
-    below, _, *sizes, above = count_ids(batch.ids.clamp(-2, experts) + 2, experts + 3).tolist()
-    if below or above:
+    counts = count_bins(batch.ids.long().clamp(-_SHIFT, experts) + _SHIFT, experts + _SPARE_BINS).cpu().numpy()
+    if counts[0] or counts[-1]:
         raise ValueError(_bad_ids(experts))
-    return sizes
+    return counts[_SHIFT:-1]
 
 
 def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePlan:
-    world, local, me = link.size, batch.experts.number, link.rank
-    experts = world * local
+    settings, backend, me = batch.settings, batch.backend, link.rank
+    experts, ranks = placement = ExpertPlacement(link.size * batch.experts.number, link.size)
     header = Header(
         layer=batch.layer,
         experts=experts,
@@ -59,38 +57,47 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
         grad_enabled=torch.is_grad_enabled(),
         needs_grad=batch.needs_grad(),
         grouped=batch.experts.grouped is not None,
-        overlap=batch.overlap,
+        overlap=settings.may_overlap,
+        chunks=settings.chunks or 0,
+        most_chunks=backend.cut(ranks).most_chunks,
         fusable=fusable,
-        release=batch.backend.fused_exchange.release() if batch.backend.fused_exchange else 0,
+        release=backend.fused_exchange.release() if fusable and backend.fused_exchange else 0,
     )
-    ids = batch.ids.clamp(-1, experts - 1)
-    destinations = _destinations(ids, local)
-    # One histogram per part: a bin for each expert, then one for each rank.
-    bins = torch.cat([ids, torch.where(destinations < 0, -1, destinations + experts)], dim=1)
-    offsets = part_of_token(ids.shape[0], PARTS, ids.device) * (experts + world)
-    counts = count_ids(torch.where(bins < 0, -1, bins + offsets), PARTS * (experts + world))
-    headers, table = gather_counts(link, header, torch.cat([(ids != batch.ids).sum()[None], counts]))
+    ids = batch.ids.clamp(-_SHIFT, experts).int()
+    destinations = _destinations(ids, placement)
+    # One histogram for all: each part has a bin for each expert, and then one for each rank.
+    parts, expert_bins = settings.chunks or PARTS, experts + _SPARE_BINS
+    part_bins = expert_bins + ranks + _SPARE_BINS
+    starts = by_part(len(ids), parts, part_bins, (_SHIFT, expert_bins + _SHIFT), ids.device)
+    counts = count_bins((torch.stack([ids, destinations]) + starts).long(), parts * part_bins)
 
-    # Only what concerns this rank goes to the host, with a summary of the rest.
-    histograms = table[:, 1:].unflatten(1, (PARTS, experts + world))
-    slots, tokens = histograms[:, :, :experts].unflatten(2, (world, local)), histograms[:, :, experts:]
-    pairs = slots.sum(dim=1, dtype=torch.int32).sum(dim=2, dtype=torch.int32)
-    summary = torch.stack([pairs.min(), pairs.max()]), pairs.sum() - pairs.diagonal().sum()
-    mine = tokens[me], tokens[:, :, me].t(), slots[me], slots[:, :, me].transpose(0, 1)
-    heads, bad_ids, (fewest, most), remote, *counted = to_host([headers, table[:, 0], *summary, *mine])
-    agreement = agree(link, heads)
-    if bad_ids.any():
-        raise ValueError(f"{link.label}, {link.first(bad_ids)}: {_bad_ids(experts)}")
-    sent, received, slots_sent, slots_received = counted
-    totals = mine[-1].sum(dim=(0, 1)), int(fewest), int(most), int(remote)
-    return ExchangePlan(destinations, sent, received, slots_sent, slots_received, *totals, agreement)
+    headers, table = gather_counts(link, header, counts)
+    agreement = agree(link, headers)
+    table = table.reshape(ranks, parts, part_bins)
+    if (bad := table[:, :, [0, expert_bins - 1]].any(axis=(1, 2))).any():
+        raise ValueError(f"{link.label}, {link.first(bad)}: {_bad_ids(experts)}")
+    slots = table[:, :, _SHIFT : expert_bins - 1].reshape(ranks, parts, ranks, -1)
+    tokens = table[:, :, expert_bins + _SHIFT : -1]
+    mine = tokens[me], tokens[:, :, me].T, slots[me], slots[:, :, me].transpose(1, 0, 2)
+    between = np.einsum("spre->sr", slots).astype(np.int64)
+    return ExchangePlan(placement, ids, destinations, mine[0], mine[1], mine[2], mine[3], between, agreement)
 
 
-def _destinations(ids: Tensor, local: int) -> Tensor:
+@functools.lru_cache(maxsize=16)
+def by_part(tokens: int, parts: int, step: int, starts: tuple[int, ...], device: torch.device) -> Tensor:
+    """[len(starts), T, 1] int32: each start, plus `step` for each of the `parts` runs that precede the token's.
+
+    Runs nest when `parts` doubles. All layers of a step ask for the same, hence the cache.
+    """
+    offsets = np.add.outer(starts, np.arange(tokens) * parts // max(tokens, 1) * step)
+    return to_device(offsets[:, :, None].astype(np.int32), device)
+
+
+def _destinations(ids: Tensor, placement: ExpertPlacement) -> Tensor:
     # Ascend sorts floats on its vector cores, but integers on a slow auxiliary CPU.
-    ranks = (ids // local).float().sort(dim=1).values.long()
-    repeated = torch.cat([torch.zeros_like(ranks[:, :1], dtype=torch.bool), ranks[:, 1:] == ranks[:, :-1]], dim=1)
-    return ranks.masked_fill(repeated, -1)
+    ranks = placement.rank_of(ids).float().sort(dim=1).values.int()
+    ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], -1)
+    return ranks
 
 
 def _bad_ids(experts: int) -> str:

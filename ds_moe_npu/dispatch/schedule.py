@@ -3,19 +3,24 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from ds_moe_npu.backends.values import Piece, keys_of
+from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import fused
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.blocking import run_blocking
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.pipeline import run_pipelined
-from ds_moe_npu.dispatch.plan import PARTS, ExchangePlan, count_locally, make_plan
+from ds_moe_npu.dispatch.plan import ExchangePlan, count_locally, make_plan
 from ds_moe_npu.dispatch.wire import Wire
+from ds_moe_npu.log import Fallback
 
 # Each chunk reads all the weights again and costs its own collectives, so it must be worth both.
 MIN_CHUNK_ROWS_PER_EXPERT = 96
 MIN_CHUNK_BYTES = 1 << 20
+_BLOCKING, _PIPELINED, _FUSED = "blocking all-to-all", "pipelined all-to-all", "fused all-to-all and grouped matmul"
 
 
 class Outcome(NamedTuple):
@@ -24,57 +29,65 @@ class Outcome(NamedTuple):
     schedule: str
     reason: str = ""
     bytes_sent: int = 0  # to other ranks, in the forward pass
-    slots: int = 0  # that were not dropped
+    load: np.ndarray = np.zeros(0, np.int64)  # [E]: this rank's slots that were not dropped
 
 
-def predict(ranks: int, grouped: bool, overlap: bool) -> Outcome:
-    """The schedule for a group whose ranks all have `grouped` experts and all ask for `overlap`."""
+def predict(settings: MoEConfig, ranks: int, grouped: bool) -> Outcome:
+    """The schedule as far as this rank can tell by itself. The other ranks and the volumes have a say too."""
     if ranks == 1:
         return Outcome("local", "all experts are on this rank")
     if not grouped:
-        return Outcome("blocking all-to-all", "experts that run one by one are called once, with all their rows")
-    if not overlap:
-        return Outcome("blocking all-to-all", "moe_npu.overlap is false")
-    return Outcome("pipelined all-to-all")
+        return Outcome(_BLOCKING, "experts that run one by one are called once, with all their rows")
+    if not settings.may_overlap:
+        return Outcome(_BLOCKING, "moe_npu.schedule is 'blocking'" if settings.overlap else "moe_npu.overlap is false")
+    return Outcome(_PIPELINED)
 
 
 def run(batch: Batch, link: Link | None, meanwhile: Callable[[], None] = lambda: None) -> tuple[Tensor, Outcome]:
     """Each token's weighted sum of its experts' outputs, [T, H]. `meanwhile` is called once, as tokens travel."""
+    outcome = predict(batch.settings, link.size if link else 1, batch.experts.grouped is not None)
     if link is None:
-        sizes = count_locally(batch)
-        output = batch.compute(batch.tokens, batch.ids, batch.weights, sizes)
+        load, keys = count_locally(batch), batch.ids.int()
+        keys = keys if load.sum() == keys.numel() else keys_of(keys, len(load))
+        output = batch.compute(Piece(batch.tokens, keys, batch.weights, load.tolist()))
         meanwhile()
-        return output, predict(1, True, True)._replace(slots=sum(sizes))
+        return output, outcome._replace(load=load)
 
     with batch.clock.phase("plan"):
         not_fused = fused.refusal(batch, link)
         plan = make_plan(batch, link, fusable=not_fused == "")
-    grouped, overlap = bool(plan.agreement.least.grouped), bool(plan.agreement.least.overlap)
-    report = predict(link.size, grouped, overlap)._replace(slots=int(plan.slots_sent.sum()))
-    if grouped:
+    least, load = plan.agreement.least, plan.slots_sent.sum(axis=0).ravel()
+    if least.grouped:
         batch = batch._replace(tokens=batch.tokens.to(batch.experts.dtype))
-    if not (grouped and overlap):
-        wire = Wire.lay(batch, link, plan, 1, to_self=True)
-        output = run_blocking(batch, plan, wire)
+    if not (least.grouped and least.overlap):
+        if outcome.schedule != _BLOCKING:
+            cause = "another rank has turned it off" if least.grouped else "another rank's experts run one by one"
+            outcome = Outcome(_BLOCKING, cause)
+            Fallback("the exchange is not overlapped", cause, "Give all ranks the same settings and hooks").log()
+        wire, routes = Wire.open(batch, link, plan, 1, to_self=True)
+        output = run_blocking(batch, plan, wire, routes)
         meanwhile()
-        return output, report._replace(bytes_sent=wire.bytes_sent(batch))
+        return output, outcome._replace(bytes_sent=wire.bytes_sent(batch), load=load)
     if not_fused == "" and not (not_fused := fused.step_refusal(batch, link, plan)):
         output, bytes_sent = fused.run_fused(batch, link, plan)
         meanwhile()
-        return output, Outcome("fused all-to-all and grouped matmul", "", bytes_sent, report.slots)
-    wire = Wire.lay(batch, link, plan, _chunks(batch, link, plan), to_self=False)
-    output = run_pipelined(batch, plan, wire, meanwhile)
-    return output, report._replace(reason=not_fused or "", bytes_sent=wire.bytes_sent(batch))
+        return output, Outcome(_FUSED, "", bytes_sent, load)
+    if not_fused and fused.is_expected(batch):
+        Fallback("the pipeline runs in place of the fused schedule", not_fused, fused.CURE).log()
+    chunks = batch.settings.chunks or _chunks(batch, plan)
+    wire, routes = Wire.open(batch, link, plan, chunks, to_self=not batch.backend.cut(link.size).own_first)
+    output = run_pipelined(batch, plan, wire, routes, meanwhile)
+    return output, Outcome(_PIPELINED, not_fused or "", wire.bytes_sent(batch), load)
 
 
-def _chunks(batch: Batch, link: Link, plan: ExchangePlan) -> int:
+def _chunks(batch: Batch, plan: ExchangePlan) -> int:
     """As many chunks as stay efficient, from figures that all ranks share."""
-    rows_per_rank = plan.remote_slots / link.size
+    rows_per_rank = (plan.slots_between.sum() - plan.slots_between.trace()) / plan.placement.ranks
     row_bytes = batch.tokens.shape[1] * batch.tokens.element_size()
     affordable = min(
         rows_per_rank / batch.experts.number / MIN_CHUNK_ROWS_PER_EXPERT, rows_per_rank * row_bytes / MIN_CHUNK_BYTES
     )
-    chunks = PARTS
+    chunks = plan.agreement.least.most_chunks
     while chunks > max(affordable, 1):
         chunks //= 2
     return chunks

@@ -33,14 +33,16 @@ class Tally:
         self.marks: dict[str, Tensor] = {}
         self._recent: list[tuple[int, int]] = []
 
-    def add(self, load: Tensor, bytes_sent: int, kept: Tensor | None = None) -> None:
-        """Count one forward pass. `kept` is how many choices remain, if any can have been dropped."""
-        if is_recomputation():
-            return
-        self.load = load.clone() if self.load is None else self.load.to(load.device) + load
-        self.bytes_sent += bytes_sent
-        if kept is not None:
-            self.dropped = self.dropped + (load.sum() - kept)
+    def add(self, load: Tensor, bytes_sent: int) -> None:
+        """Count one forward pass."""
+        if not is_recomputation():
+            self.load = load.to(torch.int64, copy=True) if self.load is None else self.load.to(load.device) + load
+            self.bytes_sent += bytes_sent
+
+    def add_dropped(self, load: Tensor, ids: Tensor) -> None:
+        """Count the choices of `load` that `ids` [T, K] no longer has."""
+        if not is_recomputation():
+            self.dropped = self.dropped + (load.sum() - (ids >= 0).sum())
 
     def watch_dropping(self, chosen: int, kept: int) -> None:
         """Warn of heavy dropping, from counts that the host has anyway."""

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import Layout
+from ds_moe_npu.backends.values import Layout, keys_of
 from ds_moe_npu.clock import Clock
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link, Transfer
-from ds_moe_npu.dispatch.plan import ExchangePlan, part_of_token
+from ds_moe_npu.dispatch.plan import ExchangePlan, by_part
 
 
 class Wire(NamedTuple):
-    """One step's routes between the ranks. Backward uses the same ones, for gradients."""
+    """Where one step's tokens go. Backward sends their gradients the same way."""
 
     backend: Backend
     link: Link
@@ -24,10 +24,17 @@ class Wire(NamedTuple):
     sent: np.ndarray  # [chunks, W] tokens
     received: np.ndarray  # [chunks, W] tokens
     sizes: np.ndarray  # [chunks, e] rows for each expert here
+    held: range  # the global ids of those experts
+    to_self: bool  # whether the tokens for these experts take the wire too
 
     @classmethod
-    def lay(cls, batch: Batch, link: Link, plan: ExchangePlan, chunks: int, *, to_self: bool) -> "Wire":
-        """Cut the plan into `chunks`. Unless `to_self`, the tokens for this rank's own experts are left out."""
+    def open(
+        cls, batch: Batch, link: Link, plan: ExchangePlan, chunks: int, *, to_self: bool
+    ) -> tuple["Wire", list[Transfer]]:
+        """Cut the plan into `chunks`, and start sending each token's K ids and K weights to its ranks.
+
+        These travel as one fp32 row, in which ids are exact. `receive_routes` takes each of the transfers.
+        """
 
         def joined(counts: np.ndarray) -> np.ndarray:
             counts = counts.reshape(chunks, -1, *counts.shape[1:]).sum(axis=1)
@@ -35,36 +42,38 @@ class Wire(NamedTuple):
                 counts[:, link.rank] = 0
             return counts
 
-        ranks, sent = plan.destinations, joined(plan.tokens_sent)
-        stays = ranks < 0 if to_self else (ranks < 0) | (ranks == link.rank)
-        keys = (ranks + part_of_token(ranks.shape[0], chunks, ranks.device) * link.size).masked_fill(stays, -1)
-        layout = batch.backend.sort_slots(keys, sent.ravel().tolist())
-        sizes = joined(plan.slots_received).sum(axis=1)
-        return cls(batch.backend, link, batch.clock, layout, sent, joined(plan.tokens_received), sizes)
+        with batch.clock.phase("dispatch"):
+            keys, sent, nowhere = plan.destinations, joined(plan.tokens_sent), chunks * link.size
+            keys = keys_of(keys, nowhere) if to_self else keys.masked_fill((keys < 0) | (keys == link.rank), nowhere)
+            if chunks > 1:
+                keys += by_part(len(keys), chunks, link.size, (0,), keys.device)[0]
+            routes = torch.cat([plan.ids.float(), batch.weights.detach()], dim=1)
+            routes, layout = batch.backend.permute(routes, keys, sent.ravel().tolist())
+            received, sizes = joined(plan.tokens_received), joined(plan.slots_received).sum(axis=1)
+            held = plan.placement.held_by(link.rank)
+            wire = cls(batch.backend, link, batch.clock, layout, sent, received, sizes, held, to_self)
+            return wire, wire._start(routes)
 
     def send(self, tokens: Tensor) -> list[Transfer]:
         """Start sending each of `tokens` [T, width] to its ranks: one transfer per chunk."""
-        chunks = self.backend.gather_rows(tokens, self.layout).split(self.sent.sum(axis=1).tolist())
-        splits = zip(chunks, self.sent.tolist(), self.received.tolist(), strict=True)
-        return [self.link.exchange(rows, sent, received) for rows, sent, received in splits]
+        return self._start(self.backend.gather_rows(tokens, self.layout))
 
-    def send_routes(self, ids: Tensor, weights: Tensor) -> list[Transfer]:
-        """The same for each token's K ids and K weights. They travel as one fp32 row, in which ids are exact."""
-        return self.send(torch.cat([ids.float(), weights], dim=1))
+    def _start(self, rows: Tensor) -> list[Transfer]:
+        # The chunks arrive side by side, so that a back end can treat them as one matrix without a copy.
+        arrivals = rows.new_empty(int(self.received.sum()), rows.shape[1]).split(self.received.sum(axis=1).tolist())
+        chunks = rows.split(self.sent.sum(axis=1).tolist()), self.sent.tolist(), self.received.tolist(), arrivals
+        return [self.link.exchange(*chunk) for chunk in zip(*chunks, strict=True)]
 
     def receive_routes(self, transfer: Transfer) -> tuple[Tensor, Tensor]:
-        """Local ids and weights of the tokens that arrive."""
+        """The keys and weights of a `Piece`, for the tokens of one chunk."""
         ids, weights = transfer.wait().chunk(2, dim=1)
-        return self.local_ids(ids.long()), weights.contiguous()
+        return self.local_keys(ids.int()), weights.contiguous()
 
-    def local_ids(self, ids: Tensor) -> Tensor:
-        """Global ids as this rank's own, and -1 for the experts of other ranks."""
-        experts = self.sizes.shape[1]
-        ids = ids - self.link.rank * experts
-        return ids.masked_fill((ids < 0) | (ids >= experts), -1)
+    def local_keys(self, ids: Tensor) -> Tensor:
+        return keys_of(ids - self.held.start, len(self.held))
 
     def bytes_sent(self, batch: Batch) -> int:
-        """What a forward pass sends to other ranks: tokens with their routes, and the answers to theirs."""
+        """What a forward pass sends to other ranks: tokens with their routes, and the replies to theirs."""
         sent, received = (int(n.sum() - n[:, self.link.rank].sum()) for n in (self.sent, self.received))
         hidden, k = batch.tokens.shape[1], batch.ids.shape[1]
         return sent * (hidden * batch.tokens.dtype.itemsize + 8 * k) + received * hidden * batch.experts.dtype.itemsize

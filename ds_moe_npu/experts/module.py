@@ -3,19 +3,22 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from deepspeed.moe.experts import Experts
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ds_moe_npu.autograd.mlp import GroupedExperts, expert_mlp
+from ds_moe_npu.autograd.mlp import GroupedExperts
+from ds_moe_npu.autograd.order import hold_gradients
+from ds_moe_npu.autograd.unfused import unfused_mlp
 from ds_moe_npu.backends import backend_for
-from ds_moe_npu.backends.values import Groups, ids_of_rows
 from ds_moe_npu.checks import compute_dtype, read_counts
 from ds_moe_npu.dispatch import LocalExperts
 from ds_moe_npu.experts.loop import run_one_by_one
 from ds_moe_npu.experts.recognise import Recognition, has_hooks
 from ds_moe_npu.experts.snapshot import HOOKS
+from ds_moe_npu.log import Fallback
+
+_UNHOOK = "Remove the hook, or turn off the profiler that sets it, to get the grouped matmul and the overlap back"
 
 
 class NPUExperts(Experts):
@@ -36,7 +39,7 @@ class NPUExperts(Experts):
     def adopt(self, expert_group_name: str | None) -> None:
         """Add what a stock `Experts` lacks."""
         self._group_name = expert_group_name
-        self._backend: str | None = None
+        self.backend_name: str | None = None
         self._recognised: dict[bool, Recognition] = {}
         self.register_load_state_dict_post_hook(_tag_after_loading)
         self.tag()
@@ -49,6 +52,8 @@ class NPUExperts(Experts):
             tokens_per_expert: e counts that add up to N.
         """
         count, grouped = self.num_local_experts, self._grouped()
+        if isinstance(grouped, str):
+            _one_by_one(grouped).log()
         if tokens_per_expert is None:
             if inputs.dim() != 4 or inputs.shape[1] != count:
                 raise ValueError(f"Without tokens_per_expert, inputs is [W, {count}, C, H], not {list(inputs.shape)}.")
@@ -63,11 +68,8 @@ class NPUExperts(Experts):
             raise ValueError(f"tokens_per_expert asks for inputs [{sum(sizes)}, H], not {list(inputs.shape)}.")
         if isinstance(grouped, str):
             return run_one_by_one(self.deepspeed_experts, inputs, sizes)
-        inputs = inputs.to(compute_dtype(inputs, grouped.leaves[0]))
-        backend = backend_for(inputs, self._backend)
-        ids = ids_of_rows(Groups.from_host(sizes, inputs.device))[:, None]
-        ones = torch.ones_like(ids, dtype=torch.float32)
-        return expert_mlp(backend, grouped, backend.sort_slots(ids, sizes), inputs, ones)
+        inputs = hold_gradients(inputs.to(compute_dtype(inputs, grouped.leaves[0])), grouped.leaves)
+        return unfused_mlp(backend_for(inputs, self.backend_name), grouped.mlp, inputs, sizes)
 
     def _grouped(self, busy: Collection[int] | None = None) -> GroupedExperts | str:
         """The experts as they are at this moment: one grouped MLP, or the reason why not."""
@@ -86,16 +88,16 @@ class NPUExperts(Experts):
         )
         return grouped if len({leaf.dtype for leaf in used}) == 1 else "the experts' weights have several dtypes"
 
-    def _path(self, busy: Collection[int] | None = None) -> GroupedExperts | str:
-        """The same for a layer, which skips this module's `forward` unless someone is watching it."""
-        return "the experts module has a hook" if has_hooks(self) or "forward" in vars(self) else self._grouped(busy)
-
-    def _local(self, tokens: Tensor, busy: Collection[int] | None = None) -> LocalExperts:
-        """These experts as a schedule takes them. `busy` names all that will have rows, if that is known."""
-        count, grouped = self.num_local_experts, self._path(busy)
-        if isinstance(grouped, str):
-            return LocalExperts(count, compute_dtype(tokens), list(self.parameters()), None, self)
-        return LocalExperts(count, compute_dtype(tokens, grouped.leaves[0]), grouped.leaves, grouped)
+    def local(self, busy: Collection[int] | None = None) -> LocalExperts:
+        """These experts as the core takes them. `busy` names all that will have rows, if that is known."""
+        # The core skips this module's `forward` unless someone is watching it.
+        if has_hooks(self) or "forward" in vars(self):
+            slow = Fallback("the experts run as one plain module call", "the experts module has a hook", _UNHOOK)
+        elif isinstance(grouped := self._grouped(busy), str):
+            slow = _one_by_one(grouped)
+        else:
+            return LocalExperts(self.num_local_experts, grouped.leaves, grouped, mlp=grouped.mlp)
+        return LocalExperts(self.num_local_experts, list(self.parameters()), None, lambda _, *rows: self(*rows), slow)
 
     def tag(self) -> None:
         """Mark the parameters as experts'. Copies lose the marks, and the engine would then give all ranks rank 0's."""
@@ -119,3 +121,8 @@ class NPUExperts(Experts):
 def _tag_after_loading(experts: NPUExperts, _incompatible_keys: Any) -> None:
     experts._recognised.clear()  # it may hold Parameters that have just been replaced
     experts.tag()
+
+
+def _one_by_one(cause: str) -> Fallback:
+    cure = "The grouped matmul takes two or three linear layers around a usual activation; see docs/migrating.md"
+    return Fallback("the experts run one by one, without overlap", cause, _UNHOOK if "hook" in cause else cure)

@@ -9,21 +9,15 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 
-from ds_moe_npu.autograd.matmul import GroupedMatmul
-from ds_moe_npu.autograd.mlp import GroupedExperts
-from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Stack, count_ids, ids_of_rows, stacked
-from ds_moe_npu.checks import check_indices, check_shape, compute_dtype
-from ds_moe_npu.clock import Clock
+from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Stack, Update, ids_of_rows
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import Batch, ExpertParallel, LocalExperts, errors_shared
+from ds_moe_npu.dispatch import ExpertParallel, LocalExperts
 from ds_moe_npu.experts.recognise import has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
+from ds_moe_npu.experts.stacked import stacked_experts
 
 IMPLEMENTATION = "ds_moe_npu"
 _unhooked: "weakref.WeakKeyDictionary[nn.Module, nn.Module]" = weakref.WeakKeyDictionary()
@@ -69,56 +63,47 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 def run(core: ExpertParallel, share: Share, training: bool, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts' outputs: `tokens` [T, H], global `ids` [T, K], `weights` [T, K]."""
-    link, settings, down = core.link(), core.settings, share.weights["down_proj"][0]
-    with errors_shared(link, down.device):
-        check_shape("hidden_states", tokens, "T", down.shape[share.form.is_transposed])
-        check_shape("top_k_index", ids, tokens.shape[0], "K")
-        check_indices("top_k_index", ids, tokens)
-        check_shape("top_k_weights", weights, *ids.shape)
-        dtype = compute_dtype(tokens, down)
-        backend, _ = choose(tokens.device.type, settings.backend, dtype)
-        experts = _local_experts(share, dtype, backend)
-    batch = Batch(tokens, ids.long(), weights.float(), experts, backend, Clock(), settings.overlap)
-    output = core.run(batch, link, training)
-    if training and core.outcome is not None:
-        core.tally.add(count_ids(ids, settings.num_experts), core.outcome.bytes_sent)
-    return output.to(tokens.dtype)
+    with core.errors_shared(share.weights["down_proj"][0].device):
+        experts = _local_experts(share)
+    return core(tokens, ids, weights, experts, training=training).to(tokens.dtype)
 
 
-def _local_experts(share: Share, dtype: torch.dtype, backend: Backend) -> LocalExperts:
+def explain(core: ExpertParallel, share: Share) -> str:
+    return core.explain(_local_experts(share), next(iter(share.weights["down_proj"]), share.form.down_proj))
+
+
+def _local_experts(share: Share) -> LocalExperts:
     form = share.form
-    stacks = {name: _out_by_in(form, name, share.weights[name]) for name in weight_names(form)}
-    count = len(stacks["down_proj"])
-    if isinstance(stacks["down_proj"], Tensor):
-        leaves: list[Any] = list(stacks.values())
-    else:
-        leaves = [leaf for expert in zip(*stacks.values(), strict=True) for leaf in expert]
-    up, down = (Projection(stacks[name], stacks.get(f"{name}_bias")) for name in matrix_names(form))
+    up, down = (_projection(share, name) for name in matrix_names(form))
     mlp = MLP((up,), down, _activation(form))
-    # The fused node computes the activation twice, and gives no gradient to anything in it.
-    watched = callable(mlp.activation.function) and any(has_hooks(child) for child in form.children())
-    own = [parameter for child in form.children() for parameter in child.parameters()]
-    random = any(isinstance(module, nn.Dropout) and module.p > 0 for module in form.modules())
-    if not (share.updates or own or random or watched or form.has_post_expert_norm):
-        return LocalExperts(count, dtype, leaves, GroupedExperts.of(mlp, leaves))
+    others = [parameter for child in form.children() for parameter in child.parameters()]
 
-    def composed(rows: Tensor, sizes: Sequence[int]) -> Tensor:
-        groups = Groups.from_host(sizes, rows.device)
-        up_name, down_name = matrix_names(form)
-        pre = _project(backend, groups, rows.to(dtype), up, share, up_name)
-        rows = _project(backend, groups, mlp.activation(pre).to(dtype), down, share, down_name)
-        if form.has_post_expert_norm:
-            rows = form._apply_post_expert_norm(rows, share.first + ids_of_rows(groups))
-        return rows
+    def norm(rows: Tensor, sizes: Sequence[int]) -> Tensor:
+        return form._apply_post_expert_norm(rows, share.first + ids_of_rows(Groups.from_host(sizes, rows.device)))
 
-    factors = [factor for update in share.updates for factor in (update.left, update.right)]
-    return LocalExperts(count, dtype, [*leaves, *own, *factors], None, composed)
+    if form.has_post_expert_norm:
+        return stacked_experts(mlp, "a norm follows each expert", "The fast path has no such step", others, norm)
+    # The one node computes the activation again in backward, and gives no gradient to anything in it.
+    causes = {
+        "has parameters": others,
+        "has dropout": any(isinstance(module, nn.Dropout) and module.p > 0 for module in form.modules()),
+        "has a hook": callable(mlp.activation.function) and any(has_hooks(child) for child in form.children()),
+    }
+    return stacked_experts(
+        mlp, next((f"the activation {cause}" for cause in causes if causes[cause]), ""), others=others
+    )
 
 
-def _out_by_in(form: Any, name: str, stack: Stack) -> Stack:
-    if not form.is_transposed or name.endswith("_bias"):
-        return stack
-    return stack.mT if isinstance(stack, Tensor) else [matrix.mT for matrix in stack]
+def _projection(share: Share, name: str) -> Projection:
+    transposed, updates = share.form.is_transposed, []
+    for update in share.updates:
+        if update.name == name:
+            first, second = (update.left.mT, update.right.mT) if transposed else (update.right, update.left)
+            updates.append(Update(first.contiguous(), second.contiguous(), update.scale))
+    weight = share.weights[name]
+    if transposed:
+        weight = weight.mT if isinstance(weight, Tensor) else [matrix.mT for matrix in weight]
+    return Projection(weight, share.weights.get(f"{name}_bias"), tuple(updates))
 
 
 def _activation(form: Any) -> Activation:
@@ -137,20 +122,3 @@ def _name_under_zero3(function: Any) -> str | None:
             vars(_unhooked[function]).update({name: {} for name in HOOKS}, _parameters=dict(function._parameters))
         function = _unhooked[function]
     return name_activation(function)
-
-
-def _project(backend: Backend, groups: Groups, rows: Tensor, linear: Projection, share: Share, name: str) -> Tensor:
-    """One projection, plus its low-rank updates. These take two thin matmuls and never form a whole matrix."""
-
-    def multiply(inputs: Tensor, weight: Stack, bias: Tensor | None = None) -> Tensor:
-        matrices = [weight] if isinstance(weight, Tensor) else weight
-        return GroupedMatmul.apply(backend, groups, inputs, bias, *(matrix.to(rows.dtype) for matrix in matrices))
-
-    output = multiply(rows, linear.weight, None if linear.bias is None else stacked(linear.bias).to(rows.dtype))
-    for update in share.updates:
-        if update.name == name:
-            first, second = (
-                (update.left.mT, update.right.mT) if share.form.is_transposed else (update.right, update.left)
-            )
-            output = output + multiply(multiply(rows, first.contiguous()) * update.scale, second.contiguous())
-    return output

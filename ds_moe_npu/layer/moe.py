@@ -13,7 +13,6 @@ from ds_moe_npu import dispatch
 from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
 from ds_moe_npu.engine import attach, ownership
 from ds_moe_npu.experts import NPUExperts, SwiGLU
-from ds_moe_npu.layer.explain import explain
 from ds_moe_npu.layer.routed import RoutedExperts
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.routing import Gate, Router
@@ -115,7 +114,7 @@ class NPUMoE(MoE):
     def configure(self, settings: MoEConfig) -> None:
         routed = self.deepspeed_moe
         routed.core.settings, routed.core.outcome = settings, None
-        routed.experts._backend = settings.backend
+        routed.experts.backend_name = settings.backend
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         """Create the expert-parallel groups. The engine calls this; without one, call it on all ranks."""
@@ -133,7 +132,7 @@ class NPUMoE(MoE):
             The output [..., H], the balancing loss, and how often this rank's tokens chose each expert [E].
         """
         routed = self.deepspeed_moe
-        with dispatch.errors_shared(routed.core.link(), routed.gate.wg.weight.device):
+        with routed.core.errors_shared(routed.gate.wg.weight.device):
             mask = _read_mask(hidden_states, used_token, routed.gate.wg.in_features)
         if mask is not None:
             hidden_states = hidden_states.masked_fill(~mask, 0)
@@ -159,7 +158,7 @@ class NPUMoE(MoE):
 
     def explain(self) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
-        return explain(self.deepspeed_moe)
+        return self.deepspeed_moe.explain()
 
     @staticmethod
     def unsavable(layer: MoE, path: str) -> str | None:

@@ -14,12 +14,12 @@ from torch.distributed import ProcessGroup
 
 from ds_moe_npu.backends import choose
 from ds_moe_npu.backends.fused import Counts
-from ds_moe_npu.backends.values import Groups
+from ds_moe_npu.backends.values import Groups, to_device
 from ds_moe_npu.checks import FLOATS, check_shape, compute_dtype, read_counts
-from ds_moe_npu.dispatch.agreement import Header, agree, errors_shared, gather_counts, to_host
+from ds_moe_npu.dispatch.agreement import Header, agree, errors_shared, gather_counts
 from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
 from ds_moe_npu.dispatch.link import Link
-from ds_moe_npu.log import inform_once
+from ds_moe_npu.log import Fallback
 
 CountsLike = Tensor | Sequence[int]
 
@@ -46,9 +46,7 @@ def all2all_grouped_matmul(
     Returns:
         [sum(recv_counts), out], sorted by local expert and then by source rank; with the shared product, a pair.
     """
-    return _run(
-        "all2all_grouped_matmul", inputs, weights, group, send_counts, recv_counts, shared_inputs, shared_weight
-    )
+    return _run(True, inputs, weights, group, send_counts, recv_counts, shared_inputs, shared_weight)
 
 
 def grouped_matmul_all2all(
@@ -64,13 +62,11 @@ def grouped_matmul_all2all(
 
     `inputs` is sorted as that operator's output is, the result as its input is, and the two count lists change places.
     """
-    return _run(
-        "grouped_matmul_all2all", inputs, weights, group, send_counts, recv_counts, shared_inputs, shared_weight
-    )
+    return _run(False, inputs, weights, group, send_counts, recv_counts, shared_inputs, shared_weight)
 
 
 def _run(
-    name: str,
+    exchange_first: bool,
     inputs: Tensor,
     weights: Tensor,
     group: ProcessGroup,
@@ -81,7 +77,8 @@ def _run(
 ) -> Tensor | tuple[Tensor, Tensor]:
     if not isinstance(group, ProcessGroup):
         raise TypeError(f"group should be the expert-parallel ProcessGroup, not {group!r}.")
-    link, exchange_first = Link(group, name), name == "all2all_grouped_matmul"
+    name = "all2all_grouped_matmul" if exchange_first else "grouped_matmul_all2all"
+    link = Link(group, name)
     with errors_shared(link, inputs.device):
         check_shape("weights", weights, "e", "in", "out")
         local, *widths = weights.shape
@@ -105,21 +102,19 @@ def _run(
         fusable=fused is not None and not refusal,
         release=fused.release() if fused else 0,
     )
-    mine = torch.tensor(counts, device=inputs.device)
-    headers, table = to_host(gather_counts(link, header, mine.flatten()))
+    headers, table = gather_counts(link, header, to_device(np.array(counts, np.int32).ravel(), inputs.device))
     agreement = agree(link, headers)
     pairs = _rows_between_ranks(link, table)
     if fused is not None:
-        row_bytes = [width * dtype.itemsize for width in widths]
-        if not agreement.least.fusable:
-            inform_once(f"{name} runs unfused: {refusal or 'another rank cannot use the fused operators'}")
-            fused = None
-        elif refusal := fused.volume_refusal(agreement.least.release, link.size, pairs.min(), pairs.max(), row_bytes):
-            inform_once(f"{name} runs unfused in some steps: {refusal}")
+        least, row_bytes = agreement.least, [width * dtype.itemsize for width in widths]
+        if not least.fusable:
+            refusal = refusal or "another rank cannot use the fused operators"
+        if refusal := refusal or fused.volume_refusal(least.release, link.size, pairs.min(), pairs.max(), row_bytes):
+            Fallback(f"{name} runs unfused", refusal, "docs/ascend.md gives the fused operators' limits").log()
             fused = None
 
     sizes = np.reshape(counts.expert, (link.size, local)).sum(axis=0).tolist()
-    crossing = Crossing(backend, link, counts, Groups(tuple(sizes), mine[1].view(link.size, local).sum(dim=0)), fused)
+    crossing = Crossing(backend, link, counts, Groups.from_host(sizes, inputs.device), fused)
     arguments = (*tensors, None, None)[:4]
     output, shared_output = ExchangeMatmul.apply(crossing, exchange_first, False, agreement.anchor(), *arguments)
     return output if shared_output is None else (output, shared_output)

@@ -1,20 +1,16 @@
 """The whole expert-parallel gated MLP, for routes that the caller has chosen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from ds_moe_npu import dispatch
-from ds_moe_npu.autograd.mlp import GroupedExperts
-from ds_moe_npu.backends import choose
 from ds_moe_npu.backends.values import MLP, Activation, Projection
-from ds_moe_npu.checks import check_indices, check_shape, compute_dtype
-from ds_moe_npu.clock import Clock
-from ds_moe_npu.dispatch import Batch, Link, LocalExperts
+from ds_moe_npu.checks import check_shape, compute_dtype
+from ds_moe_npu.dispatch import ExpertParallel
 from ds_moe_npu.experts.recognise import name_activation
-from ds_moe_npu.ops.matmul import grouped_matmul
+from ds_moe_npu.experts.stacked import stacked_experts
 
 
 def dispatch_mlp_combine(
@@ -41,38 +37,22 @@ def dispatch_mlp_combine(
     Returns:
         [T, H].
     """
-    link = Link.over(group, "dispatch_mlp_combine")
-    with dispatch.errors_shared(link, gate_up_proj.device):
+    core = ExpertParallel.over(group, "dispatch_mlp_combine")
+    with core.errors_shared(gate_up_proj.device):
         gate_up_proj, down_proj = _local("gate_up_proj", gate_up_proj), _local("down_proj", down_proj)
         check_shape("down_proj", down_proj, "e", "H", "F")
         count, hidden, width = down_proj.shape
         check_shape("gate_up_proj", gate_up_proj, count, 2 * width, hidden)
+        if count == 0:
+            raise ValueError("Each rank needs at least one expert.")
         check_shape("hidden_states", hidden_states, "T", hidden)
-        check_shape("top_k_index", top_k_index, hidden_states.shape[0], "K")
-        check_indices("top_k_index", top_k_index, hidden_states)
-        check_shape("top_k_weights", top_k_weights, *top_k_index.shape)
-        if 0 in (count, top_k_index.shape[1]):
-            raise ValueError("Each rank needs at least one expert, and each token at least one choice.")
-        (dtype,) = {compute_dtype(hidden_states, weight) for weight in (gate_up_proj, down_proj)}
-        experts = _experts(gate_up_proj, down_proj, act_fn, dtype)
-        backend, _ = choose(hidden_states.device.type, dtype=dtype)
-    return dispatch.run(
-        Batch(hidden_states, top_k_index.long(), top_k_weights.float(), experts, backend, Clock()), link
-    )[0]
-
-
-def _experts(gate_up: Tensor, down: Tensor, act_fn: Callable[[Tensor], Tensor], dtype: torch.dtype) -> LocalExperts:
-    leaves = [gate_up, down]
-    if (name := name_activation(act_fn)) is not None:
-        mlp = MLP((Projection(gate_up),), Projection(down), Activation(name, gated=True))
-        return LocalExperts(len(down), dtype, leaves, GroupedExperts.of(mlp, leaves))
-
-    # Any other function may have parameters or draw random numbers, so it runs once, under ordinary autograd.
-    def composed(rows: Tensor, sizes: Sequence[int]) -> Tensor:
-        return grouped_matmul(Activation(act_fn, gated=True)(grouped_matmul(rows, sizes, gate_up)), sizes, down)
-
-    own = list(act_fn.parameters()) if isinstance(act_fn, nn.Module) else []
-    return LocalExperts(len(down), dtype, [*leaves, *own], None, composed)
+        compute_dtype(hidden_states, gate_up_proj)
+        name = name_activation(act_fn)
+        mlp = MLP((Projection(gate_up_proj),), Projection(down_proj), Activation(name or act_fn, gated=True))
+        # Any other function may have parameters or draw random numbers, so it runs once, under ordinary autograd.
+        others = list(act_fn.parameters()) if isinstance(act_fn, nn.Module) else []
+        experts = stacked_experts(mlp, "" if name else "act_fn is not a usual activation", others=others)
+    return core(hidden_states, top_k_index, top_k_weights, experts)
 
 
 def _local(name: str, weight: Tensor) -> Tensor:

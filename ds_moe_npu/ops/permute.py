@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.permute import GatherRows, SumRows
+from ds_moe_npu.autograd.permute import Permute, SumRows
 from ds_moe_npu.backends import backend_for
-from ds_moe_npu.backends.values import Groups, Layout, count_ids
+from ds_moe_npu.backends.values import Layout, count_ids
 from ds_moe_npu.checks import check_indices, check_shape, compute_dtype
 
 # Ascend's permute operator holds an index in an fp32.
@@ -44,11 +44,8 @@ def npu_moe_token_permute(
         distinct, ids = ids.unique(return_inverse=True)
         highest = distinct.shape[0] - 1
 
-    backend = backend_for(tokens)
-    whole = backend.sort_slots(ids, count_ids(ids, highest + 1).tolist())
-    rows = min(wanted, slots) if wanted > 0 else slots + wanted
-    layout = _one_group(whole.row_of_slot, whole.slot_of_row[:rows])
-    return GatherRows.apply(backend, layout, tokens), whole.row_of_slot.reshape(-1)
+    permuted, layout = Permute.apply(backend_for(tokens), tokens, ids, count_ids(ids, highest + 1).tolist())
+    return permuted[:wanted] if wanted else permuted, layout.row_of_slot.reshape(-1)
 
 
 def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None) -> Tensor:
@@ -77,14 +74,6 @@ def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, pro
     if not (count_ids(row_of_slot, slots + 1)[:slots] == 1).all():
         raise ValueError(f"sorted_indices should hold each of 0 to {slots - 1} once, as the permute returns it.")
 
-    numbers = torch.arange(slots, dtype=torch.int32, device=sorted_indices.device)
-    slot_of_row = torch.empty_like(numbers).scatter_(0, row_of_slot, numbers)
-    layout = _one_group(row_of_slot.int().view((slots, 1) if probs is None else probs.shape), slot_of_row[:rows])
-    return SumRows.apply(
-        backend_for(permuted_tokens), layout, permuted_tokens, None if probs is None else probs.float()
-    )
-
-
-def _one_group(row_of_slot: Tensor, slot_of_row: Tensor) -> Layout:
-    rows = slot_of_row.shape[0]
-    return Layout(row_of_slot, slot_of_row, Groups((rows,), slot_of_row.new_full((1,), rows, dtype=torch.int64)))
+    layout = Layout(rows, sorted_indices.int().reshape((slots, 1) if probs is None else probs.shape))
+    weights = None if probs is None else probs.float()
+    return SumRows.apply(backend_for(permuted_tokens), layout, permuted_tokens, weights)

@@ -41,7 +41,11 @@ class Router(Gate):
             ids = self._capacity().apply(ids, weights.detach(), experts, mask)
         if rules.normalize:
             weights = _normalised(weights)
-        return Routing(ids, (weights * rules.scale).masked_fill(ids < 0, 0), counts, l_aux)
+        if rules.scale != 1:
+            weights = weights * rules.scale
+        if self.drop_tokens or mask is not None:
+            weights = weights.masked_fill(ids < 0, 0)
+        return Routing(ids, weights, counts, l_aux)
 
     def _eligible(self, scores: Tensor) -> Tensor:
         """The scores to choose by: biased, and -inf outside each token's best groups."""
@@ -53,7 +57,7 @@ class Router(Gate):
         # As in DeepSeek-V3, a group is as good as its two best experts together.
         merit = grouped.topk(min(2, grouped.shape[2]), dim=2).values.sum(dim=2)
         best = merit.topk(self.rules.top_groups, dim=1).indices
-        outside = torch.ones_like(merit, dtype=torch.bool).scatter_(1, best, False)
+        outside = torch.zeros_like(merit).scatter_(1, best, 1) == 0
         return grouped.masked_fill(outside[:, :, None], -torch.inf).flatten(1)
 
     def _balancing_loss(self, scores: Tensor, ids: Tensor, counts: Tensor, mask: Tensor | None, length: int) -> Tensor:
@@ -64,7 +68,7 @@ class Router(Gate):
         shares = scores if self.rules.score == "softmax" else _normalised(scores)
         if self.rules.balance == "aux_loss":
             return balancing_loss(shares, counts, mask) / self.k
-        sequence = torch.arange(tokens, device=ids.device)[:, None] // length
+        sequence = torch.arange(tokens, dtype=torch.int32, device=ids.device)[:, None] // length
         load = count_ids(torch.where(ids < 0, -1, ids + sequence * experts), tokens // length * experts).view(
             -1, experts
         )

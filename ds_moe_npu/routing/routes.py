@@ -31,14 +31,16 @@ class Capacity(NamedTuple):
             priority = priority.masked_fill(ids < 0, 0)
         table = priority.new_zeros(tokens, experts).scatter_(1, chosen, priority)
         winners = table.topk(most, dim=0, sorted=mask is not None).indices
-        kept = torch.zeros_like(table, dtype=torch.bool)
+        # Ascend scatters floats on its vector cores, but booleans on a slow auxiliary CPU.
+        kept = torch.zeros_like(table)
         if mask is None:
-            kept.scatter_(0, winners, True)
+            kept.scatter_(0, winners, 1)
         else:
             used = mask.sum().float()
             limit = (used / torch.full_like(used, experts) * self.factor).ceil().clamp(min=min(self.minimum, tokens))
-            kept.scatter_(0, winners, (torch.arange(most, device=ids.device) < limit)[:, None].expand_as(winners))
-        return ids.masked_fill(~kept.gather(1, chosen), -1)
+            room = (torch.arange(most, device=ids.device) < limit).to(kept.dtype)
+            kept.scatter_(0, winners, room[:, None].expand_as(winners))
+        return torch.where(kept.gather(1, chosen) > 0, ids, -1)
 
 
 def by_position(ids: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ def by_position(ids: Tensor) -> Tensor:
 
 
 def masked(ids: Tensor, mask: Tensor | None) -> Tensor:
-    return ids if mask is None else ids.masked_fill(~mask[:, None], -1)
+    return ids if mask is None else torch.where(mask[:, None], ids, -1)
 
 
 def balancing_loss(probabilities: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:

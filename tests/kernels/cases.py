@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection
+from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Update
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Shares of the largest expected value.
@@ -83,13 +83,22 @@ class Form:
     split: bool = True
     biases: tuple = (False, False, False)
     listed: bool = True
+    ranks: tuple = ()  # of the low-rank updates of every projection
     layout: str = "plain"
 
     def build(self, source):
         def projection(outputs, inputs, biased):
             options = {"listed": self.listed, "layout": self.layout}
             weight = source.stack(self.experts, outputs, inputs, scale=inputs**-0.5, **options)
-            return Projection(weight, source.stack(self.experts, outputs, **options) if biased else None)
+            updates = tuple(
+                Update(
+                    source.normal(self.experts, rank, inputs, scale=inputs**-0.5),
+                    source.normal(self.experts, outputs, rank, scale=0.3),
+                    rank / 2,
+                )
+                for rank in self.ranks
+            )
+            return Projection(weight, source.stack(self.experts, outputs, **options) if biased else None, updates)
 
         halves = 1 + self.activation.gated
         outputs = [self.width] * halves if self.split else [self.width * halves]
@@ -116,6 +125,12 @@ def soil_allocator(device, *byte_counts):
     del blocks
 
 
+def as_keys(ids, sizes):
+    """Kernels take any number past the groups for a dropped slot."""
+    past = len(sizes) + torch.arange(ids.numel(), device=ids.device).view(ids.shape) % 3
+    return torch.where(ids < 0, past, ids).int()
+
+
 def slots_by_group(ids, groups):
     flat = ids.flatten().tolist()
     return [[slot for slot, value in enumerate(flat) if value == group] for group in range(groups)]
@@ -135,10 +150,14 @@ def expected_mlp(tokens, slot_weights, ids, mlp, grad_output, rounded_pre=None):
     A slope that jumps, as ReLU's does, has to be taken at the back end's own `rounded_pre`.
     """
     tokens, slot_weights = exact(tokens).requires_grad_(), exact(slot_weights).requires_grad_()
-    layers = [[None if s is None else exact(s).requires_grad_() for s in layer] for layer in (*mlp.ups, mlp.down)]
+    stacks = [exact(stack).requires_grad_() for stack in mlp.stacks()]
+    layers = mlp.with_stacks(stacks).projections
 
     def apply(layer, group, rows):
-        return rows @ layer[0][group].T + (0 if layer[1] is None else layer[1][group])
+        weight = layer.weight[group] + sum(
+            scale * second[group] @ first[group] for first, second, scale in layer.updates
+        )
+        return rows @ weight.T + (0 if layer.bias is None else layer.bias[group])
 
     output, pres, start = torch.zeros_like(tokens), [], 0
     for group, slots in enumerate(slots_by_group(ids, len(layers[0][0]))):
@@ -151,5 +170,5 @@ def expected_mlp(tokens, slot_weights, ids, mlp, grad_output, rounded_pre=None):
         start += len(slots)
         rows = apply(layers[-1], group, activated(pre, mlp.activation))
         output = output.index_add(0, owners, rows * slot_weights.flatten()[slots, None])
-    leaves = [tokens, slot_weights, *(stack for layer in layers for stack in layer if stack is not None)]
+    leaves = [tokens, slot_weights, *stacks]
     return output.detach(), torch.cat(pres).detach(), *torch.autograd.grad(output, leaves, exact(grad_output))

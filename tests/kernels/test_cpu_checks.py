@@ -3,17 +3,19 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends.values import Activation, Groups, Projection
+from ds_moe_npu.backends.values import Activation, Groups, Piece, Projection
 from tests.kernels.cases import Form, Source
 
-IDS = torch.tensor([[0, 1], [1, -1], [0, 1]])
+IDS = torch.tensor([[0, 1], [1, 2], [0, 1]])
 SIZES = [2, 3]
+GROUPS = Groups.from_host(SIZES, torch.device("cpu"))
+PIECE = Piece(torch.ones(3, 8), IDS, torch.ones(3, 2), SIZES)
 FORM = Form(hidden=8, width=6, experts=2)
 
 
 @pytest.fixture
 def layout(cpu):
-    return cpu.sort_slots(IDS, SIZES)
+    return cpu.permute(PIECE.tokens, IDS, SIZES)[1]
 
 
 @pytest.fixture
@@ -31,10 +33,10 @@ def slots(*values):
         (IDS, [3, 2], "how often"),
         (IDS, [2, 2], "how often"),
         (IDS, [2, 4], "how often"),
-        (IDS, [2], "below 1"),
+        (IDS, [3], "below 1"),
         (IDS, [7, 3], "add up to 10"),
         (IDS, [-1, 6], "-1 rows"),
-        (IDS - 1, [3, 0], "must be -1"),
+        (IDS - 1, [3, 0], "not be negative"),
         (IDS + 2**32, SIZES, "below 2"),
         (IDS.float(), SIZES, "dtype"),
         (IDS.flatten(), SIZES, "shape"),
@@ -43,21 +45,20 @@ def slots(*values):
 )
 def test_ids_that_disagree_with_the_sizes_are_refused(cpu, ids, sizes, message):
     with pytest.raises(ValueError, match=message):
-        cpu.sort_slots(ids, sizes)
+        cpu.permute(PIECE.tokens, ids, sizes)
 
 
 @pytest.mark.parametrize("slot", [-1, 6])
 def test_slot_out_of_range_is_refused(cpu, layout, mlp, slot):
     tokens, weights = torch.ones(3, 8), torch.ones(3, 2)
-    pre = cpu.mlp_forward(tokens, weights, layout, mlp, keep=True)[1]
-    piece = cpu.mlp_backward(tokens, weights, layout, mlp, pre, tokens)[2]
-    broken = layout._replace(slot_of_row=slots(0, 4, 1, 2, slot))
+    broken = layout._replace(inverse=slots(0, 4, 1, 2, slot))
+    kept = cpu.mlp_forward(PIECE, mlp, keep=True)[1]._replace(slot_of_row=broken.slot_of_row)
     for call in (
         lambda: cpu.gather_rows(tokens, broken),
         lambda: cpu.sum_rows_backward(tokens, torch.ones(5, 8), broken, weights),
-        lambda: cpu.mlp_forward(tokens, weights, broken, mlp, keep=False),
-        lambda: cpu.mlp_backward(tokens, weights, broken, mlp, pre, tokens),
-        lambda: cpu.mlp_weight_grads([piece._replace(layout=broken)], mlp, [True] * 3),
+        lambda: cpu.kernels.mlp_forward(tokens, weights, broken.slot_of_row, SIZES, mlp, False),
+        lambda: cpu.mlp_backward([kept], mlp, [True] * 3).take(tokens),
+        lambda: cpu.kernels.weight_grad([(kept.pre, tokens, SIZES, broken.slot_of_row, 2)], False, True),
     ):
         with pytest.raises(ValueError, match=f"slot_of_row holds {slot}"):
             call()
@@ -72,10 +73,10 @@ def test_rows_that_do_not_fit_the_layout_are_refused(cpu, layout):
         "slot_weights has dtype": lambda: cpu.sum_rows(rows, layout, torch.ones(3, 2).half()),
         "no kernels for dtype": lambda: cpu.sum_rows(rows.double(), layout),
         "grad has shape": lambda: cpu.sum_rows_backward(torch.ones(3, 7), rows, layout, torch.ones(3, 2)),
-        "rows has shape": lambda: cpu.grouped_weight_grad(rows, rows[:4], layout.groups),
-        "even width": lambda: cpu.activate(rows[:, :7], Activation("silu", gated=True), torch.ones(5)),
-        "row_weights has shape": lambda: cpu.activate(rows, Activation("silu"), torch.ones(4)),
-        "activation 'swish'": lambda: cpu.activate(rows, Activation("swish"), torch.ones(5)),
+        "rows has shape": lambda: cpu.grouped_weight_grad(rows, rows[:4], GROUPS),
+        "even width": lambda: cpu.activate(rows[:, :7], Activation("silu", gated=True)),
+        "grad has shape \\[4": lambda: cpu.activate_backward(rows[:4], rows, Activation("silu")),
+        "activation 'swish'": lambda: cpu.activate(rows, Activation("swish")),
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
@@ -103,19 +104,20 @@ def freed(tensor):
 )
 def test_weights_that_do_not_fit_are_refused(cpu, layout, make, message):
     with pytest.raises(ValueError, match=message):
-        cpu.grouped_matmul(torch.ones(5, 8), layout.groups, *make())
+        cpu.grouped_matmul(torch.ones(5, 8), GROUPS, *make())
 
 
 def test_mlp_that_does_not_fit_is_refused(cpu, layout, mlp):
     tokens, weights, narrow = torch.ones(3, 8), torch.ones(3, 2), Projection(torch.ones(2, 5, 8))
+    order = layout.slot_of_row
     for message, arguments in [
-        ("weight has shape", (layout, mlp._replace(ups=(mlp.ups[0], narrow)))),
-        ("weight has shape", (layout, mlp._replace(down=Projection(torch.ones(2, 8, 5))))),
-        ("even width", (layout, mlp._replace(ups=(narrow,)))),
-        ("ascend", (layout._replace(slot_of_row=slots(4, 0, 1, 2, 5)), mlp)),
-        ("slot_of_row has shape", (layout._replace(groups=Groups((2, 4), torch.tensor([2, 4]))), mlp)),
+        ("weight has shape", (order, SIZES, mlp._replace(ups=(mlp.ups[0], narrow)))),
+        ("weight has shape", (order, SIZES, mlp._replace(down=Projection(torch.ones(2, 8, 5))))),
+        ("even width", (order, SIZES, mlp._replace(ups=(narrow,)))),
+        ("ascend", (slots(4, 0, 1, 2, 5), SIZES, mlp)),
+        ("slot_of_row has shape", (order, [2, 4], mlp)),
     ]:
         with pytest.raises(ValueError, match=message):
-            cpu.mlp_forward(tokens, weights, *arguments, keep=True)
+            cpu.kernels.mlp_forward(tokens, weights, *arguments, True)
     with pytest.raises(ValueError, match="pre has shape"):
-        cpu.mlp_backward(tokens, weights, layout, mlp, torch.ones(5, 6), tokens)
+        cpu.kernels.mlp_backward(tokens, torch.ones(5, 6), weights, order, SIZES, mlp)

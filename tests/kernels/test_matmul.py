@@ -48,7 +48,8 @@ def test_weight_and_bias_gradients(backend, device, dtype, sizes, outputs, input
     pairs = zip(exact(grad).split(sizes), exact(rows).split(sizes), strict=True)
     expected, groups = torch.stack([left.T @ right for left, right in pairs]), source.groups(sizes)
     assert_near(backend.grouped_weight_grad(grad, rows, groups), expected, dtype, floor=1)
-    assert_near(backend.grouped_bias_grad(grad, groups, rows[:, 0]), expected[:, :, 0], dtype, floor=1)
+    sums = torch.stack([part.sum(dim=0) for part in exact(grad).split(sizes)])
+    assert_near(backend.grouped_bias_grad(grad, groups), sums, dtype, floor=1)
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)

@@ -1,8 +1,9 @@
-"""The three steps of the expert MLP, whether a back end fuses or composes them."""
+"""The expert MLP, forward and backward, whether a back end fuses or composes it."""
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.values import Activation
+from ds_moe_npu.backends.values import Activation, Piece
 from tests.kernels import cases
 from tests.kernels.cases import Form, Source, assert_near, exact, examples
 
@@ -24,6 +25,7 @@ forms = st.builds(
     biases=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     listed=st.booleans(),
     layout=cases.layouts,
+    ranks=st.sampled_from([(), (), (), (2,), (1, 3)]),
 )
 BIASED = Form(biases=(True, True, True))
 
@@ -40,18 +42,25 @@ class Batch(NamedTuple):
         tokens, grad = (source.normal(count, form.hidden, layout=form.layout) for _ in range(2))
         return cls(tokens, grad, source.weights(count, choices), *source.ids(count, choices, form.experts))
 
-    def run(self, backend, mlp):
-        """The output, the pre-activation, the gradients of tokens and routing weights, and the piece."""
-        arguments = self.tokens, self.weights, backend.sort_slots(self.ids, self.sizes), mlp
-        output, pre = backend.mlp_forward(*arguments, keep=True)
-        return output, pre, *backend.mlp_backward(*arguments, pre, self.grad)
+    @property
+    def piece(self):
+        return Piece(self.tokens, cases.as_keys(self.ids, self.sizes), self.weights, self.sizes)
 
-    def results(self, backend, mlp):
-        *tensors, piece = self.run(backend, mlp)
-        return [*tensors, *backend.mlp_weight_grads([piece], mlp, [True] * len(mlp.stacks()))]
+    def results(self, backend, mlp, wanted=None):
+        """The output, the pre-activation, and the gradients of the tokens, the routing weights and each stack."""
+        (own,), stacks = run(backend, mlp, [self], wanted)
+        return [*own, *stacks]
 
     def expected(self, mlp, rounded_pre=None):
         return cases.expected_mlp(self.tokens, self.weights, self.ids, mlp, self.grad, rounded_pre)
+
+
+def run(backend, mlp, batches, wanted=None):
+    outputs, kept = zip(*(backend.mlp_forward(batch.piece, mlp, keep=True) for batch in batches), strict=True)
+    backward = backend.mlp_backward(kept, mlp, wanted or [True] * len(mlp.stacks()))
+    grads = [finished for batch in batches for finished in backward.take(batch.grad)]
+    pres = [getattr(each, "stages", each).pre for each in kept]
+    return [(*first, *last) for *first, last in zip(outputs, pres, grads, strict=True)], backward.weight_grads()
 
 
 def identical(results, others):
@@ -67,21 +76,18 @@ def identical(results, others):
 def test_steps_match_a_float64_loop(backend, device, dtype, form, counts, choices, seed):
     source = Source(seed, dtype, device)
     mlp = form.build(source)
-    pieces, expected_stacks = [], []
-    for count in counts:
-        batch = Batch.draw(source, form, count, choices)
-        output, pre, grad_tokens, grad_weights, piece = batch.run(backend, mlp)
+    batches, expected_stacks = [Batch.draw(source, form, count, choices) for count in counts], []
+    results, grads = run(backend, mlp, batches)
+    for batch, (output, pre, grad_tokens, grad_weights) in zip(batches, results, strict=True):
         expected = batch.expected(mlp, pre)
         assert_near(output, expected[0], dtype, 3, floor=1)
-        assert_near(pre, expected[1], dtype, floor=1)
+        assert_near(pre, expected[1], dtype, 1 + len(form.ranks), floor=1)
         assert_near(grad_tokens, expected[2], dtype, 3, floor=1)
         assert grad_weights.dtype == torch.float32
         assert_near(grad_weights.to(dtype), expected[3], dtype, 3, floor=form.hidden**0.5)
         assert not grad_weights[batch.ids < 0].any()
-        pieces.append(piece)
         expected_stacks.append(expected[4:])
 
-    grads = backend.mlp_weight_grads(pieces, mlp, [True] * len(mlp.stacks()))
     for grad, terms in zip(grads, zip(*expected_stacks, strict=True), strict=True):
         assert_near(grad, sum(terms), dtype, 3, floor=1)
 
@@ -91,19 +97,18 @@ def test_steps_match_a_float64_loop(backend, device, dtype, form, counts, choice
 def test_output_is_the_same_when_nothing_is_kept(backend, device, dtype, form, count):
     source = Source(0, dtype, device)
     mlp, batch = form.build(source), Batch.draw(source, form, count)
-    layout = backend.sort_slots(batch.ids, batch.sizes)
-    output, pre = backend.mlp_forward(batch.tokens, batch.weights, layout, mlp, keep=False)
-    assert pre is None
-    assert torch.equal(output, batch.run(backend, mlp)[0])
+    output, kept = backend.mlp_forward(batch.piece, mlp, keep=False)
+    assert kept is None
+    assert torch.equal(output, batch.results(backend, mlp)[0])
 
 
 @examples(25)
-@given(forms, st.lists(st.booleans(), min_size=6, max_size=6))
+@given(forms, st.lists(st.booleans(), min_size=18, max_size=18))
 def test_frozen_stacks_get_no_gradient_and_change_no_other(backend, device, form, wanted):
     source = Source(0, torch.float32, device)
     mlp, batch = form.build(source), Batch.draw(source, form, 30)
     wanted = wanted[: len(mlp.stacks())]
-    grads = backend.mlp_weight_grads([batch.run(backend, mlp)[-1]], mlp, wanted)
+    grads = batch.results(backend, mlp, wanted)[4:]
     assert [grad is not None for grad in grads] == wanted
     everything = batch.results(backend, mlp)[4:]
     assert identical([g for g in grads if g is not None], [g for g, w in zip(everything, wanted, strict=True) if w])
@@ -114,10 +119,11 @@ def test_frozen_stacks_get_no_gradient_and_change_no_other(backend, device, form
 def test_idle_expert_gets_exactly_zero_gradients(backend, device, dtype, count):
     source = Source(0, dtype, device)
     mlp, batch = BIASED.build(source), Batch.draw(source, BIASED, count)
-    piece = batch.run(backend, mlp)[-1]
+    backward = backend.mlp_backward([backend.mlp_forward(batch.piece, mlp, keep=True)[1]], mlp, [True] * 6)
+    backward.take(batch.grad)
     cases.soil_allocator(device, *(exact(stack).numel() * dtype.itemsize for stack in mlp.stacks()))
     assert batch.sizes[1] == 0
-    for grad in backend.mlp_weight_grads([piece], mlp, [True] * 6):
+    for grad in backward.weight_grads():
         assert [bool(matrix.any()) for matrix in grad] == [size > 0 for size in batch.sizes]
 
 
@@ -174,4 +180,21 @@ def test_two_ups_without_a_gate_are_concatenated(backend, device):
     down = Form(width=48).build(source).down
     mlp, batch = Form().build(source)._replace(down=down, activation=Activation("gelu")), Batch.draw(source, Form(), 20)
     for actual, expected in zip(batch.results(backend, mlp), batch.expected(mlp), strict=True):
+        assert_near(actual, expected, torch.float32)
+
+
+@pytest.mark.parametrize(("count", "products"), [(3, 2), (50, 3), (200, 4)], ids=["joined", "half joined", "added"])
+@pytest.mark.parametrize("neighbours", [False, True])
+def test_pieces_are_joined_or_their_products_added_whichever_is_cheaper(device, count, products, neighbours):
+    backend, source, form = choose(device.type, "torch")[0], Source(0, torch.float32, device), Form(split=False)
+    mlp, batches = form.build(source), [Batch.draw(source, form, count) for _ in range(2)]
+    if neighbours:
+        arrived = torch.cat([batches[0].grad, *(batch.tokens for batch in batches)]).split(count)[1:]
+        batches = [batch._replace(tokens=tokens) for batch, tokens in zip(batches, arrived, strict=True)]
+    with mock.patch.object(backend, "grouped_weight_grad", wraps=backend.grouped_weight_grad) as product:
+        results, grads = run(backend, mlp, batches)
+    assert product.call_count == products
+    first, second = (batch.expected(mlp) for batch in batches)
+    sums = [one + other for one, other in zip(first[4:], second[4:], strict=True)]
+    for actual, expected in zip([*results[0], *results[1], *grads], [*first[:4], *second[:4], *sums], strict=True):
         assert_near(actual, expected, torch.float32)

@@ -17,14 +17,16 @@ routes = st.tuples(cases.token_counts, st.integers(1, 4), st.integers(1, 6), st.
 def routed(backend, source, route):
     """A layout, and the slot that each row should have."""
     ids, sizes = source.ids(*route)
-    return backend.sort_slots(ids, sizes), [slot for slots in cases.slots_by_group(ids, route[2]) for slot in slots]
+    _, layout = backend.permute(source.normal(len(ids), 1), cases.as_keys(ids, sizes), sizes)
+    return layout, [slot for slots in cases.slots_by_group(ids, route[2]) for slot in slots]
 
 
 @examples(40)
 @given(cases.seeds, routes, st.sampled_from([torch.int32, torch.int64]), st.booleans())
 def test_sort_is_stable_and_inverted_by_row_of_slot(backend, device, seed, route, dtype, strided):
     ids, sizes = Source(seed, dtype, device).ids(*route)
-    layout = backend.sort_slots((ids.T.contiguous().T if strided else ids).to(dtype), sizes)
+    keys, tokens = cases.as_keys(ids, sizes).to(dtype), torch.arange(len(ids), device=device).float()[:, None]
+    permuted, layout = backend.permute(tokens, keys.T.contiguous().T if strided else keys, sizes)
 
     slots = [slot for slots in cases.slots_by_group(ids, len(sizes)) for slot in slots]
     assert layout.slot_of_row.tolist() == slots
@@ -33,7 +35,8 @@ def test_sort_is_stable_and_inverted_by_row_of_slot(backend, device, seed, route
     assert sorted(rows) == list(range(ids.numel()))
     assert layout.row_of_slot.shape == ids.shape
     assert layout.row_of_slot.dtype == layout.slot_of_row.dtype == torch.int32
-    assert list(layout.groups.sizes) == layout.groups.counts.tolist() == sizes
+    assert permuted.flatten().tolist() == [slot // ids.shape[1] for slot in slots]
+    assert layout._replace(inverse=None).slot_of_row.tolist() == slots
 
 
 @examples(30)
@@ -84,7 +87,7 @@ def test_sums_round_as_torch_does_over_the_whole_range(cpu, dtype):
     rows = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(1, -1)
     # The processor's bf16 instructions take the smallest numbers for 0.
     rows = rows.masked_fill(rows.float().abs() < 1e-36, 0)
-    layout = cpu.sort_slots(torch.zeros(1, 1, dtype=torch.long), [1])
+    _, layout = cpu.permute(rows, torch.zeros(1, 1, dtype=torch.long), [1])
     for weight in (1.0, 0.5, 1.5, 0.3, 1.0004):
         actual = cpu.sum_rows(rows, layout, torch.tensor([[weight]]))
         torch.testing.assert_close(actual, (rows.float() * weight).to(dtype), rtol=0, atol=0, equal_nan=True)
@@ -95,28 +98,23 @@ def test_sums_round_as_torch_does_over_the_whole_range(cpu, dtype):
 def test_activation_and_its_gradients(backend, device, seed, dtype, count, width, activation, strides):
     source = Source(seed, dtype, device)
     pre = source.normal(count, width * (1 + activation.gated), layout=strides, scale=2)
-    grad, weights = source.normal(count, width, layout=strides), source.weights(count)
-    leaves = exact(pre).requires_grad_(), exact(weights).requires_grad_()
-    expected = cases.activated(leaves[0], activation) * leaves[1][:, None]
-    expected_pre, expected_weights = torch.autograd.grad(expected, leaves, exact(grad))
+    grad, leaf = source.normal(count, width, layout=strides), exact(pre).requires_grad_()
+    expected = cases.activated(leaf, activation)
+    (expected_pre,) = torch.autograd.grad(expected, leaf, exact(grad))
 
-    assert_near(backend.activate(pre, activation, weights), expected, dtype, 2)
-    grad_pre, grad_weights, hidden = backend.activate_backward(grad, pre, activation, weights)
-    assert_near(hidden, expected, dtype, 2)
-    assert_near(grad_pre, expected_pre, dtype, 2)
-    assert grad_weights.dtype == torch.float32
-    assert_near(grad_weights.to(dtype), expected_weights, dtype, 3, floor=4)
+    assert_near(backend.activate(pre, activation), expected, dtype, 2)
+    assert_near(backend.activate_backward(grad, pre, activation), expected_pre, dtype, 2)
 
 
 @pytest.mark.parametrize("function", ELEMENTWISE)
 def test_activation_is_accurate_far_from_zero_and_keeps_nan(backend, device, function):
     sizes = torch.cat([torch.linspace(0, 100, 2001), torch.logspace(-20, 9, 59), torch.tensor([math.nan])])
-    pre, ones = torch.stack([sizes, -sizes]).to(device), torch.ones(2, device=device)
+    pre = torch.stack([sizes, -sizes]).to(device)
     leaf = exact(pre)[:, :-1].requires_grad_()
     expected = cases.FUNCTIONS[function](leaf)
-    slope, _, value = backend.activate_backward(torch.ones_like(pre), pre, Activation(function), ones)
+    value = backend.activate(pre, Activation(function))
+    slope = backend.activate_backward(torch.ones_like(pre), pre, Activation(function))
 
     assert value[:, -1].isnan().all()
-    assert backend.activate(pre, Activation(function), ones)[:, -1].isnan().all()
     torch.testing.assert_close(exact(value)[:, :-1], expected, rtol=2e-6, atol=2e-6)
     torch.testing.assert_close(exact(slope)[:, :-1], torch.autograd.grad(expected.sum(), leaf)[0], rtol=5e-6, atol=5e-6)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from ds_moe_npu.backends import backend_for
+from ds_moe_npu.backends import backend_for, composed, cpu
 from ds_moe_npu.dispatch.link import Link, Transfer
 from tests.support.layers import (
     HIDDEN,
@@ -19,6 +19,7 @@ from tests.support.layers import (
     assert_same,
     build,
     chunked,
+    cut,
     experts_of,
     on_one_rank,
     rank,
@@ -29,7 +30,7 @@ from tests.support.layers import (
 )
 
 # overlap, chunks
-SCHEDULES = [(False, 1), (True, 1), (True, 2), (True, 4)]
+SCHEDULES = [(False, 1), (True, 1), (True, 2), (True, 3)]
 
 
 def compare_schedules(backend, counts, schedules=SCHEDULES, **arguments):
@@ -38,8 +39,9 @@ def compare_schedules(backend, counts, schedules=SCHEDULES, **arguments):
     inputs = [tokens(count, seed=seed) for seed, count in enumerate(counts)]
     expected = on_one_rank(inputs, world, section={"backend": "torch"}, **arguments)
     for overlap, chunks in schedules:
-        layer = build(section={"backend": backend, "overlap": overlap}, ep_size=world, **arguments)
-        with chunked(chunks):
+        layer = build(section={"backend": backend, "overlap": overlap, "chunks": chunks}, ep_size=world, **arguments)
+        # Each rank may decide for itself whether its own tokens take the wire.
+        with cut(own_first=(rank() + chunks) % 2 == 1):
             first, second = step(layer, inputs[rank()]), step(layer, inputs[rank()])
         assert_same(first, expected)
         assert_same(second, first, tolerance=0)
@@ -115,10 +117,13 @@ def test_shared_expert_is_added_to_the_routed_output(ranks):
     ranks(2, compare_shared)
 
 
-def record_events():
+def record_events(backend_name, own_first):
     """The order of this rank's transfers, waits and computations in one pipelined step."""
-    layer = build(section={"shared_intermediate_size": 5}, ep_size=2, k=2, **PLAIN)
-    events, backend = [], type(backend_for(tokens(1)))
+    layer = build(
+        section={"shared_intermediate_size": 5, "chunks": 2, "backend": backend_name}, ep_size=2, k=2, **PLAIN
+    )
+    events, backend = [], type(backend_for(tokens(1), backend_name))
+    backward = cpu._Backward if backend_name == "cpu" else composed.Backward
 
     def noted(owner, name, letter, counts=lambda *_: True):
         original = getattr(owner, name)
@@ -133,20 +138,24 @@ def record_events():
     layer.shared_mlp.register_forward_hook(lambda *_: events.append("S"))
     layer.shared_mlp.down_proj.weight.register_hook(lambda _: events.append("S"))
     with (
-        chunked(2),
+        cut(own_first),
+        mock.patch.object(composed.Backward, "_joins", return_value=False),
         noted(Link, "exchange", ">", lambda _, rows, *__: rows.shape[1] == HIDDEN),
         noted(Transfer, "wait", ".", lambda transfer: transfer._rows.shape[1] == HIDDEN),
         noted(backend, "mlp_forward", "F"),
-        noted(backend, "mlp_backward", "B"),
-        noted(backend, "mlp_weight_grads", "W"),
+        noted(backward, "take", "B"),
+        noted(backward, "weight_grads", "W"),
     ):
         step(layer, tokens(20))
     return "".join(events)
 
 
-def test_something_is_computed_between_each_send_and_its_wait(ranks):
-    forward, backward = ">>F.F>.F>S..", ">>SB.B>.B>W.."
-    assert ranks(2, record_events) == [forward + backward] * 2
+@pytest.mark.parametrize(
+    ("own_first", "forward", "backward"),
+    [(True, ">>F.F>.F>S..", ">>SB.B>.B>W.."), (False, ">>.F>.F>S..", ">>S.B>.B>W..")],
+)
+def test_something_is_computed_between_each_send_and_its_wait(ranks, backend_name, own_first, forward, backward):
+    assert ranks(2, record_events, backend_name, own_first) == [forward + backward] * 2
 
 
 def count_bytes(overlap):

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from ds_moe_npu import NPUMoE
+from ds_moe_npu.backends.cpu import CpuBackend
+from ds_moe_npu.backends.interface import Backend, Cut
 from ds_moe_npu.dispatch import schedule
 from tests.support import accelerator
 
@@ -129,4 +131,14 @@ def on_one_rank(inputs, ep_size, aux=0.3, **arguments):
 def chunked(chunks):
     """Pipeline in this many chunks, which small batches would not earn."""
     with mock.patch.object(schedule, "_chunks", return_value=chunks):
+        yield
+
+
+@contextlib.contextmanager
+def cut(own_first):
+    """Every back end computes a rank's own tokens first, or sends them with the others."""
+    with (
+        mock.patch.object(Backend, "cut", return_value=Cut(2, own_first)),
+        mock.patch.object(CpuBackend, "cut", Backend.cut),
+    ):
         yield

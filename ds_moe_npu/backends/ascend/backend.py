@@ -8,7 +8,7 @@ from torch import Tensor
 from ds_moe_npu.backends.ascend import chip, matmul
 from ds_moe_npu.backends.ascend.fused import AscendFusedExchange
 from ds_moe_npu.backends.ascend.permute import MOST_CHOICES, MOST_SLOTS, load_operators
-from ds_moe_npu.backends.interface import Backend, groups_of
+from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.portable import TorchBackend
 from ds_moe_npu.backends.values import Activation, Groups, Layout, Stack
 from ds_moe_npu.log import warn_once
@@ -25,27 +25,23 @@ class AscendBackend(Backend):
         self.operators = load_operators()
         self._plain = TorchBackend()
 
-    def sort_slots(self, ids: Tensor, sizes: Sequence[int]) -> Layout:
-        slots, rows = ids.numel(), sum(sizes)
-        if rows == 0:
-            numbers = torch.arange(slots, dtype=torch.int32, device=ids.device)
-            return Layout(numbers.view(ids.shape), numbers[:0], groups_of(ids, sizes))
-        if not _permutable(slots, 1):
-            return self._plain.sort_slots(ids, sizes)
-        # An integer argsort would run on the slow auxiliary CPU. Permuting the slots' own numbers gives both
-        # directions in one launch. Negative keys sort wrongly, so dropped slots get the key after the last group.
-        keys = ids if rows == slots else ids.masked_fill(ids < 0, len(sizes))
-        numbers = torch.arange(slots, dtype=torch.float32, device=ids.device)
-        slot_of_row, row_of_slot = self.operators.permute(numbers[:, None], keys.reshape(slots, 1), rows)
-        return Layout(row_of_slot.view(ids.shape), slot_of_row.view(rows).int(), groups_of(ids, sizes))
+    def permute(self, tokens: Tensor, keys: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Layout]:
+        rows = sum(sizes)
+        if rows == 0:  # the operator would read 0 rows as "all"
+            numbers = torch.arange(keys.numel(), dtype=torch.int32, device=keys.device)
+            return tokens.new_empty(0, tokens.shape[1]), Layout(0, numbers.view(keys.shape))
+        if tokens.numel() == 0 or not _permutable(*keys.shape):
+            return self._plain.permute(tokens, keys, sizes)
+        permuted, row_of_slot = self.operators.permute(tokens, keys, rows)
+        return permuted, Layout(rows, row_of_slot)
 
     def gather_rows(self, tokens: Tensor, layout: Layout) -> Tensor:
-        rows = layout.slot_of_row.shape[0]
-        if rows == 0 or tokens.numel() == 0:  # the operator would read 0 rows as "all"
-            return tokens.new_empty(rows, tokens.shape[1])
+        if layout.rows == 0 or tokens.numel() == 0:
+            return tokens.new_empty(layout.rows, tokens.shape[1])
         if not _permutable(*layout.row_of_slot.shape):
             return self._plain.gather_rows(tokens, layout)
-        return self.operators.permute(tokens, layout.row_of_slot, rows)[0]
+        # This sorts again, but reads each token once where `index_select` would read it for each of its rows.
+        return self.operators.permute(tokens, layout.row_of_slot, layout.rows)[0]
 
     def sum_rows(self, rows: Tensor, layout: Layout, slot_weights: Tensor | None = None) -> Tensor:
         if rows.numel() == 0:
@@ -81,20 +77,15 @@ class AscendBackend(Backend):
             return self._plain.grouped_weight_grad(grad, rows, groups)
         return matmul.grouped_weight_grad(grad, rows, groups)
 
-    def activate(self, pre: Tensor, activation: Activation, row_weights: Tensor) -> Tensor:
+    def activate(self, pre: Tensor, activation: Activation) -> Tensor:
         if activation != _SWIGLU or pre.numel() == 0:
-            return super().activate(pre, activation, row_weights)
-        return torch.ops.npu.npu_swiglu(pre.contiguous()).mul_(row_weights[:, None])
+            return super().activate(pre, activation)
+        return torch.ops.npu.npu_swiglu(pre.contiguous())
 
-    def activate_backward(
-        self, grad: Tensor, pre: Tensor, activation: Activation, row_weights: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def activate_backward(self, grad: Tensor, pre: Tensor, activation: Activation) -> Tensor:
         if activation != _SWIGLU or pre.numel() == 0:
-            return super().activate_backward(grad, pre, activation, row_weights)
-        pre, scale = pre.contiguous(), row_weights[:, None]
-        plain = torch.ops.npu.npu_swiglu(pre)
-        grad_pre = torch.ops.npu.npu_swiglu_backward(torch.mul(grad, scale, out=torch.empty_like(plain)), pre)
-        return grad_pre, (grad.float() * plain).sum(dim=1), plain.mul_(scale)
+            return super().activate_backward(grad, pre, activation)
+        return torch.ops.npu.npu_swiglu_backward(grad.contiguous(), pre.contiguous())
 
 
 def _permutable(tokens: int, choices: int) -> bool:

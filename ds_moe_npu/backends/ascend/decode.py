@@ -63,7 +63,4 @@ def run_experts(backend: Backend, mlp: MLP, rows: Tensor, counts: Tensor) -> Ten
     """The results of such experts for the first `counts.sum()` of `rows`. The host never learns the counts."""
     # Within one call, the host's sizes only say which rows to hand over. The kernel goes by `counts`.
     groups = Groups((rows.shape[0], *[0] * (len(counts) - 1)), counts)
-    parts = [matmul.grouped_matmul(rows, groups, up.weight, up.bias, False) for up in mlp.ups]
-    pre = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-    hidden = backend.activate(pre, mlp.activation, rows.new_ones(rows.shape[0], dtype=torch.float32))
-    return matmul.grouped_matmul(hidden, groups, mlp.down.weight, mlp.down.bias, False)
+    return mlp.run(rows, groups, lambda *operands: matmul.grouped_matmul(*operands, False), backend.activate).rows

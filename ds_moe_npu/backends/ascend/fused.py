@@ -20,6 +20,9 @@ _MIB = 1 << 20
 
 
 class AscendFusedExchange(FusedExchange):
+    def exists(self) -> bool:
+        return chip.family() in _GROUP_SIZES
+
     def refusal(self, ranks: int, local_experts: int, dtype: torch.dtype, widths: tuple[int, ...]) -> str:
         sizes = _GROUP_SIZES.get(chip.family() or "")
         if sizes is None:

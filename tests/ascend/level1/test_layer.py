@@ -136,14 +136,9 @@ def test_dispatch_mlp_combine_matches_a_dense_product(ranks):
         assert called >= {"npu_grouped_matmul", "npu_swiglu", "npu_swiglu_backward", "npu_moe_token_permute"}
 
 
-@pytest.mark.parametrize(
-    ("expert", "forward", "backward"),
-    [
-        ("swiglu", {"permute": 2, "permute_grad": 1}, {"permute": 3, "permute_grad": 1}),
-        ("one by one", {"permute": 2, "unpermute": 1}, {"unpermute_grad": 1, "permute_grad": 1}),
-    ],
-)
-def test_layer_permutes_through_the_extension(expert, forward, backward):
+@pytest.mark.parametrize(("expert", "regathered"), [("swiglu", {"permute": 1}), ("one by one", {})])
+def test_layer_permutes_through_the_extension(expert, regathered):
+    forward, backward = {"permute": 1, "unpermute": 1}, {"unpermute_grad": 1, "permute_grad": 1, **regathered}
     output, *_ = build(expert=EXPERTS[expert], k=2)(tokens(12).requires_grad_())
     assert forward == EXTENSION_CALLS
     EXTENSION_CALLS.clear()

@@ -118,18 +118,13 @@ def test_weight_gradient_is_the_operators_own_output(backend):
 @pytest.mark.parametrize(("rows", "gate_last", "fused"), [(5, False, True), (0, False, False), (5, True, False)])
 def test_swiglu_runs_only_where_the_gate_is_first_and_there_are_rows(backend, dtype, rows, gate_last, fused):
     torch.manual_seed(0)
-    pre, grad, weights = (
-        flipped(torch.randn(rows, 6).to(dtype)),
-        flipped(torch.randn(rows, 3).to(dtype)),
-        torch.rand(rows),
-    )
-    exact = [pre.double().requires_grad_(), weights.double().requires_grad_()]
-    gate, up = exact[0].chunk(2, dim=1)[:: -1 if gate_last else 1]
-    output = F.silu(gate) * up * exact[1][:, None]
-    grad_pre, grad_weights = torch.autograd.grad(output, exact, grad.double())
-    expected = [output.detach().to(dtype), grad_pre.to(dtype), grad_weights.float(), output.detach().to(dtype)]
+    pre, grad = flipped(torch.randn(rows, 6).to(dtype)), flipped(torch.randn(rows, 3).to(dtype))
+    exact = pre.double().requires_grad_()
+    gate, up = exact.chunk(2, dim=1)[:: -1 if gate_last else 1]
+    output = F.silu(gate) * up
+    expected = [output.detach().to(dtype), torch.autograd.grad(output, exact, grad.double())[0].to(dtype)]
 
     activation = Activation("silu", gated=True, gate_last=gate_last)
-    actual = [backend.activate(pre, activation, weights), *backend.activate_backward(grad, pre, activation, weights)]
+    actual = [backend.activate(pre, activation), backend.activate_backward(grad, pre, activation)]
     assert_same(dict(enumerate(actual)), dict(enumerate(expected)), 2 * TOLERANCE[dtype])
-    assert dict(CALLS) == ({"npu_swiglu": 2, "npu_swiglu_backward": 1} if fused else {})
+    assert dict(CALLS) == ({"npu_swiglu": 1, "npu_swiglu_backward": 1} if fused else {})

@@ -27,7 +27,8 @@ def _operators(request, backend, monkeypatch):
 
 
 def sort(backend, ids):
-    return backend.sort_slots(ids, [int((ids == group).sum()) for group in range(3)])
+    sizes = [int((ids == group).sum()) for group in range(3)]
+    return backend.permute(torch.ones(len(ids), 1), ids.int().masked_fill(ids < 0, 3), sizes)[1]
 
 
 def check_kernels(backend, ids, dtype):

@@ -52,9 +52,9 @@ class Watch(TorchDispatchMode):
 def watching():
     watch = Watch()
 
-    def seen(name, waits):
+    def seen(name, waits, owner=torch.Tensor):
         """For methods that the core never sees whole on a CPU tensor, but that are one operation on an NPU."""
-        method = getattr(torch.Tensor, name)
+        method = getattr(owner, name)
 
         def call(*args, **kwargs):
             if not watch.inside and waits(kwargs):
@@ -62,12 +62,13 @@ def watching():
             with watch.opaque():
                 return method(*args, **kwargs)
 
-        return mock.patch.object(torch.Tensor, name, call)
+        return mock.patch.object(owner, name, call)
 
     with (
         seen("tolist", lambda _: True),
         seen("cpu", lambda _: True),
         seen("repeat_interleave", lambda kwargs: not kwargs.get("output_size")),
+        seen("from_numpy", lambda _: False, torch),  # for a pinned copy, which level 3 watches
         watch,
     ):
         yield watch

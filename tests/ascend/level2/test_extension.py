@@ -15,9 +15,8 @@ from torch.testing import assert_close
 
 import ds_moe_npu
 from ds_moe_npu import backends, cli
-from ds_moe_npu.autograd.permute import GatherRows, SumRows
+from ds_moe_npu.autograd.permute import Permute, SumRows
 from ds_moe_npu.backends.ascend.permute import TorchNpuPermute
-from ds_moe_npu.backends.values import Groups, Layout
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 
 CANN = ctypes.CDLL("libopapi.so")
@@ -88,13 +87,12 @@ def test_forward_and_backward_use_each_entry_point_once(backend, extension, monk
     torch.manual_seed(0)
     tokens, grad = torch.randint(-8, 8, (2, 3, 5)).to(dtype)
     weights = torch.randint(1, 5, (3, 2)) / 4  # exact in every dtype, as all the results are
-    slot_of_row = ROW_OF_SLOT.flatten().argsort()[:kept].int()
-    layout = Layout(ROW_OF_SLOT.npu(), slot_of_row.npu(), Groups((kept,), torch.tensor([kept]).npu()))
     # Masking the weights of dropped slots takes arithmetic.
     monkeypatch.setattr(torch.Tensor, "masked_fill", lambda self, *_: self)
 
     before, leaves = launches(), [tokens.npu().requires_grad_(), weights.npu().requires_grad_()]
-    output = SumRows.apply(backend, layout, GatherRows.apply(backend, layout, leaves[0]), leaves[1])
+    rows, layout = Permute.apply(backend, leaves[0], ROW_OF_SLOT.npu(), [1] * kept)
+    output = SumRows.apply(backend, layout, rows, leaves[1])
     grad_tokens, grad_weights = torch.autograd.grad(output, leaves, grad.npu())
     assert (launches() - before).tolist() == [1, 1, 1, 1]
 

@@ -16,11 +16,11 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
     count, hidden, width = site.sizes()
     # The routes are worked out on the host, so that one wrong kernel fails one check.
     ids = (torch.rand(count, CHOICES).square() * EXPERTS).long().remainder(EXPERTS)
-    ids[ids == 2] = -1
+    ids[ids == 2] = EXPERTS
     sizes = [int((ids == expert).sum()) for expert in range(EXPERTS)]
-    host, rows = site.plain.sort_slots(ids, sizes), sum(sizes)
-    groups = Groups(tuple(sizes), host.groups.counts.to(site.device))
-    layout = Layout(host.row_of_slot.to(site.device), host.slot_of_row.to(site.device), groups)
+    _, host = site.plain.permute(ids, ids, sizes)
+    rows, groups = host.rows, Groups.from_host(sizes, site.device)
+    layout = Layout(rows, host.row_of_slot.to(site.device), host.slot_of_row.to(site.device))
 
     random = partial(site.random, dtype)
     tokens, inputs, pre, grad = (
@@ -30,16 +30,16 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
         random(rows, width),
     )
     weight, bias = random(EXPERTS, 2 * width, hidden), random(EXPERTS, 2 * width)
-    slot_weights, row_weights = site.random(torch.float32, count, CHOICES), site.random(torch.float32, rows)
-    swiglu, ids = Activation("silu", gated=True), ids.to(site.device)
+    slot_weights = site.random(torch.float32, count, CHOICES)
+    swiglu, ids = Activation("silu", gated=True), ids.to(site.device, torch.int32)
 
     def check(what: str, operator: str, kernel: str, *args: Any, **kwargs: Any) -> Check:
         ours, plain = (partial(getattr(backend, kernel), *args, **kwargs) for backend in (site.backend, site.plain))
         return Check(f"{what} ({operator})" if site.backend.name == "ascend" else what, ours, plain)
 
     if dtype == torch.float32:
-        sort = check("sort", "aclnnMoeTokenPermute", "sort_slots", ids, sizes)
-        yield Check(sort.name, lambda: sort.run()[:2], lambda: sort.reference()[:2])
+        sort = check("sort", "aclnnMoeTokenPermute", "permute", tokens, ids, sizes)
+        yield Check(sort.name, lambda: sort.run()[1].row_of_slot, lambda: sort.reference()[1].row_of_slot)
     yield check("permute", "aclnnMoeTokenPermute", "gather_rows", tokens, layout)
     yield check("permute gradient", "aclnnMoeTokenPermuteGrad", "sum_rows", inputs, layout)
     yield check("unpermute", "aclnnMoeTokenUnpermute", "sum_rows", inputs, layout, slot_weights)
@@ -51,6 +51,6 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
     yield check("matmul, listed weights", gmm, "grouped_matmul", random(rows, hidden), groups, list(weight), list(bias))
     yield check("matmul input gradient", gmm, "grouped_matmul", pre, groups, list(weight), backward=True)
     yield check("matmul weight gradient", gmm, "grouped_weight_grad", pre, inputs, groups)
-    yield check("matmul bias gradient", gmm, "grouped_bias_grad", pre, groups, random(rows))
-    yield check("swiglu", "npu_swiglu", "activate", pre, swiglu, row_weights)
-    yield check("swiglu gradient", "npu_swiglu_backward", "activate_backward", grad, pre, swiglu, row_weights)
+    yield check("matmul bias gradient", gmm, "grouped_bias_grad", pre, groups)
+    yield check("swiglu", "npu_swiglu", "activate", pre, swiglu)
+    yield check("swiglu gradient", "npu_swiglu_backward", "activate_backward", grad, pre, swiglu)

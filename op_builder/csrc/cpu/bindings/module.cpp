@@ -29,17 +29,15 @@ bool sort_ids(const Tensor& ids, const Groups& groups, const Tensor& row_of_slot
   return moe::sort_slots(values, ids.numel(), groups, row_of_slot.data_ptr<int32_t>(), slot_of_row.data_ptr<int32_t>());
 }
 
-std::tuple<Tensor, Tensor, Tensor> sort_slots(const Tensor& ids, const Sizes& sizes) {
+std::tuple<Tensor, Tensor> sort_slots(const Tensor& ids, const Sizes& sizes) {
   const Groups groups = groups_of(sizes);
   MOE_REQUIRE(ids.numel() <= kMaxSlots, "there must be fewer than 2^31 slots");
   MOE_REQUIRE(groups.rows() <= ids.numel(), "sizes add up to ", groups.rows(), ", but there are ", ids.numel(), " ids");
   const Tensor row_of_slot = allocate(ids.sizes(), at::kInt), slot_of_row = allocate({groups.rows()}, at::kInt);
   const auto sort = ids.scalar_type() == at::kInt ? sort_ids<int32_t> : sort_ids<int64_t>;
-  MOE_REQUIRE(sort(ids, groups, row_of_slot, slot_of_row), "ids must be -1 or below ", groups.count(),
-              ", and sizes must say how often each occurs");
-  const Tensor counts = allocate({groups.count()}, at::kLong);
-  std::copy(sizes.begin(), sizes.end(), counts.data_ptr<int64_t>());
-  return {row_of_slot, slot_of_row, counts};
+  MOE_REQUIRE(sort(ids, groups, row_of_slot, slot_of_row),
+              "ids must not be negative, and sizes must say how often each one below ", groups.count(), " occurs");
+  return {row_of_slot, slot_of_row};
 }
 
 Tensor gather_rows(const Tensor& tokens, const Tensor& slot_of_row, int64_t choices) {
@@ -78,30 +76,24 @@ std::tuple<Tensor, Tensor> sum_rows_backward(const Tensor& grad, const Tensor& r
   return {grad_rows, grad_weights};
 }
 
-Tensor activate(const Tensor& pre, const Tensor& row_weights, const std::string& function, bool gated, bool gate_last) {
+Tensor activate(const Tensor& pre, const std::string& function, bool gated, bool gate_last) {
   Call call(pre);
   const Activation activation = activation_of(function, gated, gate_last);
   const View values = call.matrix(pre, "pre");
-  const float* weights = call.array<float>(row_weights, "row_weights", {values.rows});
   const Tensor hidden = call.result(values.rows, width_of(values.columns, activation));
-  without_gil([&] { moe::activate(call.dtype(), values, activation, weights, view_of(hidden)); });
+  without_gil([&] { moe::activate(call.dtype(), values, activation, view_of(hidden)); });
   return hidden;
 }
 
-std::tuple<Tensor, Tensor, Tensor> activate_backward(const Tensor& grad, const Tensor& pre, const Tensor& row_weights,
-                                                     const std::string& function, bool gated, bool gate_last) {
+Tensor activate_backward(const Tensor& grad, const Tensor& pre, const std::string& function, bool gated,
+                         bool gate_last) {
   Call call(pre);
   const Activation activation = activation_of(function, gated, gate_last);
   const View values = call.matrix(pre, "pre");
   const View upstream = call.matrix(grad, "grad", values.rows, width_of(values.columns, activation));
-  const float* weights = call.array<float>(row_weights, "row_weights", {values.rows});
-  const Tensor grad_pre = call.result(values.rows, values.columns), hidden = call.result(values.rows, upstream.columns);
-  const Tensor grad_weights = allocate({values.rows}, at::kFloat);
-  without_gil([&] {
-    moe::activate_backward(call.dtype(), upstream, values, activation, weights, view_of(grad_pre),
-                           grad_weights.data_ptr<float>(), view_of(hidden));
-  });
-  return {grad_pre, grad_weights, hidden};
+  const Tensor grad_pre = call.result(values.rows, values.columns);
+  without_gil([&] { moe::activate_backward(call.dtype(), upstream, values, activation, view_of(grad_pre)); });
+  return grad_pre;
 }
 
 Tensor grouped_matmul(const Tensor& rows, const Sizes& sizes, py::handle weight, py::handle bias, bool backward) {

@@ -1,4 +1,4 @@
-// The activations and their derivatives, for spans of a row. The plain kernels and the fused ones share them.
+// The activations and their derivatives, which the plain kernels and the fused ones share.
 #pragma once
 
 #include "../simd/simd.h"

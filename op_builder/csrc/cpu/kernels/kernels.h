@@ -6,7 +6,7 @@
 
 namespace moe {
 
-// False, with nothing valid written, unless each id is -1 or a group and the groups have the sizes given.
+// False, with nothing valid written, if an id is negative or a group has another size. Ids past the groups are dropped.
 template <typename Id>
 bool sort_slots(const Id* ids, int64_t slots, const Groups& groups, int32_t* row_of_slot, int32_t* slot_of_row);
 
@@ -21,10 +21,9 @@ void sum_rows(Dtype dtype, const View& rows, const int32_t* row_of_slot, const f
 void sum_rows_backward(Dtype dtype, const View& grad, const View& rows, const Routes& routes, const View& grad_rows,
                        float* grad_weights);
 
-void activate(Dtype dtype, const View& pre, Activation activation, const float* row_weights, const View& hidden);
+void activate(Dtype dtype, const View& pre, Activation activation, const View& hidden);
 
-void activate_backward(Dtype dtype, const View& grad, const View& pre, Activation activation, const float* row_weights,
-                       const View& grad_pre, float* grad_row_weights, const View& hidden);
+void activate_backward(Dtype dtype, const View& grad, const View& pre, Activation activation, const View& grad_pre);
 
 void grouped_matmul(Dtype dtype, const View& rows, const Groups& groups, const Linear& linear, bool backward,
                     const View& output);

@@ -11,11 +11,11 @@ bool sort_slots(const Id* ids, int64_t slots, const Groups& groups, int32_t* row
   ends.push_back(slots);
   for (int64_t slot = 0; slot < slots; ++slot) {
     const Id id = ids[slot];
-    if (id < -1 || id >= count) return false;
-    const int64_t group = id < 0 ? count : id, row = next[group]++;
+    if (id < 0) return false;
+    const int64_t group = id < count ? id : count, row = next[group]++;
     if (row >= ends[group]) return false;
     row_of_slot[slot] = static_cast<int32_t>(row);
-    if (id >= 0) slot_of_row[row] = static_cast<int32_t>(slot);
+    if (id < count) slot_of_row[row] = static_cast<int32_t>(slot);
   }
   return groups.rows() <= slots;
 }

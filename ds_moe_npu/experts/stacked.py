@@ -1,0 +1,43 @@
+"""Experts that are given as weights and not as modules: those of `ops` and of transformers."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from ds_moe_npu.autograd.mlp import GroupedExperts
+from ds_moe_npu.autograd.unfused import unfused_mlp
+from ds_moe_npu.backends.values import ELEMENTWISE, MLP
+from ds_moe_npu.dispatch import Batch, LocalExperts
+from ds_moe_npu.log import Fallback
+
+USUAL_ACTIVATIONS = f"The fast path takes {', '.join(ELEMENTWISE)}, without hooks or parameters"
+
+
+def stacked_experts(
+    mlp: MLP,
+    cause: str = "",
+    cure: str = USUAL_ACTIVATIONS,
+    others: Sequence[Tensor] = (),
+    after: Callable[[Tensor, Sequence[int]], Tensor] = lambda rows, _: rows,
+) -> LocalExperts:
+    """The experts as one autograd node or, if there is a `cause`, as a node for each step.
+
+    Args:
+        others: the parameters of the activation and of `after`.
+        after: what follows the MLP on the slow path, given the rows and how many each expert has.
+    """
+    stacks = mlp.stacks()
+    # Expert by expert, as modules would list their parameters.
+    listed = zip(*(stack for stack in stacks if not isinstance(stack, Tensor)), strict=True)
+    leaves = [*(leaf for expert in listed for leaf in expert), *(s for s in stacks if isinstance(s, Tensor))]
+    count = len(mlp.down.weight)
+    if not cause:
+        unnamed = Fallback("the activation runs as separate PyTorch operators", "no kernel has it", USUAL_ACTIVATIONS)
+        slow = unnamed if callable(mlp.activation.function) else None
+        return LocalExperts(count, leaves, GroupedExperts.of(mlp, leaves), None, slow, mlp)
+
+    def loop(batch: Batch, rows: Tensor, sizes: Sequence[int]) -> Tensor:
+        return after(unfused_mlp(batch.backend, mlp, rows.to(batch.experts.dtype), sizes), sizes)
+
+    slow = Fallback("the experts run as separate grouped matmuls, without overlap", cause, cure)
+    return LocalExperts(count, [*leaves, *others], None, loop, slow, mlp)
