@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ds_moe_npu.decode import MoeDistributeBuffer, decoding
     from ds_moe_npu.engine.stats import routing_stats
     from ds_moe_npu.experts import NPUExperts
+    from ds_moe_npu.explanation import explain
     from ds_moe_npu.initialization import initialize
     from ds_moe_npu.layer import NPUMoE
 
@@ -23,6 +24,7 @@ __all__ = [
     "NPUMoE",
     "convert",
     "decoding",
+    "explain",
     "initialize",
     "ops",
     "routing_stats",
@@ -35,6 +37,7 @@ _HOMES = {
     "NPUMoE": "layer",
     "convert": "conversion",
     "decoding": "decode",
+    "explain": "explanation",
     "initialize": "initialization",
     "ops": "ops",
     "routing_stats": "engine.stats",

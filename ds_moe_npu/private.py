@@ -131,7 +131,7 @@ TRANSFORMERS = PrivateNames(
     "transformers",
     ("5.27", "5.27"),
     {
-        "transformers:PreTrainedConfig": {"_experts_implementation": "converting a model under ZeRO-3"},
+        "transformers:PreTrainedConfig": {"_experts_implementation": "explain, and converting under ZeRO-3"},
         "transformers:PreTrainedModel": {
             "_hf_peft_config_loaded": "loading and saving converted models",
             "_is_hf_initialized": "keeping loaded experts from being initialised again",

@@ -15,7 +15,7 @@ from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import ExpertParallel, ExpertPlacement
 from ds_moe_npu.engine import attach, join_groups, ownership
 from ds_moe_npu.experts import NPUExperts
-from ds_moe_npu.huggingface.compute import LowRank, Share, run, weight_names
+from ds_moe_npu.huggingface.compute import LowRank, Share, explain, run, weight_names
 from ds_moe_npu.huggingface.request import DATA_FIRST, expected_group
 from ds_moe_npu.huggingface.stand_in import StandIn, shared_out
 
@@ -92,10 +92,16 @@ class ParallelExperts(MoE):
     ) -> Tensor:
         """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `updates` cover all E experts."""
         self.join()
+        return run(self.core, self._share(updates), self.training, hidden_states, top_k_index, top_k_weights)
+
+    def explain(self, updates: Sequence[LowRank] = ()) -> str:
+        """Which back end, expert path and schedule run, and why no faster one does."""
+        return explain(self.core, self._share(updates))
+
+    def _share(self, updates: Sequence[LowRank]) -> Share:
         mine = slice(self.held.start, self.held.stop)
         updates = [update._replace(left=update.left[mine], right=update.right[mine]) for update in updates]
-        share = Share(self.form, self.weights(), mine.start, updates)
-        return run(self.core, share, self.training, hidden_states, top_k_index, top_k_weights)
+        return Share(self.form, self.weights(), mine.start, updates)
 
     def join(self) -> None:
         """Make the process groups, if no engine has. The first call is a collective of all ranks."""

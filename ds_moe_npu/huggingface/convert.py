@@ -10,6 +10,7 @@ from transformers.integrations import moe
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
 from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.engine import attach
 from ds_moe_npu.engine.converted import zero3_refusal
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.recognise import has_hooks
@@ -57,6 +58,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
         else:
             module.config._experts_implementation = IMPLEMENTATION
             module.core = ExpertParallel(plan, f"MoE layer {path!r}")
+            module.set_deepspeed_parallelism = functools.partial(attach, module)
     finish(model)
 
 
@@ -122,8 +124,13 @@ def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:
     return ValueError(f"The experts {path!r} ({type(module).__name__}) cannot be converted exactly: {reason}.")
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether the experts bypass transformers' choice of an implementation."""
+    return "forward" in vars(module) or getattr(type(module).forward, "__globals__", None) is not vars(moe)
+
+
 def _check_forward(path: str, module: Any) -> None:
-    if "forward" in vars(module) or getattr(type(module).forward, "__globals__", None) is not vars(moe):
+    if has_own_forward(module):
         raise _refusal(path, module, "their forward is not that of transformers' experts interface")
     if missing := [name for name in weight_names(module) if not hasattr(module, name)]:
         raise _refusal(path, module, f"they have no {missing[0]}")

@@ -1,4 +1,4 @@
-"""Refusing experts that several layers share. DeepSpeed saves and loads experts layer by layer, as if none were."""
+"""Refusing experts that several layers share. We slice, load and save each layer by itself, which would untie them."""
 
 import re
 from collections import defaultdict
