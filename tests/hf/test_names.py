@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from transformers import AutoConfig, Qwen3MoeForCausalLM
+from transformers.initialization import normal_
 
 from ds_moe_npu import convert, hf
 from tests.hf.models import build, close, logits, section
@@ -110,7 +111,7 @@ def test_a_model_may_initialise_its_experts_from_the_module_around_them(tmp_path
     def init_weights(self, module):
         stock(self, module)
         if type(module).__name__ == "Qwen3MoeSparseMoeBlock":
-            transformers.initialization.normal_(module.experts.gate_up_proj, std=0.3)
+            normal_(module.experts.gate_up_proj, std=0.3)
 
     monkeypatch.setattr(transformers.Qwen3MoePreTrainedModel, "_init_weights", init_weights)
     build().save_pretrained(tmp_path)
