@@ -40,8 +40,10 @@ def forward(backend: Any, piece: Piece, mlp: MLP) -> tuple[Tensor, _Kept]:
 
 
 class Backward(MLPBackward):
-    """A weight's gradient is a sum over the pieces. Either their rows are joined first or their products are added
-    afterwards, whichever moves fewer bytes. (CANN's accumulating matmul would need the gradient in fp32.)
+    """A weight's gradient is a sum over the pieces. (CANN's accumulating matmul would need it in fp32.)
+
+    For the up projections the pieces are joined, which costs one copy of a gradient, since the tokens are gathered
+    anew either way. For `down` they are joined or their products are added, whichever moves fewer bytes.
     """
 
     def __init__(self, backend: Any, kept: Sequence[_Kept], mlp: MLP, wanted: Sequence[bool]) -> None:
@@ -50,8 +52,7 @@ class Backward(MLPBackward):
         self._wanted = [[next(wants) for _ in projection.stacks()] for projection in mlp.projections]
         self._terms: list[list[_Term]] = [[] for _ in mlp.projections]
         self._waiting: list[tuple[Tensor, Tensor]] = []
-        # The tokens are gathered anew either way, so joining costs the up projections only a copy of the gradient.
-        self._joins_ups = all(self._joins(index, len(up.weight[0])) for index, up in enumerate(mlp.ups))
+        self._joins_ups = all(self._may_join(index) for index in range(len(mlp.ups)))
 
     def take(self, grad: Tensor) -> list[tuple[Tensor, Tensor]]:
         backend, (piece, layout, groups, stages) = self._backend, self._kept[len(self._terms[-1])]
@@ -65,8 +66,10 @@ class Backward(MLPBackward):
         return self._take_joined() if len(self._waiting) == len(self._kept) else []
 
     def weight_grads(self) -> list[Stack | None]:
-        down, terms = self._mlp.down, self._terms[-1]
-        if self._joins(-1, sum(down.weight[0].shape)):
+        down, terms = self._mlp.down.weight, self._terms[-1]
+        copied = 2 * sum(down[0].shape) * sum(len(term.grad) for term in terms)
+        added = 4 * (len(terms) - 1) * len(down) * down[0].numel()  # written once, and then read and added
+        if self._may_join(-1) and copied < added:
             grad, hidden = self._by_group([term.grad for term in terms]), self._by_group([t.inputs() for t in terms])
             terms[:] = [_Term(grad, lambda: hidden, self._all_groups, (), ())]
         grads: list[Stack | None] = []
@@ -116,13 +119,9 @@ class Backward(MLPBackward):
             grads.append(product(term.grad, thin, groups) if next(wants) else None)
         return grads
 
-    def _joins(self, index: int, columns: int) -> bool:
-        """Whether copying that many columns of all rows is the cheaper way to this projection's gradient."""
-        projection = self._mlp.projections[index]
-        copied = 2 * columns * sum(kept.layout.rows for kept in self._kept)
-        # Each further product is written, and then read and added to the first.
-        added = 4 * (len(self._kept) - 1) * len(projection.weight) * projection.weight[0].numel()
-        return self._wanted[index][0] and not projection.updates and copied < added
+    def _may_join(self, index: int) -> bool:
+        """Low-rank factors are so small that adding their gradients costs nothing."""
+        return len(self._kept) > 1 and self._wanted[index][0] and not self._mlp.projections[index].updates
 
     @functools.cached_property
     def _all_groups(self) -> Groups:

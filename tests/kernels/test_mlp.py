@@ -183,7 +183,7 @@ def test_two_ups_without_a_gate_are_concatenated(backend, device):
         assert_near(actual, expected, torch.float32)
 
 
-@pytest.mark.parametrize(("count", "products"), [(3, 2), (50, 3), (200, 4)], ids=["joined", "half joined", "added"])
+@pytest.mark.parametrize(("count", "products"), [(3, 2), (200, 3)], ids=["joined", "added"])
 @pytest.mark.parametrize("neighbours", [False, True])
 def test_pieces_are_joined_or_their_products_added_whichever_is_cheaper(device, count, products, neighbours):
     backend, source, form = choose(device.type, "torch")[0], Source(0, torch.float32, device), Form(split=False)

@@ -139,7 +139,7 @@ def record_events(backend_name, own_first):
     layer.shared_mlp.down_proj.weight.register_hook(lambda _: events.append("S"))
     with (
         cut(own_first),
-        mock.patch.object(composed.Backward, "_joins", return_value=False),
+        mock.patch.object(composed.Backward, "_may_join", return_value=False),
         noted(Link, "exchange", ">", lambda _, rows, *__: rows.shape[1] == HIDDEN),
         noted(Transfer, "wait", ".", lambda transfer: transfer._rows.shape[1] == HIDDEN),
         noted(backend, "mlp_forward", "F"),
