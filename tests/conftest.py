@@ -1,7 +1,16 @@
+import gc
+import sys
+
 import pytest
 
 from tests.support import accelerator
-from tests.support.ranks import Pools
+from tests.support.ranks import Pools, preload
+
+
+def pytest_collection_finish():
+    if "transformers" in sys.modules:
+        preload("peft", "transformers.trainer")
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

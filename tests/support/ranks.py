@@ -1,6 +1,7 @@
 """Real ranks that start once and serve many tests. A failure or a timeout ends them, so nothing can hang the suite."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
@@ -18,11 +19,26 @@ from deepspeed.utils import groups
 
 from tests.support import accelerator
 
-# Ranks are forked from a server that has paid for the imports once.
+# Ranks are forked from a server that has paid for the imports once. Each rank's first engine would spend seconds on
+# these. None of them chooses a back end, and one that is not installed is passed over.
+_PRELOADED = [
+    __name__,
+    "torch._dynamo",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "ds_moe_npu.layer",
+    "ds_moe_npu.decode",
+]
 CONTEXT = multiprocessing.get_context("forkserver" if accelerator.device().type == "cpu" else "spawn")
-CONTEXT.set_forkserver_preload(["tests.support.ranks"])
+CONTEXT.set_forkserver_preload(_PRELOADED)
 TIMEOUT_S = 240
-MOST_THREADS = 120
+MOST_THREADS = 70
+
+
+def preload(*modules):
+    """Have the server import these too, before the others. It counts only until the first rank starts."""
+    _PRELOADED[1:1] = modules
+    CONTEXT.set_forkserver_preload(_PRELOADED)
 
 
 def free_port():
@@ -41,6 +57,7 @@ def forget_groups():
 
 
 def _serve(connection, rank, world_size, port, group_timeout_s):
+    gc.freeze()  # or every collection would walk through all that is imported
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_SIZE=str(world_size))
     torch.set_num_threads(1)

@@ -3,9 +3,9 @@ import pytest
 from ds_moe_npu.backends import choose
 from tests.ascend import models, stack
 from tests.ascend.level1 import install
-from tests.support.ranks import CONTEXT
+from tests.support.ranks import preload
 
-CONTEXT.set_forkserver_preload(["tests.support.ranks", install.__name__, "tests.support.layers"])
+preload(install.__name__, "tests.support.layers")
 
 
 @pytest.fixture(autouse=True)
