@@ -11,7 +11,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import ds_moe_npu
-from ds_moe_npu import MoEConfig, cli
+from ds_moe_npu import MoEConfig, cli, hf
 from ds_moe_npu.config.section import DecodeConfig, RouterConfig
 from tests.product.commands import ROOT
 from tests.support import accelerator
@@ -123,8 +123,14 @@ def test_commands_files_and_links_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def entries(page):
+    """The names that head a row of one of the page's tables. A mention in passing is no entry."""
+    cells = "".join(re.findall(r"^\|([^|]*)", PAGES[page].read_text(), re.MULTILINE))
+    return set(re.findall(r"`(?:ds_moe_npu\.|hf\.)?(\w+)[`(.]", cells))
+
+
 def test_every_key_and_public_name_is_documented():
     for key in [*MoEConfig.model_fields, *RouterConfig.model_fields, *DecodeConfig.model_fields]:
         assert f"`{key}`" in PAGES["configuration.md"].read_text()
-    for name in [*ds_moe_npu.__all__, *ds_moe_npu.ops.__all__]:
-        assert name in PAGES["interface.md"].read_text()
+    assert {*ds_moe_npu.__all__, *ds_moe_npu.ops.__all__} - entries("interface.md") == set()
+    assert {*hf.__all__} - entries("interface.md") - entries("hugging-face.md") == set()
