@@ -25,7 +25,7 @@ from ds_moe_npu.bench.cases import OURS, STOCK, Case, Shape
 from ds_moe_npu.bench.launch import WARM_ALLOCATOR
 from ds_moe_npu.bench.table import columns
 from ds_moe_npu.bench.workload import Workload
-from ds_moe_npu.decode.schedule import LayerBuffer
+from ds_moe_npu.decode.choice import open_exchange
 
 TRIP_HIDDEN, EXPERTS, K = 2048, 64, 8
 LAYER = Shape(tokens=1, hidden=1024, width=384, experts=EXPERTS, k=K)
@@ -92,14 +92,15 @@ def measure(tokens: int, calls: Calls, repeats: int, device: torch.device) -> li
 
 def round_trips(args: argparse.Namespace, device: torch.device) -> list[list[str]]:
     assert dist.group.WORLD is not None
-    buffers, rows = [MoeDistributeBuffer(dist.group.WORLD), LayerBuffer(dist.group.WORLD, plain=True)], []
+    buffers, rows = [MoeDistributeBuffer(dist.group.WORLD) for _ in range(2)], []
+    buffers[1].exchange = open_exchange(buffers[1].exchange.link, plain=True)
     for tokens in args.tokens:
         weights, ids = torch.rand(tokens, EXPERTS, device=device).topk(K)
         inputs = torch.randn(tokens, TRIP_HIDDEN, device=device).bfloat16(), ids.int(), weights
         calls: Calls = {f"{dist.get_backend()} all-to-alls": functools.partial(through_all_to_alls, *inputs)}
         for buffer in buffers:
             through_buffer(buffer, *inputs)
-            calls[f"buffer over {buffer._route.name}"] = functools.partial(through_buffer, buffer, *inputs)
+            calls[f"buffer over {buffer.exchange.name}"] = functools.partial(through_buffer, buffer, *inputs)
         rows += measure(tokens, calls, args.repeats, device)
     return rows
 

@@ -1,4 +1,4 @@
-"""Checking the buffer's arguments, as far as that is the same on every route and needs no tensor's values."""
+"""Checking the buffer's arguments, as far as that is the same on every device and needs no tensor's values."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ds_moe_npu.backends import DTYPES
 from ds_moe_npu.checks import check_indices, check_shape
-from ds_moe_npu.decode.call import ALGORITHMS, LARGEST_SIZE, Call, LocalTerms, Placement, check_choice, read_size
+from ds_moe_npu.decode.call import ALGORITHMS, LARGEST_SIZE, Call, LocalTerms, RankRoles, check_choice, read_size
 
 
 class Options(NamedTuple):
@@ -40,9 +40,7 @@ def read_call(ranks: int, name: str, rows: Tensor, ids: Tensor, int8: bool, opti
 def _call(ranks: int, tokens: int, k: int, hidden: int, dtype: torch.dtype, int8: bool, options: Options) -> Call:
     check_choice("expert_shard_type", options.expert_shard_type, (0,))
     check_choice("comm_alg", options.comm_alg, ALGORITHMS)
-    placement = Placement.checked(
-        ranks, options.moe_expert_num, options.shared_expert_num, options.shared_expert_rank_num
-    )
+    roles = RankRoles.checked(ranks, options.moe_expert_num, options.shared_expert_num, options.shared_expert_rank_num)
     zero, copy, const = (read_size(name, getattr(options, name), 0) for name in Options._fields[-3:])
     global_bs = read_size("global_bs", options.global_bs, 0, LARGEST_SIZE * ranks)
     if global_bs % ranks:
@@ -53,9 +51,9 @@ def _call(ranks: int, tokens: int, k: int, hidden: int, dtype: torch.dtype, int8
             f"There are {tokens} tokens, but global_bs={global_bs} allows {most_tokens} on each rank. "
             f"Pass at least {tokens * ranks}, on all ranks."
         )
-    read_size("The number of choices per token", k, 1, placement.experts + zero + copy + const)
+    read_size("The number of choices per token", k, 1, roles.experts + zero + copy + const)
     read_size("The hidden size", hidden, 1)
-    return Call(placement, most_tokens, hidden, k, zero, copy, const, dtype, int8, options.comm_alg)
+    return Call(roles, most_tokens, hidden, k, dtype, int8, options.comm_alg, zero, copy, const)
 
 
 def check_tensors(device_type: str, **tensors: Any) -> None:
@@ -104,12 +102,12 @@ def read_smoothing(call: Call, scales: Tensor | None) -> Tensor | None:
         return None
     if not call.int8:
         raise ValueError("scales smooth the tokens for int8, so they need quant_mode=2.")
-    return read_floats("scales", scales, call.placement.shared + call.placement.experts, call.hidden)
+    return read_floats("scales", scales, call.roles.shared + call.roles.experts, call.hidden)
 
 
 def check_local_terms(call: Call, tokens: int, local: LocalTerms) -> None:
     if local.shared_x is not None:
-        if call.placement.shared_ranks:
+        if call.roles.shared_ranks:
             raise ValueError("shared_expert_x stands in for shared-expert ranks, so it needs shared_expert_rank_num=0.")
         _check_floats("shared_expert_x", local.shared_x, tokens, call.hidden)
     if call.copy or call.const:

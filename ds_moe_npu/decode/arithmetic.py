@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_moe_npu.decode.call import Answers, Call, Tokens
+from ds_moe_npu.decode.call import Call, Results, Tokens
 
 BLOCK = 8  # values that share a scale in an int8 combine
 
@@ -23,8 +23,8 @@ def outgoing_rows(call: Call, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
         return x, None
     if tokens.smoothing is None:
         return quantize(x.float())
-    shared = call.placement.shared
-    routed = tokens.ids.long().clamp(0, call.placement.experts - 1) + shared
+    shared = call.roles.shared
+    routed = tokens.ids.long().clamp(0, call.roles.experts - 1) + shared
     experts = torch.cat([routed, torch.arange(shared, device=x.device).expand(x.shape[0], shared)], dim=1)
     return quantize((x.float()[:, None] * tokens.smoothing[experts]).flatten(0, 1).contiguous())
 
@@ -62,19 +62,19 @@ def active_tokens(mask: Tensor) -> Tensor:
     return mask[:, None] if mask.dim() == 1 else mask.any(dim=1, keepdim=True)
 
 
-def local_sum(call: Call, answers: Answers) -> Tensor | None:
+def local_sum(call: Call, results: Results) -> Tensor | None:
     """[B, H] fp32: the copy and constant experts' share of the output, and `shared_expert_x`. None without them."""
-    local, mask, terms = answers.local, answers.mask, []
+    local, mask, terms = results.local, results.mask, []
 
     def chosen(first: int, count: int) -> tuple[Tensor, Tensor]:
         """Each slot's number among these experts, and its weight [B, K, 1], which is 0 if it is none of them."""
-        numbers = answers.ids.long() - first
+        numbers = results.ids.long() - first
         among = (numbers >= 0) & (numbers < count)
         if mask is not None and mask.dim() == 2:
             among &= mask
-        return numbers.clamp(0, count - 1), answers.weights.masked_fill(~among, 0)[..., None]
+        return numbers.clamp(0, count - 1), results.weights.masked_fill(~among, 0)[..., None]
 
-    first_copy = call.placement.experts + call.zero
+    first_copy = call.roles.experts + call.zero
     if call.copy:
         assert local.x is not None
         terms.append(chosen(first_copy, call.copy)[1].sum(dim=1) * local.x.float())

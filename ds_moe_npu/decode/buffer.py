@@ -2,14 +2,14 @@
 
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from ds_moe_npu.checks import check_shape
-from ds_moe_npu.decode import arguments, sizes
+from ds_moe_npu.decode import arguments
 from ds_moe_npu.decode.arguments import Options
-from ds_moe_npu.decode.call import Answers, Dispatched, LocalTerms, Tokens, check_choice
-from ds_moe_npu.decode.routes import Route, open_route
+from ds_moe_npu.decode.ascend import sizes
+from ds_moe_npu.decode.call import Dispatched, LocalTerms, Results, Tokens, check_choice
+from ds_moe_npu.decode.choice import open_exchange
 from ds_moe_npu.dispatch import Link
 
 
@@ -32,9 +32,8 @@ class MoeDistributeBuffer:
         group_name: on Ascend the name of the buffer's own HCCL communicator, elsewhere the group's name.
     """
 
-    _trusted = False  # whether the ids come from a router, and need no check that would wait for the device
-
     def __init__(self, group: dist.ProcessGroup, comm_alg: int = 0) -> None:
+        self._members: list[int] = []
         self.update_ctx(group)
 
     def update_ctx(self, new_group: dist.ProcessGroup) -> None:
@@ -42,17 +41,17 @@ class MoeDistributeBuffer:
         if not isinstance(new_group, dist.ProcessGroup):
             raise TypeError(f"The group should be a process group that this rank belongs to, not {new_group!r}.")
         link = Link(new_group, "MoeDistributeBuffer")
-        self._route = self._open(link)
+        members = dist.get_process_group_ranks(new_group)
+        if members == self._members:
+            del self.exchange  # first, so that the new one can take over its memory
+        self.exchange, self._members = open_exchange(link), members
         self.group, self.rank_id, self.world_size = new_group, link.rank, link.size
-        self.group_name = self._route.group_name
-
-    def _open(self, link: Link) -> Route:
-        return open_route(link)
+        self.group_name = self.exchange.group_name
 
     @property
     def ccl_buffer_size(self) -> int:
         """Bytes of this rank's window: 0 over torch.distributed, and in shared memory before the first call."""
-        return self._route.window_bytes
+        return self.exchange.window_bytes
 
     @staticmethod
     def get_ccl_buffer_size(
@@ -89,14 +88,10 @@ class MoeDistributeBuffer:
 
         `chip` is "A2", "A3" or "950". By default it is this machine's, and "A3" on a machine without one.
         """
-        if chip is None and get_accelerator().device_name() == "npu":
-            from ds_moe_npu.backends.ascend.chip import family
-
-            chip = family()
         check_choice("chip", chip, (*sizes.CHIPS, None))
         shape = world_size, num_max_dispatch_tokens_per_rank, hidden, num_moe_expert, topk
         volume = sizes.Volume.checked(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
-        return sizes.required_mib(volume, chip or "A3")
+        return sizes.required_mib(volume, chip or sizes.default_chip())
 
     def npu_moe_distribute_dispatch_v2(
         self,
@@ -147,10 +142,9 @@ class MoeDistributeBuffer:
             ep_recv_counts: opaque; combine's `ep_send_counts`.
             expand_scales: opaque; combine's `expand_scales`.
         """
-        route = self._route
-        with route.errors_shared():
+        with self.exchange.errors_shared():
             arguments.check_tensors(
-                route.device.type,
+                self.exchange.device.type,
                 x=x,
                 expert_ids=expert_ids,
                 scales=scales,
@@ -171,8 +165,8 @@ class MoeDistributeBuffer:
             if expert_scales is not None:
                 expert_scales = arguments.read_floats("expert_scales", expert_scales, *expert_ids.shape)
             smoothing, totals = arguments.read_smoothing(call, scales), expert_token_nums_type == 0
-        tokens = Tokens(x, expert_ids, x_active_mask, smoothing, expert_scales, performance_info, totals)
-        return route.dispatch(call, tokens, self._trusted)
+        tokens = Tokens(x, expert_ids, x_active_mask, expert_scales, smoothing, performance_info, totals)
+        return self.exchange.dispatch(call, tokens)
 
     def npu_moe_distribute_combine_v2(
         self,
@@ -218,10 +212,9 @@ class MoeDistributeBuffer:
         Returns:
             [B, H] in the dtype of `expand_x`. A token without an active choice gets zeros.
         """
-        route = self._route
-        with route.errors_shared():
+        with self.exchange.errors_shared():
             arguments.check_tensors(
-                route.device.type,
+                self.exchange.device.type,
                 expand_x=expand_x,
                 expert_ids=expert_ids,
                 assist_info_for_combine=assist_info_for_combine,
@@ -251,6 +244,6 @@ class MoeDistributeBuffer:
             local = LocalTerms(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
             arguments.check_local_terms(call, expert_ids.shape[0], local)
         opaque = assist_info_for_combine, ep_send_counts, expand_scales
-        return route.combine(
-            call, Answers(expand_x, expert_ids, x_active_mask, weights, *opaque, performance_info, local)
+        return self.exchange.combine(
+            call, Results(expand_x, expert_ids, x_active_mask, weights, *opaque, performance_info, local)
         )

@@ -10,21 +10,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ds_moe_npu.dispatch import ExpertPlacement
+
 ALGORITHMS = ("", "fullmesh", "fullmesh_v1", "fullmesh_v2", "hierarchy")
 MOST_SHARED_EXPERTS = 4
 LARGEST_SIZE = 2**20
 
 
-class Placement(NamedTuple):
-    """Which rank holds which expert. The first `shared_ranks` hold one shared expert each."""
+class RankRoles(NamedTuple):
+    """The first `shared_ranks` hold one shared expert each, and the others hold the routed experts."""
 
     ranks: int
     experts: int
-    shared: int
-    shared_ranks: int
+    shared: int = 0
+    shared_ranks: int = 0
 
     @classmethod
-    def checked(cls, ranks: int, experts: int, shared: int, shared_ranks: int) -> "Placement":
+    def checked(cls, ranks: int, experts: int, shared: int, shared_ranks: int) -> "RankRoles":
         experts = read_size("The number of experts", experts, 1)
         shared = read_size("The number of shared experts", shared, 0, MOST_SHARED_EXPERTS)
         shared_ranks = read_size("The number of shared-expert ranks", shared_ranks, 0, ranks - 1)
@@ -41,7 +43,12 @@ class Placement(NamedTuple):
 
     @property
     def per_rank(self) -> int:
-        return self.experts // (self.ranks - self.shared_ranks)
+        return ExpertPlacement(self.experts, self.ranks - self.shared_ranks).per_rank
+
+    @property
+    def targets(self) -> ExpertPlacement:
+        """Where slots can go. Every rank has e numbers, of which a shared-expert rank uses the first."""
+        return ExpertPlacement(self.per_rank * self.ranks, self.ranks)
 
     def experts_on(self, rank: int) -> int:
         return 1 if rank < self.shared_ranks else self.per_rank
@@ -50,27 +57,27 @@ class Placement(NamedTuple):
 class Call(NamedTuple):
     """What must be the same on all ranks."""
 
-    placement: Placement
+    roles: RankRoles
     most_tokens: int  # on any rank
     hidden: int
     k: int
-    zero: int
-    copy: int
-    const: int
     dtype: torch.dtype
-    int8: bool
-    algorithm: str
+    int8: bool = False
+    algorithm: str = ""
+    zero: int = 0
+    copy: int = 0
+    const: int = 0
 
     @property
     def id_limit(self) -> int:
-        return self.placement.experts + self.zero + self.copy + self.const
+        return self.roles.experts + self.zero + self.copy + self.const
 
     def capacity(self, rank: int) -> int:
         """A: the rows that this rank gets if every token that can come to it does."""
-        placement = self.placement
-        if rank < placement.shared_ranks:
-            return self.most_tokens * -(-placement.ranks // (placement.shared_ranks // placement.shared))
-        return self.most_tokens * placement.ranks * min(placement.per_rank, self.k)
+        roles = self.roles
+        if rank < roles.shared_ranks:
+            return self.most_tokens * -(-roles.ranks // (roles.shared_ranks // roles.shared))
+        return self.most_tokens * roles.ranks * min(roles.per_rank, self.k)
 
 
 class Tokens(NamedTuple):
@@ -79,10 +86,11 @@ class Tokens(NamedTuple):
     x: Tensor  # [B, H]
     ids: Tensor  # [B, K]
     mask: Tensor | None  # [B] or [B, K] bool
-    smoothing: Tensor | None  # [shared + E, H] fp32
     weights: Tensor | None  # [B, K] fp32
-    waits: Tensor | None  # [W] int64
-    running_totals: bool
+    smoothing: Tensor | None = None  # [shared + E, H] fp32
+    waits: Tensor | None = None  # [W] int64
+    running_totals: bool = False
+    prepared: bool = False  # by `Exchange.prepare`, from a router's ids, which need no check that waits for the device
 
 
 class Dispatched(NamedTuple):
@@ -97,14 +105,14 @@ class Dispatched(NamedTuple):
 class LocalTerms(NamedTuple):
     """What a combine adds that never travels."""
 
-    shared_x: Tensor | None  # [B, H]
-    x: Tensor | None  # [B, H]
-    alpha_1: Tensor | None  # [const] or [const, H]
-    alpha_2: Tensor | None
-    v: Tensor | None  # [const, H]
+    shared_x: Tensor | None = None  # [B, H]
+    x: Tensor | None = None  # [B, H]
+    alpha_1: Tensor | None = None  # [const] or [const, H]
+    alpha_2: Tensor | None = None
+    v: Tensor | None = None  # [const, H]
 
 
-class Answers(NamedTuple):
+class Results(NamedTuple):
     """The checked tensors of a combine."""
 
     rows: Tensor  # [A, H]
@@ -114,8 +122,9 @@ class Answers(NamedTuple):
     assist: Tensor
     counts: Tensor
     expand_scales: Tensor | None
-    waits: Tensor | None
-    local: LocalTerms
+    waits: Tensor | None = None
+    local: LocalTerms = LocalTerms()
+    prepared: bool = False
 
 
 def read_size(name: str, value: Any, least: int, most: int = LARGEST_SIZE) -> int:

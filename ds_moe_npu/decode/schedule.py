@@ -5,36 +5,18 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ds_moe_npu import dispatch
 from ds_moe_npu.backends import DTYPES
 from ds_moe_npu.config.section import DecodeConfig
-from ds_moe_npu.decode.buffer import MoeDistributeBuffer
-from ds_moe_npu.decode.call import Call, Placement
-from ds_moe_npu.decode.routes import Route, open_route
+from ds_moe_npu.decode.arguments import check_tensors
+from ds_moe_npu.decode.call import Call, RankRoles, Results
+from ds_moe_npu.decode.exchange import Exchange
 from ds_moe_npu.dispatch import Batch, Link, Outcome
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.log import Fallback
 
 SCHEDULE = "decode buffer"
-
-
-class LayerBuffer(MoeDistributeBuffer):
-    """The buffer that all layers of one group share."""
-
-    _trusted = True
-
-    def __init__(self, group: dist.ProcessGroup, plain: bool) -> None:
-        self.plain = plain
-        super().__init__(group)
-
-    def _open(self, link: Link) -> Route:
-        return open_route(link, self.plain)
-
-    @property
-    def route(self) -> Route:
-        return self._route
 
 
 class DecodingLink(Link):
@@ -43,106 +25,96 @@ class DecodingLink(Link):
     The layer sends one if its input is bad, and if it takes an ordinary schedule.
     """
 
-    def __init__(self, link: Link, route: Route) -> None:
+    def __init__(self, link: Link, exchange: Exchange) -> None:
         super().__init__(link.group, link.label)
-        self._route = route
+        self._exchange = exchange
 
     def gather(self, message: Tensor) -> Tensor:
         with _naming(self.label):
-            self._route.announce_ordinary()
+            self._exchange.announce_ordinary()
         return super().gather(message)
 
 
 class Decoder(NamedTuple):
-    """A `ExpertParallel`'s schedule for one model step."""
+    """A core's schedule for one model step."""
 
-    buffer: LayerBuffer
+    exchange: Exchange  # that all layers of the group share
     announced: int  # tokens on this rank
     most_tokens: int  # on any rank, and at least 1
     settings: DecodeConfig
 
     def run(self, batch: Batch, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Outcome]:
-        route, quantize = self.buffer.route, self.settings.quantize
+        exchange, quantize = self.exchange, self.settings.quantize
         # Experts that run one by one see the tokens as they are, and autocast does the rest.
-        tokens = batch.tokens if batch.experts.grouped is None else batch.tokens.to(batch.experts.dtype)
-        if reason := self._refusal(batch, tokens.dtype, self.most_tokens):
+        x = batch.tokens if batch.experts.grouped is None else batch.tokens.to(batch.experts.dtype)
+        roles = RankRoles(link.size, batch.experts.number * link.size)
+        call = Call(roles, self.most_tokens, x.shape[1], batch.ids.shape[1], x.dtype, quantize)
+        back = call._replace(dtype=batch.experts.dtype, int8=False)
+        if reason := self._refusal(call) or self._refusal(back):
             # The advice is for the largest step that may come, so that following it once is enough.
-            reason = self._refusal(batch, tokens.dtype, self.settings.max_tokens_per_rank) or reason
-            warn_once(f"layers cannot use the decode buffer: {reason}. They use the ordinary exchange instead.")
-            return Ordinary(reason).run(batch, link, meanwhile)
+            reason = self._refusal(call._replace(most_tokens=self.settings.max_tokens_per_rank)) or reason
+            return Ordinary(reason, "The manual's page on decoding has the limits").run(batch, link, meanwhile)
 
-        experts, global_bs = batch.experts.number * link.size, self.most_tokens * link.size
         with _naming(link.label):
-            with route.errors_shared():
-                if tokens.shape[0] > self.announced:
+            with exchange.errors_shared():
+                if len(x) > self.announced:
                     raise ValueError(
-                        f"{link.label} has {tokens.shape[0]} tokens, but decoding() was told of {self.announced}. "
+                        f"{link.label} has {len(x)} tokens, but decoding() was told of {self.announced}. "
                         "num_tokens is all of this rank's tokens in the step: sequences times their length."
                     )
-            active = batch.ids != -1
+                check_tensors(exchange.device.type, x=x)
+                tokens = exchange.prepare(call, x, batch.ids, batch.weights.float().contiguous())
             with batch.clock.phase("dispatch"):
-                rows, scales, assist, counts, runs, expand_scales = self.buffer.npu_moe_distribute_dispatch_v2(
-                    tokens,
-                    batch.ids,
-                    experts,
-                    x_active_mask=active,
-                    expert_scales=batch.weights,
-                    quant_mode=2 if quantize else 0,
-                    global_bs=global_bs,
-                )
-            with route.errors_shared():
-                rows = _run_experts(route, batch, rows, scales if quantize else None, counts, tokens.dtype)
+                rows, scales, assist, counts, runs, expand_scales = exchange.dispatch(call, tokens)
+            with exchange.errors_shared():
+                with batch.clock.phase("experts"):
+                    rows = _run_experts(exchange, batch, rows, scales if quantize else None, counts, x.dtype)
                 meanwhile()
             with batch.clock.phase("combine"):
-                output = self.buffer.npu_moe_distribute_combine_v2(
-                    *(rows, batch.ids, assist, runs, batch.weights, experts),
-                    expand_scales=expand_scales,
-                    x_active_mask=active,
-                    global_bs=global_bs,
-                )
-        return output, Outcome(f"{SCHEDULE} over {route.name}{', int8' if quantize else ''}", route.reason)
+                assert tokens.weights is not None
+                choices = tokens.ids, tokens.mask, tokens.weights
+                output = exchange.combine(back, Results(rows, *choices, assist, runs, expand_scales, prepared=True))
+        name = f"{SCHEDULE} over {exchange.name}{', int8' if quantize else ''}"
+        return output[: len(x)], Outcome(name, exchange.reason)
 
-    def _refusal(self, batch: Batch, dtype: torch.dtype, tokens: int) -> str:
+    def _refusal(self, call: Call) -> str:
         """From the layer's form alone, so that the ranks agree without a message."""
-        if dtype not in DTYPES:
-            return f"it does not carry {dtype}"
-        ranks, hidden, k = self.buffer.world_size, batch.tokens.shape[1], batch.ids.shape[1]
-        placement = Placement(ranks, batch.experts.number * ranks, 0, 0)
-        return self.buffer.route.refusal(Call(placement, tokens, hidden, k, 0, 0, 0, dtype, False, ""))
+        return self.exchange.refusal(call) if call.dtype in DTYPES else f"it does not carry {call.dtype}"
 
 
 class Ordinary(NamedTuple):
-    """The schedule that a layer has outside `decoding`, with a report that says why."""
+    """The schedule that a layer has outside `decoding`, with an outcome that says why."""
 
     reason: str
+    cure: str
 
     def run(self, batch: Batch, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Outcome]:
-        output, report = dispatch.run(batch, Link(link.group, link.label), meanwhile)
-        return output, self.explain(report)
+        output, outcome = dispatch.run(batch, Link(link.group, link.label), meanwhile)
+        return output, self.explain(outcome)
 
-    def explain(self, report: Outcome) -> Outcome:
-        if SCHEDULE in report.schedule + report.reason:
-            return report
-        return report._replace(reason="; ".join(filter(None, [f"no {SCHEDULE}: {self.reason}", report.reason])))
+    def explain(self, outcome: Outcome) -> Outcome:
+        if SCHEDULE in outcome.schedule + outcome.reason:
+            return outcome
+        Fallback(f"layers in decoding() do not use the {SCHEDULE}", *self).log()
+        return outcome._replace(reason="; ".join(filter(None, [f"no {SCHEDULE}: {self.reason}", outcome.reason])))
 
 
 def _run_experts(
-    route: Route, batch: Batch, rows: Tensor, scales: Tensor | None, counts: Tensor, dtype: torch.dtype
+    exchange: Exchange, batch: Batch, rows: Tensor, scales: Tensor | None, counts: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """From the rows [A, H] that have arrived to the experts' unweighted results, in the same places."""
+    """From the rows [A, H] that have arrived to the experts' unweighted results, in the same targets."""
 
     def inputs(count: int) -> Tensor:
-        return rows[:count] if scales is None else (rows[:count] * scales[:count, None]).to(dtype)
+        return rows[:count] if scales is None else rows[:count].to(dtype).mul_(scales[:count, None].to(dtype))
 
-    if (on_device := route.experts_on_device(batch)) is not None:
-        with batch.clock.phase("experts"):
-            return on_device(inputs(len(rows)), counts)
+    grouped = batch.experts.grouped
+    if grouped is not None and (groups := exchange.groups_on_device(grouped.mlp, len(rows), counts)) is not None:
+        return batch.backend.mlp_rows(inputs(len(rows)), groups, grouped.cast(dtype))
     sizes = counts.tolist()
     total = sum(sizes)
     results = rows if rows.dtype == batch.experts.dtype else torch.empty_like(rows, dtype=batch.experts.dtype)
     if total:
-        with batch.clock.phase("experts"):
-            results[:total] = batch.outputs(inputs(total), sizes)
+        results[:total] = batch.outputs(inputs(total), sizes)
     return results
 
 

@@ -1,7 +1,6 @@
 """`decoding`: the ranks agree once, for a whole model step, whether their layers use the decode buffer."""
 
 import contextlib
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,12 +10,13 @@ import torch.distributed as dist
 from torch import nn
 
 from ds_moe_npu.decode.call import read_size
-from ds_moe_npu.decode.header import Kind, check_kinds, header
-from ds_moe_npu.decode.routes import open_route
-from ds_moe_npu.decode.schedule import Decoder, DecodingLink, LayerBuffer, Ordinary
+from ds_moe_npu.decode.choice import open_exchange
+from ds_moe_npu.decode.exchange import Exchange
+from ds_moe_npu.decode.notice import Kind, check_kinds, digest, failure_shared, notice
+from ds_moe_npu.decode.schedule import Decoder, DecodingLink, Ordinary
 from ds_moe_npu.dispatch import ExpertParallel, Link, cores
 
-_buffers: dict[dist.ProcessGroup, LayerBuffer] = {}
+_exchanges: dict[dist.ProcessGroup, tuple[Exchange, bool]] = {}  # and whether it is the plain one
 
 
 class _Layer(NamedTuple):
@@ -58,43 +58,39 @@ def decoding(model: nn.Module, num_tokens: int) -> Iterator[None]:
 def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
     """The schedule of each layer of one group, from values that all its ranks have seen."""
     link = Link(layers[0].link.group, "decoding")
-    buffer = _buffers.get(link.group)
-    route = open_route(link, plain=True) if buffer is None else buffer.route
-    try:
+    exchange, was_plain = _exchanges.get(link.group) or (open_exchange(link, plain=True), None)
+    with failure_shared(exchange.share):
         num_tokens = _read_count(num_tokens)
-    except (TypeError, ValueError):
-        route.share(header(Kind.FAILED))
-        raise
     settings = [layer.core.settings for layer in layers]
     plain = any(each.backend == "torch" for each in settings)
-    device = route.device.type
+    device = exchange.device.type
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    modes = _digest([layer.training for layer in layers], torch.is_grad_enabled(), autocast)
-    limits = _digest(
+    modes = digest([layer.training for layer in layers], torch.is_grad_enabled(), autocast)
+    limits = digest(
         [each.decode and (each.decode.max_tokens_per_rank, each.decode.quantize) for each in settings], plain
     )
-    headers = route.share(header(Kind.STEP, num_tokens, modes, limits))
-    check_kinds(link, headers)
-    _, tokens, all_modes, all_limits, *_ = zip(*headers, strict=True)
+    notices = exchange.share(notice(Kind.STEP, num_tokens, modes, limits))
+    check_kinds(link, notices)
+    _, tokens, all_modes, all_limits, *_ = zip(*notices, strict=True)
 
     schedules: list[Decoder | Ordinary] = []
     for layer, decode in zip(layers, (each.decode for each in settings), strict=True):
         if len(set(all_limits)) > 1:
-            schedules.append(Ordinary("the ranks differ in moe_npu.decode or moe_npu.backend"))
+            schedules.append(Ordinary("the ranks differ in moe_npu.decode or moe_npu.backend", "Set them alike"))
         elif decode is None:
-            schedules.append(Ordinary("the moe_npu section has no 'decode'"))
+            schedules.append(Ordinary("the moe_npu section has no 'decode'", 'Add "decode": {} to it'))
         elif len(set(all_modes)) > 1:
-            schedules.append(Ordinary("the ranks differ in training mode, gradient mode or autocast"))
+            schedules.append(Ordinary("the ranks differ in training mode, gradient mode or autocast", "Set them alike"))
         elif layer.training:
-            schedules.append(Ordinary("the layer is in training mode"))
+            schedules.append(Ordinary("the layer is in training mode", "Call eval()"))
         elif max(tokens) > decode.max_tokens_per_rank:
             busiest, limit = link.global_rank(tokens.index(max(tokens))), decode.max_tokens_per_rank
             reason = f"rank {busiest} has {max(tokens)} tokens, and moe_npu.decode.max_tokens_per_rank is {limit}"
-            schedules.append(Ordinary(reason))
+            schedules.append(Ordinary(reason, "That is as it should be for a prefill; otherwise raise the limit"))
         else:
-            if buffer is None or buffer.plain != plain:
-                buffer = _buffers[link.group] = LayerBuffer(link.group, plain)
-            schedules.append(Decoder(buffer, num_tokens, max(*tokens, 1), decode))
+            if was_plain != plain:
+                exchange, was_plain = _exchanges[link.group] = open_exchange(link, plain), plain
+            schedules.append(Decoder(exchange, num_tokens, max(*tokens, 1), decode))
     return schedules
 
 
@@ -103,20 +99,16 @@ def _scheduled(layer: _Layer, schedule: Decoder | Ordinary) -> Iterator[None]:
     core, earlier = layer.core, layer.core.outcome
     core.decoder = schedule.run
     if isinstance(schedule, Decoder):
-        core.decoder_link = DecodingLink(layer.link, schedule.buffer.route)
+        core.decoder_link = DecodingLink(layer.link, schedule.exchange)
     try:
         yield
     finally:
         core.decoder = core.decoder_link = None
         # In training mode or with gradients on, the core has passed the schedule by.
         if core.outcome is not None and core.outcome is not earlier:
-            passed_by = Ordinary("it needs eval() and torch.no_grad()") if isinstance(schedule, Decoder) else schedule
-            core.outcome = passed_by.explain(core.outcome)
+            passed_by = Ordinary("it needs eval() and torch.no_grad()", "Use both")
+            core.outcome = (passed_by if isinstance(schedule, Decoder) else schedule).explain(core.outcome)
 
 
 def _read_count(num_tokens: int) -> int:
     return read_size("num_tokens", num_tokens, 0, 2**31 - 1)
-
-
-def _digest(*values: object) -> int:
-    return zlib.crc32(repr(values).encode()) >> 1

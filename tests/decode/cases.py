@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu import MoeDistributeBuffer
-from ds_moe_npu.decode.routes import windows
+from ds_moe_npu.decode.host import windows
 
 SHARED_MEMORY, DISTRIBUTED = "shared memory", "torch.distributed"
 
 
 @contextlib.contextmanager
-def on_route(route):
+def on_transport(transport):
     """For torch.distributed, every rank claims a host of its own."""
-    with mock.patch.object(windows, "_host", dist.get_rank) if route == DISTRIBUTED else contextlib.nullcontext():
+    with mock.patch.object(windows, "_host", dist.get_rank) if transport == DISTRIBUTED else contextlib.nullcontext():
         yield
 
 
@@ -240,10 +240,10 @@ def round_trip(buffer, case, **options):
     return start(buffer, case, **options)()
 
 
-def new_buffer(route, group=None):
-    """A buffer that has settled on its route."""
-    with on_route(route):
+def new_buffer(transport, group=None):
+    """A buffer that has settled on its transport."""
+    with on_transport(transport):
         buffer = MoeDistributeBuffer(group or dist.group.WORLD)
         round_trip(buffer, Case(tokens=1, hidden=1, per_rank=1, k=1))
-    assert buffer._route.name == route
+    assert buffer.exchange.name == transport
     return buffer

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu import MoeDistributeBuffer
-from tests.decode.cases import Case, new_buffer, on_route, round_trip
+from tests.decode.cases import Case, new_buffer, on_transport, round_trip
 
 X, IDS, WEIGHTS = torch.ones(3, 8), torch.tensor([[0, 1], [2, 3], [3, 0]], dtype=torch.int32), torch.ones(3, 2)
 FAILED = "rank 1 failed on its input"
@@ -68,9 +68,9 @@ def combine(buffer, dispatched, **changes):
     return buffer.npu_moe_distribute_combine_v2(**{**tensors, "expert_ids": IDS, "moe_expert_num": 4, **changes})
 
 
-def _bad_on_rank_1(route):
+def _bad_on_rank_1(transport):
     culprit = dist.get_rank() == 1
-    with on_route(route):
+    with on_transport(transport):
         buffer = MoeDistributeBuffer(dist.group.WORLD)  # its very first call fails
         for changes, message in BAD_DISPATCHES:
             with pytest.raises(
@@ -84,15 +84,15 @@ def _bad_on_rank_1(route):
             ):
                 combine(buffer, dispatched, **(changes if culprit else {}))
     assert torch.equal(combine(buffer, dispatched), 2 * X)
-    return buffer._route.name
+    return buffer.exchange.name
 
 
-def test_bad_input_on_one_rank_raises_on_all_and_does_no_harm(ranks, route):
-    assert ranks(2, _bad_on_rank_1, route) == [route] * 2
+def test_bad_input_on_one_rank_raises_on_all_and_does_no_harm(ranks, transport):
+    assert ranks(2, _bad_on_rank_1, transport) == [transport] * 2
 
 
-def _disagreeing(route):
-    buffer, odd = new_buffer(route), dist.get_rank() == 1
+def _disagreeing(transport):
+    buffer, odd = new_buffer(transport), dist.get_rank() == 1
     dispatched = dispatch(buffer)
     for changes, message in DISAGREEMENTS:
         with pytest.raises(ValueError, match=message):
@@ -105,18 +105,18 @@ def _disagreeing(route):
     round_trip(buffer, Case())
 
 
-def test_ranks_that_disagree_are_told_on_what(ranks, route):
-    ranks(2, _disagreeing, route)
+def test_ranks_that_disagree_are_told_on_what(ranks, transport):
+    ranks(2, _disagreeing, transport)
 
 
-def _parameters_without_grad(route):
-    buffer, x = new_buffer(route), torch.nn.Parameter(X.clone())
+def _parameters_without_grad(transport):
+    buffer, x = new_buffer(transport), torch.nn.Parameter(X.clone())
     with torch.no_grad():
         return combine(buffer, dispatch(buffer, x=x), shared_expert_x=x)
 
 
-def test_parameters_are_accepted_with_gradients_off(ranks, route):
-    assert all(torch.equal(output, 3 * X) for output in ranks(2, _parameters_without_grad, route))
+def test_parameters_are_accepted_with_gradients_off(ranks, transport):
+    assert all(torch.equal(output, 3 * X) for output in ranks(2, _parameters_without_grad, transport))
 
 
 def test_buffer_needs_a_group():

@@ -26,7 +26,7 @@ def script(folder, name):
 
 def _generated(out):
     """What the script prints, and what the model that was saved writes with whole forward passes."""
-    step._buffers.clear()
+    step._exchanges.clear()
     torch.manual_seed(dist.get_rank())
     model = script("examples", "tiny_lm").TinyLM(MoEConfig.load(CONFIG))
     engine, *_ = initialize(model=model, model_parameters=model.parameters(), config=CONFIG)

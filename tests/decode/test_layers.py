@@ -13,17 +13,26 @@ from torch.utils.checkpoint import checkpoint
 from ds_moe_npu import decoding, log
 from ds_moe_npu.decode import step
 from ds_moe_npu.dispatch import Link
-from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, on_route
+from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, on_transport
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, build, rank, tokens, two_layer
 
 SECTION = {"decode": {"max_tokens_per_rank": 8}}
 
 
 @contextlib.contextmanager
-def generating(route):
-    step._buffers.clear()
-    with on_route(route), torch.no_grad():
+def generating(transport):
+    step._exchanges.clear()
+    with on_transport(transport), torch.no_grad():
         yield
+
+
+@contextlib.contextmanager
+def fallbacks():
+    """Yields a list, which afterwards holds what has been logged about the decode buffer."""
+    messages = []
+    with mock.patch.object(log, "_logged", set()), mock.patch.object(log.logger, "warning") as warning:
+        yield messages
+    messages += [message for (message,), _ in warning.call_args_list if "decod" in message]
 
 
 def layer_of(section=SECTION, **arguments):
@@ -44,10 +53,10 @@ def decoded(layer, x, *mask, tolerance=1e-5):
     return schedule
 
 
-def _forms(route):
+def _forms(transport):
     count = [5, 0, 8, 1][rank()]
     x, experts = tokens(count), {"num_experts": 12}
-    with generating(route):
+    with generating(transport):
         seen = {
             decoded(layer_of(**experts), x),
             decoded(layer_of(**experts), x[:0]),
@@ -61,20 +70,20 @@ def _forms(route):
         with torch.autocast("cpu"):
             seen |= {decoded(layer_of(**experts, expert=expert), x, tolerance=3e-2) for expert in (Gated, Clamped)}
         int8 = decoded(layer_of({"decode": {"quantize": True}}, **experts), x, tolerance=3e-2)
-    assert int8.startswith(f"decode buffer over {route}, int8")
+    assert int8.startswith(f"decode buffer over {transport}, int8")
     return seen
 
 
 @pytest.mark.parametrize("world", [2, 3])
-def test_every_form_of_layer_gives_its_ordinary_results(ranks, route, world):
-    for (schedule,) in ranks(world, _forms, route):
-        assert schedule.startswith(f"decode buffer over {route}")
-        assert ("not all on one host" in schedule) == (route == DISTRIBUTED)
+def test_every_form_of_layer_gives_its_ordinary_results(ranks, transport, world):
+    for (schedule,) in ranks(world, _forms, transport):
+        assert schedule.startswith(f"decode buffer over {transport}")
+        assert ("not all on one host" in schedule) == (transport == DISTRIBUTED)
 
 
-def _reasons(route):
+def _reasons(transport):
     layer, x, odd = layer_of(), tokens(3), rank() == 1
-    with generating(route):
+    with generating(transport), fallbacks() as logged:
         assert decoded(layer, x).startswith("decode buffer")
         reasons = [
             decoded(layer, tokens(9 if odd else 1)),
@@ -83,18 +92,16 @@ def _reasons(route):
             decoded(layer_of().train(), x),
             decoded(layer_of().train(odd), x),
         ]
-        log.warn_once.cache_clear()
-        with pytest.warns(RuntimeWarning, match="layers cannot use the decode buffer"):
-            reasons.append(decoded(layer_of({**SECTION, "backend": "torch"}).double(), x.double()))
+        reasons.append(decoded(layer_of({**SECTION, "backend": "torch"}).double(), x.double()))
         layer.requires_grad_(False)
         for enabled in (True, odd):
             with torch.set_grad_enabled(enabled):
                 reasons.append(decoded(layer, x))
-        assert decoded(layer, x).startswith(f"decode buffer over {route}")
-    return reasons
+        assert decoded(layer, x).startswith(f"decode buffer over {transport}")
+    return reasons, logged
 
 
-def test_all_ranks_take_the_ordinary_schedule_together_and_say_why(ranks, route):
+def test_all_ranks_take_the_ordinary_schedule_together_and_say_why(ranks, transport):
     expected = [
         "rank 1 has 9 tokens, and moe_npu.decode.max_tokens_per_rank is 8",
         "the moe_npu section has no 'decode'",
@@ -105,13 +112,14 @@ def test_all_ranks_take_the_ordinary_schedule_together_and_say_why(ranks, route)
         "it needs eval() and torch.no_grad()",
         "the ranks differ in training mode, gradient mode",
     ]
-    for reasons in ranks(2, _reasons, route):
+    for reasons, logged in ranks(2, _reasons, transport):
         for reason, wanted in zip(reasons, expected, strict=True):
             assert reason.startswith(f"pipelined all-to-all (no decode buffer: {wanted}")
+            assert sum(wanted in message for message in logged) == 1
 
 
 def _no_grad_inside():
-    step._buffers.clear()
+    step._exchanges.clear()
     layer = layer_of()
     with decoding(layer, 3), torch.no_grad():
         layer(tokens(3))
@@ -165,7 +173,7 @@ def _stack():
         with mock.patch.object(Link, "naming_failures", side_effect=AssertionError), decoding(layers, len(x)):
             for index in (0, 1, 2, 5):
                 layers[index](inputs[index])
-    return schedules, len(step._buffers)
+    return schedules, len(step._exchanges)
 
 
 def test_layers_of_different_sizes_share_one_buffer_for_each_group(ranks):
@@ -208,7 +216,7 @@ def test_tensor_parallel_ranks_decode_their_shares(ranks):
     assert ranks(4, _tensor_parallel) == ["decode buffer over shared memory"] * 4
 
 
-def _failures(route):
+def _failures(transport):
     layer, x, odd = layer_of(), tokens(3), rank() == 1
     looped = layer_of(expert=Clamped, k=4)
 
@@ -226,7 +234,7 @@ def _failures(route):
             layer(x)
 
     failed = r"MoE layer \d+: .*rank 1 (has )?failed on its input"
-    with generating(route):
+    with generating(transport):
         both_raise("hidden_size is 8", failed, lambda: layer(x[:, : HIDDEN - odd]))
         both_raise("hidden_size is 8", "hidden_size is 8", lambda: layer(x[:, 1:]))
         both_raise("the weights are torch.float32", failed, lambda: layer(x.half() if odd else x))
@@ -238,8 +246,8 @@ def _failures(route):
             pass
 
 
-def test_failure_on_one_rank_raises_on_all_and_the_next_step_works(ranks, route):
-    ranks(2, _failures, route)
+def test_failure_on_one_rank_raises_on_all_and_the_next_step_works(ranks, transport):
+    ranks(2, _failures, transport)
 
 
 def test_model_without_other_ranks_runs_as_usual():

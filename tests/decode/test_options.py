@@ -1,4 +1,4 @@
-"""Every argument of the buffer, on both routes between CPU ranks."""
+"""Every argument of the buffer, on both transports between CPU ranks."""
 
 import time
 
@@ -14,7 +14,7 @@ from tests.decode.cases import (
     each_option,
     mixed,
     new_buffer,
-    on_route,
+    on_transport,
     round_trip,
     start,
 )
@@ -24,33 +24,33 @@ def _on_both_routes(cases):
     buffers = [new_buffer(SHARED_MEMORY), new_buffer(DISTRIBUTED)]
     for case in cases:
         assert torch.equal(*(round_trip(buffer, case) for buffer in buffers)), case
-    return [buffer._route.name for buffer in buffers]
+    return [buffer.exchange.name for buffer in buffers]
 
 
 @pytest.mark.parametrize("world", [2, 3, 4])
-def test_each_option_matches_a_loop_and_the_routes_agree_exactly(ranks, world):
+def test_each_option_matches_a_loop_and_the_transports_agree_exactly(ranks, world):
     assert ranks(world, _on_both_routes, each_option(world)) == [[SHARED_MEMORY, DISTRIBUTED]] * world
 
 
 @pytest.mark.parametrize("world", [2, 3, 4])
-def test_random_mixes_match_a_loop_and_the_routes_agree_exactly(ranks, world):
+def test_random_mixes_match_a_loop_and_the_transports_agree_exactly(ranks, world):
     cases = [mixed(100 * world + seed, world) for seed in range(30)]
     assert ranks(world, _on_both_routes, cases) == [[SHARED_MEMORY, DISTRIBUTED]] * world
 
 
-def _interleaved(route):
-    buffer = new_buffer(route)
+def _interleaved(transport):
+    buffer = new_buffer(transport)
     pending = [start(buffer, Case(seed=seed, tokens=3**seed, int8=seed == 2)) for seed in range(4)]
     for index in (1, 3, 0, 2):
         pending[index]()
 
 
-def test_dispatch_outputs_survive_later_calls_and_growing_windows(ranks, route):
-    ranks(3, _interleaved, route)
+def test_dispatch_outputs_survive_later_calls_and_growing_windows(ranks, transport):
+    ranks(3, _interleaved, transport)
 
 
-def _strided(route):
-    buffer = new_buffer(route)
+def _strided(transport):
+    buffer = new_buffer(transport)
     x = torch.randn(12, 5).t()[:, ::2]
     ids = torch.tensor([[0, 3, 1, 2, 0], [1, 0, 3, 1, 2]]).t()
     weights = torch.rand(2, 5, dtype=torch.float64).t()
@@ -63,26 +63,26 @@ def _strided(route):
         torch.testing.assert_close(output, x * (1 + weights.sum(dim=1, keepdim=True)).float(), rtol=0, atol=atol)
 
 
-def test_transposed_tensors_and_wider_dtypes_are_read_rightly(ranks, route):
-    ranks(2, _strided, route)
+def test_transposed_tensors_and_wider_dtypes_are_read_rightly(ranks, transport):
+    ranks(2, _strided, transport)
 
 
-def _nan_token(route):
-    buffer, x, ids = new_buffer(route), torch.ones(3, 16), torch.tensor([[0, 1]] * 3)
+def _nan_token(transport):
+    buffer, x, ids = new_buffer(transport), torch.ones(3, 16), torch.tensor([[0, 1]] * 3)
     x[1, 0] = torch.nan
     rows, scales, assist, _, runs, _ = buffer.npu_moe_distribute_dispatch_v2(x, ids, 2, quant_mode=2)
     rows = rows * scales[:, None]
     return buffer.npu_moe_distribute_combine_v2(rows, ids, assist, runs, torch.ones(3, 2), 2, comm_quant_mode=2)
 
 
-def test_int8_keeps_a_nan_in_its_own_token(ranks, route):
-    for output in ranks(2, _nan_token, route):
+def test_int8_keeps_a_nan_in_its_own_token(ranks, transport):
+    for output in ranks(2, _nan_token, transport):
         assert output[1].isnan().all()
         torch.testing.assert_close(output[::2], torch.full((2, 16), 2.0))
 
 
-def _late_peer(route):
-    buffer, waits = new_buffer(route), torch.zeros(3, dtype=torch.int64)
+def _late_peer(transport):
+    buffer, waits = new_buffer(transport), torch.zeros(3, dtype=torch.int64)
     x, ids = torch.ones(1, 1, dtype=torch.bfloat16), torch.zeros(1, 1, dtype=torch.int32)
     if dist.get_rank() == 1:
         dist.recv(torch.zeros(1), 0)
@@ -93,17 +93,17 @@ def _late_peer(route):
     return waits
 
 
-def test_performance_info_points_at_the_late_rank(ranks, route):
-    assert ranks(3, _late_peer, route)[0].argmax() == 1
+def test_performance_info_points_at_the_late_rank(ranks, transport):
+    assert ranks(3, _late_peer, transport)[0].argmax() == 1
 
 
-def _moving(route):
+def _moving(transport):
     groups = [dist.new_group(members) for members in ([1, 2, 3], [0, 3], [2])]
-    buffer, seen = new_buffer(route), []
+    buffer, seen = new_buffer(transport), []
     for group in (*groups, dist.group.WORLD):
         if dist.get_rank(group) >= 0:
             buffer.update_ctx(group)
-            with on_route(route):
+            with on_transport(transport):
                 round_trip(buffer, Case(uneven=True))
             assert (buffer.group, buffer.group_name) == (group, group.group_name)
             seen.append((buffer.rank_id, buffer.world_size))

@@ -1,4 +1,4 @@
-"""The shared-memory route under strain: long runs, uneven pace, dead peers, and too little memory."""
+"""The shared-memory transport under strain: long runs, uneven pace, dead peers, and too little memory."""
 
 import datetime
 import errno
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu import MoeDistributeBuffer, log
-from ds_moe_npu.decode.routes import windows
+from ds_moe_npu.decode.host import windows
 from ds_moe_npu.op_builder.jit import BuildError
 from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, Case, new_buffer, round_trip
 from tests.support.ranks import Pool
@@ -125,7 +125,7 @@ def _falling_back(fault, message):
     finally:
         mock.patch.stopall()
     round_trip(buffer, Case())
-    return buffer._route.name, buffer.ccl_buffer_size, len(window_files()) - before
+    return buffer.exchange.name, buffer.ccl_buffer_size, len(window_files()) - before
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def _falling_back(fault, message):
         ("build", "the window extension cannot be built: no compiler"),
     ],
 )
-def test_trouble_on_one_rank_sends_all_to_the_next_route_with_a_warning(ranks, fault, message):
+def test_trouble_on_one_rank_sends_all_to_the_next_transport_with_a_warning(ranks, fault, message):
     assert ranks(2, _falling_back, fault, message) == [(DISTRIBUTED, 0, 0)] * 2
 
 
@@ -146,13 +146,13 @@ def _silent_peer():
     with mock.patch.object(windows, "timeout_s", return_value=0.2):
         buffer = MoeDistributeBuffer(group)
         if dist.get_rank() == 1:
-            buffer._route._transport._open(0)
+            buffer.exchange._transport._open(0)
         else:
             with pytest.raises(RuntimeError, match="rank 1 did not answer within the group's timeout"):
                 round_trip(buffer, Case())
             with pytest.raises(RuntimeError, match="cannot be used any more"):
                 round_trip(buffer, Case())
-    assert windows.timeout_s(buffer._route.link) == 120
+    assert windows.timeout_s(buffer.exchange.link) == 120
     dist.barrier()
     buffer.update_ctx(group)
     round_trip(buffer, Case())
@@ -189,7 +189,7 @@ def _killed():
     return "told"
 
 
-def test_killed_peer_is_an_error_on_both_routes_and_leaves_no_file():
+def test_killed_peer_is_an_error_on_both_transports_and_leaves_no_file():
     pool = Pool(2)
     try:
         assert pool.run(_killed, may_die=(1,)) == ["told", "it died"]

@@ -24,11 +24,12 @@ class Release(NamedTuple):
 
 _SERVERS = (16, 32, 64, 128, 256)
 _ANY = (*range(2, 9), *_SERVERS)
+_LATEST = ("2.12.0", "2.13.0", "2.14.0")  # the vendor's table ends with the first
 RELEASES = (
     Release("8.3.RC1", ("2.7.1",), (2, 100), _SERVERS, 24, 512, 1),
     Release("8.5.0", ("2.7.1.post2", "2.9.0"), (2, math.inf), _SERVERS, 24, 512, 2),
     Release("9.0.0", ("2.7.1.post4", "2.9.0.post2"), (0, math.inf), _ANY, 512, 512, 2),
-    Release("9.1.0", ("2.7.1.post8", "2.9.0.post6", "2.10.0.post4", "2.12.0"), (0, math.inf), _ANY, 1024, 1024, 2),
+    Release("9.1.0", ("2.7.1.post8", "2.9.0.post6", "2.10.0.post4", *_LATEST), (0, math.inf), _ANY, 1024, 1024, 2),
 )
 
 
@@ -40,6 +41,14 @@ def version() -> str:
 def release_index() -> int:
     """Where in `RELEASES` this rank's limits are. The ranks of a group take the least."""
     return sum(_series(release.name) <= _series(version()) for release in RELEASES[1:])
+
+
+def mismatch(build: str) -> str:
+    """What is wrong with this build of torch_npu beside this CANN: "" if nothing, or if either is not known."""
+    built_for = next((release for release in RELEASES if build in release.torch_npu), None)
+    if built_for is None or not _series(version()) or built_for is RELEASES[release_index()]:
+        return ""
+    return f"torch_npu {build} was built for CANN {built_for.name}, but this is CANN {version()}."
 
 
 def _series(name: str) -> tuple[int, ...]:

@@ -30,11 +30,26 @@ def main(findings: Findings) -> None:
         except Exception as error:
             findings.add("problem", Problem(f"{name} cannot be imported.", _causes(error)))
             return
+    if hasattr(sys.modules.get("torch_npu"), "npu"):
+        describe_cann(findings)
     if (site := _prepare(findings)) is not None:
         from ds_moe_npu.cli.doctor import checks
         from ds_moe_npu.cli.doctor.check import run_all
 
         run_all(checks, site, findings)
+
+
+def describe_cann(findings: Findings) -> None:
+    import torch_npu
+
+    from ds_moe_npu.backends.ascend import cann
+
+    findings.add("stage", "asking for CANN's release")
+    release = cann.RELEASES[cann.release_index()]
+    findings.add("facts", {"CANN release": f"{cann.version() or 'unknown'}, with the limits of {release.name}"})
+    if mismatch := cann.mismatch(torch_npu.__version__.partition("+")[0]):
+        builds = " or ".join(f"torch_npu=={build}" for build in release.torch_npu)
+        findings.add("problem", Problem(mismatch, f"Install {builds}, with the torch of the same version."))
 
 
 def _causes(error: BaseException | None) -> str:

@@ -8,17 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_moe_npu import MoeDistributeBuffer, decoding, log
+from ds_moe_npu import MoeDistributeBuffer, decoding
 from ds_moe_npu.backends import choose
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.checks import low_latency
 from ds_moe_npu.decode import step
-from ds_moe_npu.decode.call import Call, Placement
-from ds_moe_npu.decode.limits import checked_limits
+from ds_moe_npu.decode.ascend.limits import checked_limits
+from ds_moe_npu.decode.call import Call, RankRoles
 from tests.ascend.level1.watch import has_npu_kernel, on_chip, watching
-from tests.ascend.models import CALLS
+from tests.ascend.models import CALLS, RELEASES
 from tests.decode.cases import Case, each_option, mixed, round_trip
-from tests.decode.test_layers import decoded, layer_of
+from tests.decode.test_layers import decoded, fallbacks, layer_of
 from tests.support.layers import Clamped, Gated, rank, two_layer
 
 HIDDEN = {"A2": 64, "A3": 1024}
@@ -105,6 +105,25 @@ def test_update_ctx_takes_the_new_size(ranks):
     assert ranks(4, _moving) == [(0, 3, True), (1, 3, True), (2, 4, False), (2, 3, True)]
 
 
+def _moving_often(release):
+    pair, everyone = dist.new_group([0, 1]), dist.group.WORLD
+    with on_chip("A3"), mock.patch.dict(os.environ, STANDIN_CANN=release):
+        buffer, other = MoeDistributeBuffer(everyone), MoeDistributeBuffer(everyone)
+        names = {buffer.group_name}
+        for group in [everyone, pair] * 3:
+            if group is everyone or rank() < 2:
+                buffer.update_ctx(group)
+                round_trip(buffer, Case(tokens=1, hidden=1024))
+                names.add(buffer.group_name)
+    assert other.group_name not in names
+    return len(names)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_update_ctx_takes_up_an_idle_communicator_but_never_one_in_use(ranks, release):
+    assert ranks(3, _moving_often, release) == [2, 2, 1]
+
+
 def _buffer_size(chip):
     case = Case(tokens=48, hidden=4096, per_rank=8, k=4, mask=1)
     shape = (2, case.tokens, case.hidden, 16, case.k)
@@ -176,8 +195,8 @@ def test_bad_input_launches_nothing_and_an_a2_gets_its_expand_scales(ranks):
 )
 def test_limits_that_are_too_large_to_run_here(chip, algorithm, inside, outside, message):
     def limits(ranks=16, tokens=1, hidden=1024, k=2, experts=48, mask=0):
-        call = Call(Placement(ranks, experts, 0, 0), tokens, hidden, k, 0, 0, 0, torch.float16, False, algorithm)
-        return checked_limits(chip, call, mask, 10**6)
+        call = Call(RankRoles(ranks, experts), tokens, hidden, k, torch.float16, False, algorithm)
+        return checked_limits(chip, -1, call, mask, 10**6)
 
     assert limits(**inside).chip == chip
     with pytest.raises(ValueError, match=message):
@@ -185,8 +204,7 @@ def test_limits_that_are_too_large_to_run_here(chip, algorithm, inside, outside,
 
 
 def _layers(chip):
-    step._buffers.clear()
-    log.warn_once.cache_clear()
+    step._exchanges.clear()
     hidden = HIDDEN[chip]
     x = torch.randn([5, 0][rank()], hidden, generator=torch.Generator().manual_seed(0)).bfloat16() / hidden**0.5
 
@@ -207,15 +225,16 @@ def _layers(chip):
             assert decoded(each, x, tolerance=4e-2).startswith("decode buffer over Ascend's dispatch and combine v2")
         assert launches() == [len(layers)] * 2
 
-        for each in (layers[0], layers[1], layers[4]):
+        for each in (layers[0], layers[1], layers[3], layers[4]):
             with decoding(each, len(x)), watching() as watch:
                 each(x)
             assert watch.waits == []
             assert [name for name in watch.operators if not has_npu_kernel(name)] == []
 
         launches()
-        with pytest.warns(RuntimeWarning, match="take bfloat16 or float16"):
+        with fallbacks() as logged:
             assert "no decode buffer: Ascend's dispatch" in decoded(layer().float(), x.float())
+        assert "take bfloat16 or float16" in logged[0]
         assert launches() == [0, 0]
 
 
@@ -224,7 +243,7 @@ def test_layers_decode_without_waiting_for_the_device(ranks, chip):
 
 
 def _doctor(chip, wrong):
-    step._buffers.clear()
+    step._exchanges.clear()
     low_latency._buffer.cache_clear()
     site = check.Site(torch.device("cpu"), choose("cpu")[0], choose("cpu", "torch")[0], 2, rank())
     with on_chip(chip), mock.patch.dict(os.environ, STANDIN_WRONG=wrong), mock.patch.object(check, "REPEATS", 1):

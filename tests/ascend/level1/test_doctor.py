@@ -45,10 +45,11 @@ def test_wrong_operator_is_named_and_no_other(backend, tmp_path, monkeypatch, wr
 def test_command_exits_non_zero_naming_the_operator(tmp_path):
     hook = f"import sys\nif any(word.endswith('.examine') for word in sys.orig_argv):\n    import {install.__name__}\n"
     (tmp_path / "sitecustomize.py").write_text(hook)
-    result = doctor(path=tmp_path, STANDIN_WRONG="npu_swiglu")
+    result = doctor(path=tmp_path, STANDIN_WRONG="npu_swiglu", STANDIN_CANN="8.5.0")
     assert result.returncode == 1
     assert "swiglu (npu_swiglu)" in result.stderr
     assert "layer on one rank" in result.stderr
+    assert "but this is CANN 8.5.0" in result.stderr
     assert "npu_grouped_matmul" not in result.stderr
 
 

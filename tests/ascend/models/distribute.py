@@ -1,4 +1,4 @@
-"""Dispatch and combine v2 under the full-mesh algorithms. Rows travel over the gloo group behind the name."""
+"""Dispatch and combine v2 under every algorithm but an A2's hierarchy. Rows travel over gloo."""
 
 import math
 import os
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.ascend.models.hccl import group_named
-from tests.ascend.models.registry import chip, model, require, unwritten
+from tests.ascend.models.registry import before, chip, model, require, unwritten
 
 HALVES = (torch.bfloat16, torch.float16)
 MIB = 1 << 20
@@ -35,6 +35,14 @@ def _is(tensor, dtype, *shape):
 
 def _up(value, unit):
     return math.ceil(value / unit) * unit
+
+
+def check_a2_sizes(world, most, experts, mask_dims):
+    require(world in (*range(2, 9), 16, 32, 64, 128, 256) and most <= 256, "W or B is beyond an A2")
+    require(not before("8.5.0") or mask_dims < 2, "before CANN 8.5 an A2's mask is 1-D")
+    require(not before("9.0.0") or experts // world <= 24, "before CANN 9.0 an A2 takes 24 experts per rank")
+    require(not before("9.0.0") or world >= 16, "before CANN 9.0 an A2 needs two servers")
+    require(experts <= (512 if before("9.1.0") else 1024), "an A2 takes 512 experts, and from CANN 9.1 on 1024")
 
 
 def _setting(
@@ -78,12 +86,17 @@ def _setting(
 
     if chip() == "A2":
         require(comm_alg == "fullmesh", "the environment would choose the algorithm, or it is not modelled")
-        require(world in (*range(2, 9), 16, 32, 64, 128, 256) and most <= 256, "W or B is beyond an A2")
+        check_a2_sizes(world, most, experts, 0 if mask is None else mask.dim())
         require(hidden <= 7168 and hidden % 32 == 0, "H is beyond an A2")
         require(shared_ranks == 0 and const_expert_num == 0, "an A2 has no shared or constant experts")
         need = 4 * most * world * min(local, k) * hidden + 4 * MIB
+    elif comm_alg == "hierarchy":
+        require(world in range(16, 257, 16) and most <= 256 and 1024 <= hidden <= 8192, "W, B or H is beyond hierarchy")
+        require(experts <= 512 and not shared_ranks and not specials, "beyond hierarchy")
+        require(mask is None or mask.dim() == 1, "hierarchy takes a 1-D mask")
+        need = experts * most * (2 * hidden + 4 * (3 * (k + 7) // 8 * 8) + 64) + 404 * MIB
     else:
-        require(comm_alg in ("", "fullmesh_v1", "fullmesh_v2"), "unknown algorithm, or not modelled")
+        require(comm_alg in ("", "fullmesh_v1", "fullmesh_v2"), "unknown algorithm")
         require(2 <= world <= 768 and most <= 512 and 1024 <= hidden <= 8192, "W, B or H is beyond an A3")
         payload = _up(2 * hidden, 32) + 44
         row = _up(payload, 512)
@@ -95,11 +108,12 @@ def _setting(
 
     everyone = _from_all_ranks(name, (tokens, (global_bs, hidden, k, experts, shared, shared_ranks)))
     require(len({same for _, same in everyone}) == 1, "the ranks disagree")
-    if global_bs == 0 or mask is not None or comm_alg == "fullmesh_v2":
+    if global_bs == 0 or mask is not None or comm_alg in ("fullmesh_v2", "hierarchy"):
         require({count for count, _ in everyone} == {most}, "all ranks need the same B")
     replicas = shared_ranks // shared if shared_ranks else 0
     return types.SimpleNamespace(
         active=active,
+        weighted=chip() == "A2" or comm_alg == "hierarchy",
         global_bs=most * world,
         local=local,
         shared=shared if shared_ranks else 0,
@@ -127,7 +141,9 @@ def dispatch(
     (tokens, k), hidden, capacity = ids.shape, x.shape[1], setting.capacity
     require(len(x) == tokens and quant_mode in (0, 2), "one row per token; quant_mode 0 or 2")
     require(scales is None or (quant_mode and _is(scales, torch.float32, setting.shared + experts, hidden)), "scales")
-    require(_is(expert_scales, torch.float32, tokens, k) if chip() == "A2" else expert_scales is None, "expert_scales")
+    require(
+        _is(expert_scales, torch.float32, tokens, k) if setting.weighted else expert_scales is None, "expert_scales"
+    )
 
     posted = []  # destination, its expert, source, token, slot, row, scale
     for token in range(tokens):
@@ -179,12 +195,14 @@ def combine(
     comm_quant_mode=0,
     **common,
 ):
-    require(common.get("comm_alg", "") in ("", "fullmesh"), "combine does not document this algorithm")
+    require(common.get("comm_alg", "") in ("", "fullmesh", "hierarchy"), "combine does not document this algorithm")
     require(not common.get("const_expert_num"), "releases disagree on the shape of the constant experts' alphas")
     setting = _setting(rows, ids, name, world, rank, experts, **common)
     (tokens, k), hidden, zero = ids.shape, rows.shape[1], common.get("zero_expert_num", 0)
     require(len(rows) == setting.capacity and _is(weights, torch.float32, tokens, k), "all A rows, and fp32 weights")
-    require(_is(expand_scales, torch.float32, len(rows)) if chip() == "A2" else expand_scales is None, "expand_scales")
+    require(
+        _is(expand_scales, torch.float32, len(rows)) if setting.weighted else expand_scales is None, "expand_scales"
+    )
     require(comm_quant_mode == 0 or (comm_quant_mode, chip()) == (2, "A3"), "no int8 combine here")
     require(not common.get("copy_expert_num") or _is(ori_x, rows.dtype, tokens, hidden), "copy experts need ori_x")
     if shared_expert_x is not None:

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_moe_npu.cli.doctor.check import Check, Site
-from ds_moe_npu.decode import decoding
-from ds_moe_npu.decode.call import Call, Dispatched, Placement
-from ds_moe_npu.decode.header import Kind, header
-from ds_moe_npu.decode.schedule import LayerBuffer
+from ds_moe_npu.decode import MoeDistributeBuffer, decoding
+from ds_moe_npu.decode.call import Call, Dispatched, RankRoles
+from ds_moe_npu.decode.notice import Kind, notice
+from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.layer import NPUMoE
+from ds_moe_npu.log import inform_once
 
 TOKENS, HIDDEN, LOCAL_EXPERTS, K = 8, 1024, 2, 3
 
@@ -21,12 +22,14 @@ TOKENS, HIDDEN, LOCAL_EXPERTS, K = 8, 1024, 2, 3
 def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
     if site.ranks == 1:
         return
-    buffer = _buffer(dist.group.WORLD, site.backend.name == "torch")
-    placement = Placement(site.ranks, LOCAL_EXPERTS * site.ranks, 0, 0)
-    if buffer.route.refusal(Call(placement, TOKENS, HIDDEN, K, 0, 0, 0, dtype, False, "")):
+    buffer = _buffer(dist.group.WORLD)
+    roles = RankRoles(site.ranks, LOCAL_EXPERTS * site.ranks)
+    if reason := buffer.exchange.refusal(Call(roles, TOKENS, HIDDEN, K, dtype)):
+        if dtype == torch.bfloat16:
+            inform_once(f"The decode buffer is not checked: {reason}.")
         return
     dispatch, combine = (
-        f"npu_moe_distribute_{half}_v2" if site.backend.name == "ascend" else buffer.route.name
+        f"npu_moe_distribute_{half}_v2" if site.backend.name == "ascend" else buffer.exchange.name
         for half in ("dispatch", "combine")
     )
     trip = _Trip(site, buffer, dtype)
@@ -35,7 +38,7 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
         yield Check(f"decode dispatch in int8 ({dispatch})", partial(trip.arrivals, 2), trip.expected_arrivals)
     yield Check(f"decode combine ({combine})", trip.output, trip.expected_output)
 
-    section = {"num_experts": placement.experts, "ep_size": site.ranks, "k": K, "drop_tokens": False}
+    section = {"num_experts": roles.experts, "ep_size": site.ranks, "k": K, "drop_tokens": False}
     config = {"moe_npu": {**section, "intermediate_size": 32, "decode": {}, "backend": site.backend.name}}
     layer = NPUMoE.from_config(config, HIDDEN).to(site.device, dtype).eval()
     layer.set_deepspeed_parallelism()
@@ -44,9 +47,9 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
 
 
 @functools.cache
-def _buffer(group: dist.ProcessGroup, plain: bool) -> LayerBuffer:
-    buffer = LayerBuffer(group, plain)
-    buffer.route.share(header(Kind.STEP))  # the first exchange settles the route
+def _buffer(group: dist.ProcessGroup) -> MoeDistributeBuffer:
+    buffer = MoeDistributeBuffer(group)
+    buffer.exchange.share(notice(Kind.STEP))  # the first message settles the transport
     return buffer
 
 
@@ -58,8 +61,9 @@ def _decode(layer: NPUMoE, tokens: Tensor) -> tuple[Tensor, ...]:
 class _Trip:
     """All ranks' tokens, with some choices masked, of which this rank sends its own."""
 
-    def __init__(self, site: Site, buffer: LayerBuffer, dtype: torch.dtype) -> None:
+    def __init__(self, site: Site, buffer: MoeDistributeBuffer, dtype: torch.dtype) -> None:
         self.site, self.buffer, self.experts = site, buffer, LOCAL_EXPERTS * site.ranks
+        self.here = ExpertPlacement(self.experts, site.ranks).held_by(site.rank)
         generator, shape = torch.Generator().manual_seed(0), (site.ranks, TOKENS)
         self.x = torch.randn(*shape, HIDDEN, generator=generator).to(dtype)
         self.weights, self.ids = torch.rand(*shape, self.experts, generator=generator).topk(K)
@@ -80,15 +84,14 @@ class _Trip:
         return counts, torch.stack([part.sum(dim=0) for part in rows[: int(counts.sum())].split(counts.tolist())])
 
     def expected_arrivals(self) -> tuple[Tensor, Tensor]:
-        here = range(self.site.rank * LOCAL_EXPERTS, (self.site.rank + 1) * LOCAL_EXPERTS)
-        parts = [self.x[((self.ids == expert) & self.mask).any(dim=2)].float() for expert in here]
+        parts = [self.x[((self.ids == expert) & self.mask).any(dim=2)].float() for expert in self.here]
         return torch.tensor([len(part) for part in parts]), torch.stack([part.sum(dim=0) for part in parts])
 
     def output(self) -> Tensor:
         """Each expert answers every token with the same row, so a wrong row in dispatch does not show here."""
         _, ids, weights, mask = self.mine
         rows, _, assist, counts, runs, expand_scales = self._dispatch(0)
-        answers = self.answers.split(LOCAL_EXPERTS)[self.site.rank].repeat_interleave(counts.cpu(), dim=0)
+        answers = self.answers[list(self.here)].repeat_interleave(counts.cpu(), dim=0)
         rows[: len(answers)] = answers.to(rows.device)
         return self.buffer.npu_moe_distribute_combine_v2(
             rows, ids, assist, runs, weights, self.experts, expand_scales=expand_scales, x_active_mask=mask

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ds_moe_npu.backends import DTYPES
 from ds_moe_npu.decode.call import Call
-from ds_moe_npu.decode.header import Header, Kind, check_calls, header_of
-from ds_moe_npu.decode.routes.transport import Inbound, Outbound, Transport
-from ds_moe_npu.decode.routes.windows import open_windows, timeout_s
+from ds_moe_npu.decode.host.transport import Inbound, Outbound, Transport
+from ds_moe_npu.decode.host.windows import open_windows, timeout_s
+from ds_moe_npu.decode.notice import Kind, Notice, check_calls, notice_of
 from ds_moe_npu.dispatch import Link
 
 
@@ -26,18 +26,18 @@ class SharedMemory(Transport):
         self._capacity = -1  # bytes of one message
         self._broken = ""
 
-    def share(self, header: Header) -> list[Header]:
+    def share(self, notice: Notice) -> list[Notice]:
         if self._windows is None:
             self._open(0)
-        self._exchange(self._windows.announce, header)
+        self._exchange(self._windows.announce, notice)
         return self._windows.headers()
 
     def dispatch(self, call: Call, outbound: Outbound) -> None:
-        header = self._make_room(Kind.DISPATCH, call)
+        notice = self._make_room(Kind.DISPATCH, call)
         arrived = self._exchange(
             self._windows.dispatch,
-            header,
-            _places(call, outbound.places),
+            notice,
+            _targets(call, outbound.targets),
             _rows(outbound.rows),
             _address(outbound.scales),
             outbound.per_slot,
@@ -49,12 +49,12 @@ class SharedMemory(Transport):
         self._finish(arrived, outbound.waits)
 
     def combine(self, call: Call, inbound: Inbound) -> Tensor:
-        header = self._make_room(Kind.COMBINE, call)
-        output = inbound.weights.new_empty(len(inbound.places), call.hidden, dtype=call.dtype)
+        notice = self._make_room(Kind.COMBINE, call)
+        output = inbound.weights.new_empty(len(inbound.targets), call.hidden, dtype=call.dtype)
         arrived = self._exchange(
             self._windows.combine,
-            header,
-            _places(call, inbound.places),
+            notice,
+            _targets(call, inbound.targets),
             _rows(inbound.rows),
             inbound.ends.ctypes.data,
             len(inbound.lengths),
@@ -69,14 +69,14 @@ class SharedMemory(Transport):
         self._finish(arrived, inbound.waits)
         return output
 
-    def _make_room(self, kind: Kind, call: Call) -> Header:
-        """Grow the windows if this call could overflow them. Returns the call's header."""
-        header = header_of(kind, call)
+    def _make_room(self, kind: Kind, call: Call) -> Notice:
+        """Grow the windows if this call could overflow them. Returns the call's notice."""
+        notice = notice_of(kind, call)
         if _message_bytes(call, call.most_tokens) > self._capacity:
-            # Ranks that make the same call all come here. One that makes another sees this header, and raises too.
-            check_calls(self.link, self.share(header))
+            # Ranks that make the same call all come here. One that makes another sees this notice, and raises too.
+            check_calls(self.link, self.share(notice))
             self._open(_message_bytes(call, 1 << max(call.most_tokens - 1, 0).bit_length()))
-        return header
+        return notice
 
     def _open(self, capacity: int) -> None:
         # The old windows go first, since the new ones may need their memory.
@@ -113,11 +113,11 @@ class SharedMemory(Transport):
 def _message_bytes(call: Call, tokens: int) -> int:
     """The most that one rank can have for another, in a dispatch or in the combine after it, int8 or not."""
     entry, alignment = 12, 64  # of a dispatch message; a packed row is within the same bound
-    return tokens * min(call.placement.per_rank, call.k) * (call.hidden * call.dtype.itemsize + entry) + alignment
+    return tokens * min(call.roles.per_rank, call.k) * (call.hidden * call.dtype.itemsize + entry) + alignment
 
 
-def _places(call: Call, places: np.ndarray) -> tuple[int, ...]:
-    return places.ctypes.data, *places.shape, call.placement.per_rank
+def _targets(call: Call, targets: np.ndarray) -> tuple[int, ...]:
+    return targets.ctypes.data, *targets.shape, call.roles.per_rank
 
 
 def _rows(rows: Tensor) -> tuple[int, int]:

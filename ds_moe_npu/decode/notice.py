@@ -1,15 +1,17 @@
 """What each rank says about itself in every exchange, so that all of them raise together."""
 
+import contextlib
 import enum
 import functools
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 
 from ds_moe_npu.backends import DTYPES
 from ds_moe_npu.decode.call import Call
 from ds_moe_npu.dispatch import Link
 
 LENGTH = 16
-Header = Sequence[int]  # a `Kind`, then what that kind has to tell
+Notice = Sequence[int]  # a `Kind`, then what that kind has to tell
 
 
 class Kind(enum.IntEnum):
@@ -41,18 +43,34 @@ _FIELDS = (
 )
 
 
-def header(kind: Kind, *values: int) -> Header:
+def notice(kind: Kind, *values: int) -> Notice:
     return (int(kind), *values, *[0] * (LENGTH - 1 - len(values)))
 
 
 @functools.lru_cache(maxsize=1024)
-def header_of(kind: Kind, call: Call) -> Header:
+def notice_of(kind: Kind, call: Call) -> Notice:
     sizes = call.hidden, call.k, call.zero, call.copy, call.const
-    return header(kind, *call.placement[1:], *sizes, DTYPES.index(call.dtype), int(call.int8), call.most_tokens)
+    return notice(kind, *call.roles[1:], *sizes, DTYPES.index(call.dtype), int(call.int8), call.most_tokens)
 
 
-def check_kinds(link: Link, headers: Sequence[Header]) -> None:
-    kinds = [Kind(each[0]) for each in headers]
+def digest(*values: object) -> int:
+    """A number by which ranks can compare these values in a notice."""
+    return zlib.crc32(repr(values).encode()) >> 1
+
+
+@contextlib.contextmanager
+def failure_shared(share: Callable[[Notice], object]) -> Iterator[None]:
+    """`dispatch.errors_shared` for peers that may be waiting at a window, where they see no collective."""
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(RuntimeError):
+            share(notice(Kind.FAILED))
+        raise
+
+
+def check_kinds(link: Link, notices: Sequence[Notice]) -> None:
+    kinds = [Kind(each[0]) for each in notices]
     if Kind.FAILED in kinds:
         rank = link.global_rank(kinds.index(Kind.FAILED))
         raise RuntimeError(f"{link.label}: rank {rank} failed on its input; its own error says why.")
@@ -64,10 +82,10 @@ def check_kinds(link: Link, headers: Sequence[Header]) -> None:
             )
 
 
-def check_calls(link: Link, headers: Sequence[Header]) -> None:
+def check_calls(link: Link, notices: Sequence[Notice]) -> None:
     """Raise unless all ranks are making the same dispatch or combine."""
-    check_kinds(link, headers)
-    for what, values in zip(_FIELDS, list(zip(*headers, strict=True))[1:], strict=False):
+    check_kinds(link, notices)
+    for what, values in zip(_FIELDS, list(zip(*notices, strict=True))[1:], strict=False):
         for peer, value in enumerate(values):
             if value != values[0]:
                 one, other = (DTYPES[v] if what == "the dtype" else v for v in (values[0], value))

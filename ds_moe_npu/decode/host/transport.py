@@ -1,4 +1,4 @@
-"""Moving rows whose places the host knows: the part in which shared memory and torch.distributed differ."""
+"""Moving rows whose targets the host knows: the part in which shared memory and torch.distributed differ."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 from torch import Tensor
 
 from ds_moe_npu.decode.call import Call
-from ds_moe_npu.decode.header import Header
+from ds_moe_npu.decode.notice import Notice
 from ds_moe_npu.dispatch import Link
 
 
 class Outbound(NamedTuple):
     """A dispatch. The tensors are contiguous, and the last three are to be filled."""
 
-    places: np.ndarray  # [B, K + shared]
+    targets: np.ndarray  # [B, K + shared]
     rows: Tensor  # one per token or, if `per_slot`, one per slot
     scales: Tensor | None  # of `rows`
     per_slot: bool
@@ -27,7 +27,7 @@ class Outbound(NamedTuple):
 class Inbound(NamedTuple):
     """A combine. The tensors are contiguous."""
 
-    places: np.ndarray
+    targets: np.ndarray
     rows: Tensor  # [N, H], or their packed blocks
     ends: np.ndarray
     lengths: np.ndarray  # [e, W]
@@ -36,18 +36,16 @@ class Inbound(NamedTuple):
     waits: Tensor | None
 
 
-class Unavailable(Exception):
-    """A transport cannot carry this call. All ranks raise it together, before any row has moved."""
-
-
 class Transport(ABC):
+    """Any of its collectives may raise `Unavailable`."""
+
     link: Link
     name: str
     window_bytes = 0
 
     @abstractmethod
-    def share(self, header: Header) -> list[Header]:
-        """Every rank's header. It pairs with a peer's `dispatch` or `combine` too, which then raises."""
+    def share(self, notice: Notice) -> list[Notice]:
+        """Every rank's notice. It pairs with a peer's `dispatch` or `combine` too, which then raises."""
 
     @abstractmethod
     def dispatch(self, call: Call, outbound: Outbound) -> None: ...

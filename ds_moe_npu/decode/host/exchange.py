@@ -1,4 +1,4 @@
-"""The route on CPUs and CUDA: the host works out where the slots go, and a transport moves the rows."""
+"""The host works out where the slots go, and a transport moves the rows."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,67 +8,61 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.decode import arithmetic, slots
-from ds_moe_npu.decode.call import Answers, Call, Dispatched, Tokens
-from ds_moe_npu.decode.header import Header, Kind, check_kinds, header
-from ds_moe_npu.decode.routes.collectives import Collectives
-from ds_moe_npu.decode.routes.interface import Route
-from ds_moe_npu.decode.routes.transport import Inbound, Outbound, Transport, Unavailable
+from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
+from ds_moe_npu.decode.exchange import Exchange, Unavailable
+from ds_moe_npu.decode.host.collectives import Collectives
+from ds_moe_npu.decode.host.transport import Inbound, Outbound, Transport
+from ds_moe_npu.decode.notice import Kind, Notice, check_kinds, notice
 
 Result = TypeVar("Result")
 
 
-class HostRoute(Route):
+class HostExchange(Exchange):
     """Uses `transport` for as long as that is available, and `collectives` from then on."""
 
     def __init__(self, collectives: Collectives, transport: Transport, reason: str = "") -> None:
-        self.link, self.device, self.group_name = (
-            collectives.link,
-            collectives.device,
-            collectives.link.group.group_name,
-        )
+        self.link, self.device = collectives.link, collectives.device
+        self.group_name = self.link.group.group_name
         self._collectives, self._transport = collectives, transport
         self.name, self.reason = transport.name, reason
 
-    def dispatch(self, call: Call, tokens: Tokens, trusted: bool) -> Dispatched:
+    def dispatch(self, call: Call, tokens: Tokens) -> Dispatched:
         rank, ranks, device = self.link.rank, self.link.size, tokens.x.device
         with self.errors_shared():
-            places = slots.places_of(call, rank, tokens.ids, tokens.mask)
+            targets = slots.targets_of(call, rank, tokens.ids, tokens.mask)
             rows, scales = arithmetic.outgoing_rows(call, tokens)
             capacity = call.capacity(rank)
             expanded = rows.new_empty(capacity, call.hidden)
             expanded_scales = torch.ones(capacity, dtype=torch.float32, device=device)
-        ends = np.empty(call.placement.experts_on(rank) * ranks, np.int32)
+        ends = np.empty(call.roles.experts_on(rank) * ranks, np.int32)
         per_slot = tokens.smoothing is not None
-        outbound = Outbound(places, rows, scales, per_slot, tokens.waits, expanded, expanded_scales, ends)
+        outbound = Outbound(targets, rows, scales, per_slot, tokens.waits, expanded, expanded_scales, ends)
         self._carry(lambda transport: transport.dispatch(call, outbound))
 
         counts = ends[ranks - 1 :: ranks].astype(np.int64)
         if not tokens.running_totals:
             counts[1:] -= ends[ranks - 1 : -1 : ranks]
-        tables = (torch.from_numpy(table).to(device) for table in (places.reshape(-1), counts, ends))
+        tables = (torch.from_numpy(table).to(device) for table in (targets.reshape(-1), counts, ends))
         unused = expanded_scales.new_zeros(0 if tokens.weights is None else capacity)
         return Dispatched(expanded, expanded_scales, next(tables), next(tables), next(tables), unused)
 
-    def combine(self, call: Call, answers: Answers) -> Tensor:
+    def combine(self, call: Call, results: Results) -> Tensor:
         with self.errors_shared():
-            places = slots.read_places(call, answers.ids.shape[0], answers.assist)
-            ends, lengths = slots.read_runs(call, self.link.rank, answers.counts)
-            rows = answers.rows[: int(ends[-1])].contiguous()
+            targets = slots.read_targets(call, results.ids.shape[0], results.assist)
+            ends, lengths = slots.read_runs(call, self.link.rank, results.counts)
+            rows = results.rows[: int(ends[-1])].contiguous()
             rows = arithmetic.pack_blocks(rows) if call.int8 else rows
-            addend = arithmetic.local_sum(call, answers)
-        inbound = Inbound(places, rows, ends, lengths, answers.weights, addend, answers.waits)
+            addend = arithmetic.local_sum(call, results)
+        inbound = Inbound(targets, rows, ends, lengths, results.weights, addend, results.waits)
         return self._carry(lambda transport: transport.combine(call, inbound))
 
-    def share(self, header: Header) -> list[Header]:
-        return self._carry(lambda transport: transport.share(header))
-
-    def announce_failure(self) -> None:
-        self.share(header(Kind.FAILED))
+    def share(self, notice: Notice) -> list[Notice]:
+        return self._carry(lambda transport: transport.share(notice))
 
     def announce_ordinary(self) -> None:
-        # The collectives' header is itself a count message, so their peers see the ordinary one.
+        # The collectives' notice is itself a count message, so their peers see the ordinary one.
         if self._transport is not self._collectives:
-            check_kinds(self.link, self.share(header(Kind.ORDINARY)))
+            check_kinds(self.link, self.share(notice(Kind.ORDINARY)))
 
     def _carry(self, exchange: Callable[[Transport], Result]) -> Result:
         try:

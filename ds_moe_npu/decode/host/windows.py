@@ -17,11 +17,12 @@ from typing import Any
 
 import torch
 
-from ds_moe_npu.decode.routes.transport import Unavailable
+from ds_moe_npu.decode.exchange import Unavailable
 from ds_moe_npu.dispatch import Link
 from ds_moe_npu.log import inform_once, warn_once
 from ds_moe_npu.op_builder.jit import BuildError
 from ds_moe_npu.op_builder.window import WindowBuilder
+from ds_moe_npu.private import TORCH
 
 FOLDER = "/dev/shm"
 # A rank that has a core to itself spins for this long before it sleeps, since being woken takes tens of microseconds.
@@ -69,7 +70,7 @@ def open_windows(link: Link, capacity: int) -> tuple[Any, int]:
 
 def timeout_s(link: Link) -> float:
     """The group's own timeout."""
-    backend: Any = link.group._get_backend(torch.device("cpu"))
+    backend = TORCH.get("_get_backend", link.group)(torch.device("cpu"))
     options = getattr(backend, "options", None)
     return (torch.distributed.default_pg_timeout if options is None else options._timeout).total_seconds()
 

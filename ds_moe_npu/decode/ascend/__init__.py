@@ -1,0 +1,1 @@
+"""All that the decode path knows of Ascend. Only `sizes` can be imported without torch_npu."""

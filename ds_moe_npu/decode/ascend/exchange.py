@@ -1,0 +1,174 @@
+"""The exchange on Ascend: torch_npu's operators, after every check that the host can make."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ds_moe_npu.backends.ascend import cann, chip, matmul
+from ds_moe_npu.backends.values import MLP, Groups
+from ds_moe_npu.decode import arithmetic, slots
+from ds_moe_npu.decode.ascend import communicator
+from ds_moe_npu.decode.ascend.limits import Limits, checked_limits, refusal
+from ds_moe_npu.decode.ascend.sizes import MIB
+from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
+from ds_moe_npu.decode.exchange import Exchange, Unavailable
+from ds_moe_npu.decode.host.collectives import Collectives
+from ds_moe_npu.decode.notice import Kind, Notice, digest, notice
+from ds_moe_npu.log import Fallback
+
+
+class AscendExchange(Exchange):
+    name = "Ascend's dispatch and combine v2"
+
+    def __init__(self, collectives: Collectives, obstacle: str) -> None:
+        """`obstacle` says why this rank cannot use the operators, if it cannot."""
+        self.link, self.device, self._collectives = collectives.link, collectives.device, collectives
+        self._chip = "" if obstacle else chip.family() or ""
+        mine = notice(Kind.STEP, digest(self._chip), cann.release_index())
+        _, chips, releases, *_ = zip(*self.share(mine), strict=True)
+        if not self._chip:
+            raise Unavailable(obstacle or f"the limits of {self.name} on an {chip.soc_name()} are not known")
+        if len(set(chips)) > 1:
+            raise Unavailable("another rank has another chip, or cannot use dispatch and combine v2")
+        self._release = min(releases)
+        self.group_name, _, self._buffer_mib = communicator.acquire(collectives, self)
+        self.window_bytes = 2 * self._buffer_mib * MIB
+
+    def share(self, notice: Notice) -> list[Notice]:
+        return self._collectives.share(notice)
+
+    def errors_shared(self) -> contextlib.AbstractContextManager[None]:
+        """The operators exchange no notices. A rank whose input is bad raises, and its peers time out."""
+        return contextlib.nullcontext()
+
+    def refusal(self, call: Call) -> str:
+        return refusal(self._chip, self._release, call, self._buffer_mib)
+
+    def prepare(self, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tokens:
+        rows = call.most_tokens
+        ids = _padded(ids.int(), rows, -1)
+        return Tokens(_padded(x, rows, 1), ids.clamp(min=0), ids != -1, _padded(weights, rows), prepared=True)
+
+    def groups_on_device(self, mlp: MLP, rows: int, counts: Tensor) -> Groups | None:
+        if len(counts) == 1:
+            return Groups((rows,), counts)
+        weights = [stack for stack in mlp.stacks() if stack[0].dim() == 2]
+        most = min(matmul.MOST_GROUPS if isinstance(s, Tensor) else matmul.MOST_LISTED_WEIGHTS for s in weights)
+        if len(counts) > most or max(max(stack[0].shape) for stack in weights) > matmul.MOST_WIDTH:
+            cause = "a projection of this rank's experts does not fit one call of npu_grouped_matmul"
+            cure = f"Raise ep_size until a rank holds at most {most} experts"
+            Fallback("each decoding layer waits for the device", cause, cure).log()
+            return None
+        # In one call the kernel goes by `counts`. The sizes only make the back end hand it all the rows.
+        return Groups((rows - 1, 1, *[0] * (len(counts) - 2)), counts)
+
+    def dispatch(self, call: Call, tokens: Tokens) -> Dispatched:
+        limits = self._limits(call, tokens)
+        weighted = _weighs_in_dispatch(limits)
+        if weighted and tokens.weights is None:
+            raise ValueError(f"expert_scales is missing, and {limits} needs it in dispatch.")
+        if not tokens.prepared:
+            slots.targets_of(call, self.link.rank, tokens.ids, tokens.mask)
+            if tokens.mask is not None and tokens.mask.dim() == 1 and (tokens.mask[1:] & ~tokens.mask[:-1]).any():
+                raise ValueError("On Ascend a 1-D x_active_mask has every True before any False. Pass it as [B, K].")
+        ids, keywords = _common(call, limits, tokens)
+        rows, scales, assist, counts, runs, _, expand_scales = torch.ops.npu.npu_moe_distribute_dispatch_v2(
+            _padded(tokens.x, len(ids), 1),  # quantising a row of zeros divides by zero
+            ids,
+            *self._identity(call),
+            scales=tokens.smoothing,
+            expert_scales=_padded(tokens.weights, len(ids)) if weighted and tokens.weights is not None else None,
+            quant_mode=2 if call.int8 else 0,
+            expert_token_nums_type=0 if tokens.running_totals else 1,
+            comm_alg="" if limits.algorithm == "fullmesh_v1" else limits.algorithm,
+            **keywords,
+        )
+        return Dispatched(rows, scales, assist, counts, runs, expand_scales)
+
+    def combine(self, call: Call, results: Results) -> Tensor:
+        limits, local = self._limits(call, results), results.local
+        weighted = _weighs_in_dispatch(limits)
+        if weighted and results.expand_scales is None:
+            raise ValueError(f"expand_scales is missing, and {limits} needs it. It is dispatch's last result.")
+        if call.int8 and limits.algorithm == "fullmesh":
+            raise ValueError(f"There is no support for comm_quant_mode=2 in {limits}. It needs 'hierarchy'.")
+        ids, keywords = _common(call, limits, results)
+
+        # The operator adds the terms that never travel, as far as it can. See `_common` for constant experts.
+        inside = {} if call.const else {"ori_x": local.x if call.copy else None}
+        if limits.shared and not call.const:
+            inside["shared_expert_x"], local = local.shared_x, local._replace(shared_x=None)
+        addend = arithmetic.local_sum(call if call.const else call._replace(copy=0), results._replace(local=local))
+        output = torch.ops.npu.npu_moe_distribute_combine_v2(
+            results.rows.contiguous(),
+            ids,
+            results.assist,
+            results.counts,
+            _padded(results.weights, len(ids)),
+            *self._identity(call),
+            expand_scales=results.expand_scales if weighted else None,
+            comm_quant_mode=2 if call.int8 else 0,
+            comm_alg="" if limits.algorithm in ("fullmesh_v1", "fullmesh_v2") else limits.algorithm,
+            **{name: _padded(term.to(call.dtype), len(ids)) for name, term in inside.items() if term is not None},
+            **keywords,
+        )[: len(results.ids)]
+        if results.mask is not None:  # the operator leaves inactive tokens' rows unwritten
+            output = output.masked_fill_(~arithmetic.active_tokens(results.mask), 0)
+        return output if addend is None else (output + addend).to(call.dtype)
+
+    def _identity(self, call: Call) -> tuple[str, int, int, int]:
+        return self.group_name, self.link.size, self.link.rank, call.roles.experts
+
+    def _limits(self, call: Call, given: Tokens | Results) -> Limits:
+        mask, waits = given.mask, given.waits
+        limits = checked_limits(self._chip, self._release, call, 0 if mask is None else mask.dim(), self._buffer_mib)
+        if mask is None and not limits.unequal_batches and len(given.ids) != call.most_tokens:
+            way_out = ", or an x_active_mask" if limits.mask_dims else ""
+            raise ValueError(f"For {limits}, all ranks need the same number of tokens{way_out}.")
+        if waits is not None and self._chip != "A2":
+            raise ValueError(f"There is no support for performance_info on an Ascend {self._chip}, only on an A2.")
+        if waits is not None and not waits.is_contiguous():
+            raise ValueError("performance_info should be contiguous, as the operator adds to it in place.")
+        return limits
+
+
+def _weighs_in_dispatch(limits: Limits) -> bool:
+    return limits.chip == "A2" or limits.algorithm == "hierarchy"
+
+
+def _common(call: Call, limits: Limits, given: Tokens | Results) -> tuple[Tensor, dict[str, Any]]:
+    """The ids and the keywords that both operators take.
+
+    With a mask the operators need equal batches, so a rank's is padded with inactive tokens. Without one they need at
+    least one token, so an empty batch gets a dummy, which the first K experts then count among their rows.
+    """
+    ids, mask, waits = given.ids.int(), given.mask, given.waits
+    if mask is not None and not given.prepared:
+        mask = _padded(mask, call.most_tokens)
+        filler = torch.arange(call.k, dtype=torch.int32, device=ids.device)
+        ids = torch.where(mask.view(len(mask), -1), _padded(ids, len(mask)), filler)
+    elif len(ids) == 0:
+        ids = torch.arange(call.k, dtype=torch.int32, device=ids.device)[None]
+    equal = mask is not None or not limits.unequal_batches
+    # CANN's releases disagree on the shape of the constant experts' alphas. So with such experts the operators take
+    # all that never travel for zero experts, and their terms are added afterwards.
+    zero, copy = (call.zero + call.copy + call.const, 0) if call.const else (call.zero, call.copy)
+    return ids.contiguous(), {
+        "x_active_mask": mask,
+        "shared_expert_num": call.roles.shared,
+        "shared_expert_rank_num": call.roles.shared_ranks,
+        "global_bs": 0 if equal else call.most_tokens * call.roles.ranks,
+        # These need newer entry points of CANN, so they are passed only when they are used.
+        **({"zero_expert_num": zero, "copy_expert_num": copy} if zero or copy else {}),
+        **({} if waits is None else {"performance_info": waits}),
+    }
+
+
+def _padded(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
+    if len(tensor) == 0:
+        return tensor.new_full((rows, *tensor.shape[1:]), value)
+    padding = (0, 0) * (tensor.dim() - 1) + (0, rows - len(tensor))
+    return (functional.pad(tensor, padding, value=value) if padding[-1] else tensor).contiguous()

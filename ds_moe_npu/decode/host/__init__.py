@@ -1,0 +1,1 @@
+"""The exchange on CPUs and CUDA, and its two transports."""
