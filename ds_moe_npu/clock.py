@@ -4,10 +4,11 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils.timer import SynchronizedWallClockTimer
 from torch.profiler import record_function
+
+from ds_moe_npu.private import TORCH
 
 _ON_CPU = get_accelerator().device_name() == "cpu"
 
@@ -23,7 +24,7 @@ class Clock:
         if self.timed:
             return self._timed(name)
         # A range costs more than a small operator. Only on a CPU is it certain that no vendor's profiler is listening.
-        if _ON_CPU and not torch.autograd._profiler_enabled():
+        if _ON_CPU and not TORCH.get("_profiler_enabled")():
             return contextlib.nullcontext()
         return record_function(f"ds_moe_npu::{name}")
 

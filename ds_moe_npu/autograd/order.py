@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_moe_npu.private import TORCH
+
 _FIRST = 2**64 - 1  # autograd runs higher numbers first, and gives this one to every parameter
 
 
@@ -19,7 +21,7 @@ def deliver_in_order(output: Tensor) -> Tensor:
     if output.grad_fn is not None:
         leaves = (node for node, _ in output.grad_fn.next_functions if hasattr(node, "variable"))
         for position, node in enumerate(leaves):
-            node._set_sequence_nr(_FIRST - position)  # type: ignore[union-attr]
+            TORCH.get("_set_sequence_nr", node)(_FIRST - position)
     return output
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from deepspeed.utils import groups
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -20,6 +19,7 @@ from ds_moe_npu.dispatch.batch import Batch, LocalExperts
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.schedule import Outcome, predict, run
 from ds_moe_npu.dispatch.tally import Tally
+from ds_moe_npu.private import DEEPSPEED
 
 Schedule = Callable[[Batch, Link, Callable[[], None]], tuple[Tensor, Outcome]]
 _numbers: "weakref.WeakKeyDictionary[ProcessGroup, Iterator[int]]" = weakref.WeakKeyDictionary()
@@ -60,7 +60,7 @@ class ExpertParallel:
         size = self.settings.ep_size
         if size == 1 or self.decoder_link is not None:
             return self.decoder_link
-        group = self.group or groups._get_expert_parallel_group_dict().get(f"ep_size_{size}")
+        group = self.group or DEEPSPEED.get("_get_expert_parallel_group_dict")().get(f"ep_size_{size}")
         if group is None:
             raise RuntimeError(
                 f"{self.label}: ep_size is {size}, but the expert-parallel groups do not exist yet. Call "

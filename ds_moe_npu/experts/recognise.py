@@ -17,6 +17,7 @@ from ds_moe_npu.backends.values import ELEMENTWISE, MLP, Activation, Projection
 from ds_moe_npu.experts.probe import NotAnMLP, Probe
 from ds_moe_npu.experts.snapshot import HOOKS, Snapshot
 from ds_moe_npu.intercept import replaced
+from ds_moe_npu.private import TORCH
 
 # An expert may ask for its dtype, or whether gradients are on, and act on the answer.
 _CONDITIONS = list(product((torch.float32, torch.bfloat16, torch.float16), (True, False)))
@@ -110,7 +111,7 @@ def _probes(expert: nn.Module) -> list[Probe]:
         # Hooks of our own keep the probe's tensors away from activation checkpointing.
         drop = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
         # A ZeRO-3 engine anywhere in the process replaces `linear` with an equivalent that the probe cannot see into.
-        plain_linear = functools.partial(replaced, nn.functional, "linear", torch._C._nn.linear)
+        plain_linear = functools.partial(replaced, nn.functional, "linear", TORCH.get("_nn").linear)
         for dtype, gradients in _CONDITIONS:
             if dtype == torch.float32 or any(probe.read_dtype for probe in probes):
                 with torch.inference_mode(False), torch.set_grad_enabled(gradients), drop, plain_linear():

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import _default_apply_gate
 
 from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Stack, Update, ids_of_rows
 from ds_moe_npu.config import MoEConfig
@@ -18,6 +18,7 @@ from ds_moe_npu.dispatch import ExpertParallel, LocalExperts
 from ds_moe_npu.experts.recognise import has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
+from ds_moe_npu.private import TRANSFORMERS
 
 IMPLEMENTATION = "ds_moe_npu"
 _unhooked: "weakref.WeakKeyDictionary[nn.Module, nn.Module]" = weakref.WeakKeyDictionary()
@@ -54,11 +55,12 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     """What `experts_implementation="ds_moe_npu"` runs: the module's own stacked weights, all on this rank."""
     weights = {name: getattr(module, name) for name in weight_names(module)}
     count = len(weights["down_proj"])
-    if module._is_expert_parallel:
+    if getattr(module, "_is_expert_parallel", False):
         # transformers' own expert parallelism marks other ranks' choices with an id past the end.
         top_k_index = top_k_index.masked_fill(top_k_index >= count, -1)
-    core = vars(module).get("core") or ExpertParallel(MoEConfig(num_experts=count), type(module).__name__)
-    return run(core, Share(module, weights), module.training, hidden_states, top_k_index, top_k_weights)
+    if "core" not in vars(module):
+        module.core = ExpertParallel(MoEConfig(num_experts=count), type(module).__name__)
+    return run(module.core, Share(module, weights), module.training, hidden_states, top_k_index, top_k_weights)
 
 
 def run(core: ExpertParallel, share: Share, training: bool, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -69,7 +71,14 @@ def run(core: ExpertParallel, share: Share, training: bool, tokens: Tensor, ids:
 
 
 def explain(core: ExpertParallel, share: Share) -> str:
-    return core.explain(_local_experts(share), next(iter(share.weights["down_proj"]), share.form.down_proj))
+    down = share.weights["down_proj"]
+    like = down if isinstance(down, Tensor) else down[0]
+    # Between its uses, ZeRO-3 leaves a weight with no shape.
+    shaped = {
+        name: torch.empty(weight.ds_shape, device="meta") if hasattr(weight, "ds_shape") else weight
+        for name, weight in share.weights.items()
+    }
+    return core.explain(_local_experts(share._replace(weights=shaped)), like)
 
 
 def _local_experts(share: Share) -> LocalExperts:
@@ -79,7 +88,8 @@ def _local_experts(share: Share) -> LocalExperts:
     others = [parameter for child in form.children() for parameter in child.parameters()]
 
     def norm(rows: Tensor, sizes: Sequence[int]) -> Tensor:
-        return form._apply_post_expert_norm(rows, share.first + ids_of_rows(Groups.from_host(sizes, rows.device)))
+        ids = share.first + ids_of_rows(Groups.from_host(sizes, rows.device))
+        return form._apply_post_expert_norm(rows, ids)
 
     if form.has_post_expert_norm:
         return stacked_experts(mlp, "a norm follows each expert", "The fast path has no such step", others, norm)
@@ -89,9 +99,8 @@ def _local_experts(share: Share) -> LocalExperts:
         "has dropout": any(isinstance(module, nn.Dropout) and module.p > 0 for module in form.modules()),
         "has a hook": callable(mlp.activation.function) and any(has_hooks(child) for child in form.children()),
     }
-    return stacked_experts(
-        mlp, next((f"the activation {cause}" for cause in causes if causes[cause]), ""), others=others
-    )
+    cause = next((f"the activation {words}" for words, applies in causes.items() if applies), "")
+    return stacked_experts(mlp, cause, others=others)
 
 
 def _projection(share: Share, name: str) -> Projection:
@@ -107,8 +116,10 @@ def _projection(share: Share, name: str) -> Projection:
 
 
 def _activation(form: Any) -> Activation:
-    if form.has_gate and getattr(form._apply_gate, "__func__", None) is not _default_apply_gate:
-        return Activation(form._apply_gate)
+    if form.has_gate:
+        gate = TRANSFORMERS.get("_apply_gate", form)
+        if getattr(gate, "__func__", None) is not TRANSFORMERS.get("_default_apply_gate"):
+            return Activation(gate)
     under_zero3 = any(hasattr(weight, "ds_id") for weight in form._parameters.values())
     name = _name_under_zero3(form.act_fn) if under_zero3 else name_activation(form.act_fn)
     return Activation(name or form.act_fn, gated=form.has_gate)

@@ -9,11 +9,12 @@ from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 from torch import Tensor
 from torch.nn import functional
 
+from ds_moe_npu.private import DEEPSPEED
+
 
 def _shares() -> int:
-    if groups._get_expert_model_parallel_world_size() > 1:
-        return 1
-    return bwc_tensor_model_parallel_world_size(groups.mpu)
+    shares = bwc_tensor_model_parallel_world_size(groups.mpu)
+    return 1 if shares == 1 or DEEPSPEED.get("_get_expert_model_parallel_world_size")() > 1 else shares
 
 
 def take_share(tokens: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
