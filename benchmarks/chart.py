@@ -59,6 +59,8 @@ def main() -> None:
         results = json.loads(args.results.read_bytes())
         if results["failures"]:
             parser.error(f"that run failed: {results['failures'][0]}")
+        if any(case.get("tuning") for case in results["cases"]):
+            parser.error("that run compared settings under a launcher. The chart is for a run without one.")
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"cannot read {args.results} as the output of ds_moe_npu bench --json: {error}")
     draw(results).savefig(args.picture, dpi=130)

@@ -1,13 +1,19 @@
 """What is measured: one dropless layer of SwiGLU experts, in several shapes and settings."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-# The contenders' names. BLOCKING is our layer with "overlap": false.
-OURS, BLOCKING = "ds_moe_npu", "ds_moe_npu blocking"
-STOCK, AUTOEP, TRANSFORMERS = PEERS = ("stock", "AutoEP", "transformers")
+# The contenders' names. OURS is our layer with its default settings.
+OURS, BLOCKING, FUSED = "ds_moe_npu", "ds_moe_npu blocking", "ds_moe_npu fused"
+STOCK, AUTOEP, TRANSFORMERS, VENDOR = "stock", "AutoEP", "transformers", "vendor's sequence"
 
 # The yardstick is a product of two square matrices of this size.
 DENSE, DENSE_SIZE = "dense", 2048
+
+
+def pipelined(chunks: int) -> str:
+    """The name of our layer with that many chunks."""
+    return f"{OURS} pipelined, {chunks} chunk{'s' * (chunks > 1)}"
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,6 @@ class Shape:
     def __post_init__(self) -> None:
         if self.k > self.experts:
             raise ValueError(f"K is {self.k}, more than the {self.experts} experts")
-        if self.experts > self.hidden:
-            raise ValueError(f"E is {self.experts}, more than H: the benchmark keeps each token's logits in the token")
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,41 @@ class Case:
     decode: bool = False  # forward only, in eval mode
     ranks: int = 1
     slow_link: bool = False
+    chunks: tuple[int, ...] = ()  # the pipeline is also timed with each of these
+    tuning: bool = False  # on the launcher's ranks, to find the best settings
 
     def __post_init__(self) -> None:
         if self.shape.experts % self.ranks:
-            raise ValueError(f"{self.name} has {self.ranks} ranks, which cannot share {self.shape.experts} experts")
+            raise ValueError(
+                f"{self.name} has {self.ranks} ranks, which cannot share {self.shape.experts} experts. "
+                "The number of ranks must divide the number of experts."
+            )
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Case":
+        """The case that `dataclasses.asdict` has made these fields of. Other keys are ignored."""
+        own = {name: fields[name] for name in cls.__dataclass_fields__}
+        return cls(**{**own, "shape": Shape(**own["shape"]), "chunks": tuple(own["chunks"])})
+
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """The `moe_npu` section of each contender that is our layer."""
+        if self.ranks == 1:
+            return {OURS: {}}
+        return {
+            OURS: {},
+            BLOCKING: {"schedule": "blocking"},
+            **{pipelined(chunks): {"schedule": "pipelined", "chunks": chunks} for chunks in self.chunks},
+            **({FUSED: {"schedule": "fused"}} if self.tuning else {}),
+        }
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        return STOCK, AUTOEP, VENDOR if self.tuning else TRANSFORMERS
+
+    def needs(self, contender: str) -> bool:
+        """Whether the case has no result without this contender."""
+        return not self.tuning and contender in (OURS, BLOCKING)
 
     @property
     def operations(self) -> int:

@@ -1,16 +1,23 @@
 """Our layer and its peers, each holding its own copy of a workload's weights."""
 
 import functools
-from collections.abc import Callable
+import importlib.util
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu import NPUMoE
-from ds_moe_npu.bench.cases import AUTOEP, BLOCKING, OURS, STOCK, TRANSFORMERS, Case
-from ds_moe_npu.bench.workload import Workload
+from ds_moe_npu.bench.cases import AUTOEP, STOCK, TRANSFORMERS, VENDOR, Case
+from ds_moe_npu.bench.vendor import vendor_sequence
+from ds_moe_npu.bench.workload import Weights, Workload, route
+
+# How the contenders' parameters end, for each field of `Weights`. AutoEP has w1, w3 and w2.
+_ENDINGS = (("wg", "gate", "router"), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"))
 
 
 class Expert(nn.Module):
@@ -26,16 +33,52 @@ class Expert(nn.Module):
         return self.down_proj(nn.functional.silu(self.gate_proj(tokens)) * self.up_proj(tokens))
 
 
+class VendorLayer(nn.Module):
+    """The vendor's sequence behind the plainest router."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.k = workload.case.shape.k
+        self.router, self.gate_up_proj, self.down_proj = (
+            nn.Parameter(torch.empty_like(weight)) for weight in (workload.router, workload.gate_up, workload.down)
+        )
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        tokens, group = hidden_states.flatten(0, -2), dist.group.WORLD
+        ids, weights = route(tokens, self.router, self.k)
+        return vendor_sequence(tokens, ids, weights, self.gate_up_proj, self.down_proj, group).view_as(hidden_states)
+
+
 def names(case: Case) -> list[str]:
-    return [name for name in _BUILDERS if name != BLOCKING or case.ranks > 1]
+    return [*case.settings, *case.peers]
 
 
 def build(name: str, workload: Workload) -> nn.Module:
-    return _BUILDERS[name](workload).train(not workload.case.decode)
+    case = workload.case
+    if name in case.settings:
+        layer = _deepspeed_layer(NPUMoE, workload, config={"moe_npu": case.settings[name]})
+    else:
+        layer = _PEERS[name](workload)
+    given = arranged([("router", workload.router), ("gate_up_proj", workload.gate_up), ("down_proj", workload.down)])
+    for targets, sources in zip(arranged(layer.named_parameters()), given, strict=True):
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+    return layer.train(not case.decode)
 
 
-def _ours(workload: Workload, overlap: bool = True) -> nn.Module:
-    return _deepspeed_layer(NPUMoE, workload, config={"moe_npu": {"overlap": overlap}})
+def arranged(named: Iterable[tuple[str, Tensor]]) -> Weights:
+    """Views of any contender's parameters, or of their gradients, in one arrangement."""
+    found = Weights([], [], [], [])
+    for name, tensor in named:
+        ending = name.removesuffix(".weight").rpartition(".")[2]
+        matrices = tensor.detach().unbind() if tensor.dim() == 3 else [tensor.detach()]
+        if ending == "gate_up_proj":
+            found.gate.extend(matrix.chunk(2)[0] for matrix in matrices)
+            found.up.extend(matrix.chunk(2)[1] for matrix in matrices)
+        for field, endings in zip(found, _ENDINGS, strict=True):
+            if ending in endings:
+                field.extend(matrices)
+    return found
 
 
 def _deepspeed_layer(layer_class: Callable[..., Any], workload: Workload, **options: Any) -> nn.Module:
@@ -52,13 +95,6 @@ def _deepspeed_layer(layer_class: Callable[..., Any], workload: Workload, **opti
         **options,
     ).to(workload.tokens)
     layer.set_deepspeed_parallelism()
-    first = workload.rank * layer.num_local_experts
-    with torch.no_grad():
-        layer.deepspeed_moe.gate.wg.weight.copy_(workload.router)
-        for number, expert in enumerate(layer.deepspeed_moe.experts.deepspeed_experts, first):
-            expert.gate_proj.weight.copy_(workload.gate_up[number, : shape.width])
-            expert.up_proj.weight.copy_(workload.gate_up[number, shape.width :])
-            expert.down_proj.weight.copy_(workload.down[number])
     return layer
 
 
@@ -76,9 +112,11 @@ def _qwen3_block(workload: Workload) -> nn.Module:
     config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
         block = Qwen3MoeSparseMoeBlock(config)
-    block.gate.weight = nn.Parameter(workload.router.clone())
-    block.experts.gate_up_proj = nn.Parameter(workload.gate_up.clone())
-    block.experts.down_proj = nn.Parameter(workload.down.clone())
+    block.gate.weight = nn.Parameter(torch.empty_like(workload.router))
+    for name, local in (("gate_up_proj", workload.gate_up), ("down_proj", workload.down)):
+        # A rank may have no room for all the experts. AutoEP copies only its share, so one matrix stands for them.
+        every = torch.empty_like(local) if workload.case.ranks == 1 else local[0].expand(shape.experts, -1, -1)
+        setattr(block.experts, name, nn.Parameter(every))
     return block
 
 
@@ -90,6 +128,8 @@ def _transformers(workload: Workload) -> nn.Module:
 
 def _autoep(workload: Workload) -> nn.Module:
     """What `deepspeed.initialize` makes of a Qwen3-MoE block when `expert_parallel` is enabled."""
+    if importlib.util.find_spec("deepspeed.module_inject.auto_ep") is None:
+        raise RuntimeError(f"DeepSpeed {deepspeed.__version__} has no AutoEP")
     from deepspeed.module_inject.auto_ep import AutoEP
     from deepspeed.module_inject.auto_ep_config import parse_autoep_config
 
@@ -105,10 +145,9 @@ def _autoep(workload: Workload) -> nn.Module:
     return layer
 
 
-_BUILDERS: dict[str, Callable[[Workload], nn.Module]] = {
-    OURS: _ours,
-    BLOCKING: functools.partial(_ours, overlap=False),
+_PEERS: dict[str, Callable[[Workload], nn.Module]] = {
     STOCK: functools.partial(_deepspeed_layer, MoE),
     AUTOEP: _autoep,
     TRANSFORMERS: _transformers,
+    VENDOR: VendorLayer,
 }

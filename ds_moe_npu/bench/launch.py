@@ -1,28 +1,49 @@
-"""Starting the ranks. They are new processes even when there is only one, as glibc reads its settings at start-up."""
+"""Starting the workers that measure, and watching them.
+
+They are new processes, under the launcher too. glibc reads its settings at start-up; and when a contender fails on one
+rank, the others wait in a collective that nothing can interrupt. All are then ended, and start again without it.
+"""
 
 import contextlib
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ds_moe_npu.bench import link
+from ds_moe_npu.bench import link, rendezvous
 from ds_moe_npu.bench.cases import Case
+from ds_moe_npu.log import inform_once
 
 # By default glibc hands large freed blocks back to the kernel, and a layer that allocates much pays in page faults.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 * 2**30)}
+POLL_S = 0.2
+
+Workers = Mapping[int, subprocess.Popen[bytes]]  # by rank
+
+
+class Failure(NamedTuple):
+    """What ended an attempt, and in whose turn."""
+
+    rank: int
+    cause: str
+    case: str | None = None
+    contender: str | None = None
 
 
 def measure(
     cases: Sequence[Case], repeats: int, threads: int | None, timeout_s: int, *, warm: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A description of the machine, and each case's measurements by name. Cases that can share their ranks do."""
+    """A description of the machine, and each case's measurements by name. Cases that can share their ranks do.
+
+    Under the launcher all ranks call this, and only rank 0 gets the answer.
+    """
     machine: dict[str, Any] = {}
     results: dict[str, Any] = {}
     for ranks, slow in dict.fromkeys((case.ranks, case.slow_link) for case in cases):
@@ -31,41 +52,99 @@ def measure(
         try:
             with contextlib.ExitStack() as stack:
                 prefix = stack.enter_context(link.slow_link()) if slow else []
-                machine, measured = _run_ranks(job, ranks, prefix, timeout_s)
+                if batch[0].tuning:
+                    stack.enter_context(rendezvous.meeting(timeout_s))
+                machine, measured = _run_until_done(job, batch, prefix, timeout_s)
         except link.NoSlowLinkError as error:
             measured = {case.name: {"not_run": str(error)} for case in batch}
         results.update(measured)
     return machine, results
 
 
-def _run_ranks(job: dict[str, Any], ranks: int, prefix: Sequence[str], timeout_s: int) -> Any:
+def _run_until_done(job: dict[str, Any], cases: Sequence[Case], prefix: Sequence[str], timeout_s: int) -> Any:
+    by_name = {case.name: case for case in cases}
+    dropped: dict[str, dict[str, str]] = {name: {} for name in by_name}
+    while True:
+        number = sum(map(len, dropped.values()))
+        outcome = _attempt({**job, "dropped": dropped, "attempt": number}, cases[0], prefix, timeout_s)
+        if not isinstance(outcome, Failure):
+            return outcome
+        rank, cause, case, contender = outcome
+        if case is None or contender is None or by_name[case].needs(contender):
+            raise RuntimeError(f"rank {rank} failed: {cause}")
+        dropped[case][contender] = reason = f"failed on rank {rank}: {cause.splitlines()[0]}"
+        inform_once(f"starting again without {contender}, which {reason}")
+
+
+def _attempt(job: dict[str, Any], case: Case, prefix: Sequence[str], timeout_s: int) -> Any:
+    """The workers' results, or a `Failure`. Either way none of them is left running."""
     environment = {name: value for name, value in os.environ.items() if name not in WARM_ALLOCATOR}
     environment.update(WARM_ALLOCATOR if job["warm"] else {})
-    environment.update(WORLD_SIZE=str(ranks), LOCAL_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
+    variables: dict[int, dict[str, str]] = {int(os.environ.get("RANK", "0")): {}}
+    if not case.tuning:
+        environment.update(WORLD_SIZE=str(case.ranks), LOCAL_SIZE=str(case.ranks), GLOO_SOCKET_IFNAME="lo")
+        variables = {rank: {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(case.ranks)}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ds_moe_npu-bench-")))
         (folder / "job.json").write_text(json.dumps(job))
-        processes = []
-        for rank in range(ranks):
+        workers = {}
+        for rank, own in variables.items():
             process = subprocess.Popen(
                 [*prefix, sys.executable, "-m", f"{__package__}.worker", folder],
-                env={**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                env={**environment, **own},
                 stdout=subprocess.DEVNULL,  # DeepSpeed's chatter; progress and warnings are on standard error
             )
-            processes.append(stack.enter_context(process))
+            workers[rank] = stack.enter_context(process)
             stack.callback(process.kill)
-        _wait(processes, folder, timeout_s)
-        return json.loads((folder / "results.json").read_text())
+        if case.tuning:
+            failure = _wait_for_all_ranks(workers, folder, timeout_s, rendezvous.Attempt(job["attempt"]))
+        else:
+            failure = _wait(workers, folder, timeout_s)
+        return failure or (json.loads((folder / "results.json").read_text()) if 0 in workers else ({}, {}))
 
 
-def _wait(processes: Sequence[subprocess.Popen[bytes]], folder: Path, timeout_s: int) -> None:
+def _wait(workers: Workers, folder: Path, timeout_s: int) -> Failure | None:
+    """For workers that are all this process's own."""
     deadline = time.monotonic() + timeout_s
-    while any(statuses := [process.poll() for process in processes]) or None in statuses:
-        for rank, status in enumerate(statuses):
-            if status:
-                error = folder / f"error-{rank}.txt"
-                cause = error.read_text() if error.exists() else f"it ended with status {status}"
-                raise RuntimeError(f"rank {rank} failed: {cause}")
+    while not (failure := _failure(workers, folder)) and any(worker.returncode != 0 for worker in workers.values()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"the ranks did not finish in {timeout_s} s. Raise --timeout, or choose fewer --cases.")
-        time.sleep(0.2)
+        time.sleep(POLL_S)
+    return failure
+
+
+def _wait_for_all_ranks(workers: Workers, folder: Path, timeout_s: int, attempt: rendezvous.Attempt) -> Failure | None:
+    """For one worker among the launcher's. All ranks get the same answer. Each turn has `timeout_s` anew."""
+    ((rank, worker),) = workers.items()
+    started, turn, finished = time.time(), folder / f"turn-{rank}.json", False
+    while not (failure := attempt.failure()):
+        if attempt.finished():
+            return None
+        if own := _failure(workers, folder):
+            attempt.fail(json.dumps(own))
+        elif worker.returncode == 0:
+            if not finished:
+                attempt.finish()
+            finished = True
+        elif time.time() - (turn.stat().st_mtime if turn.exists() else started) > timeout_s:
+            cause = f"it made no progress for {timeout_s} s. Raise --timeout, or lower --tokens."
+            attempt.fail(json.dumps(Failure(rank, cause, *_turn(folder, rank))))
+        time.sleep(POLL_S)
+    return Failure(*json.loads(failure))
+
+
+def _failure(workers: Workers, folder: Path) -> Failure | None:
+    for rank, worker in workers.items():
+        if status := worker.poll():
+            error = folder / f"error-{rank}.txt"
+            cause = f"it ended with status {status}" if status > 0 else f"it died ({signal.strsignal(-status)})"
+            if status == -signal.SIGKILL:
+                cause = "it was killed, probably for lack of memory"
+            return Failure(rank, error.read_text() if error.exists() else cause, *_turn(folder, rank))
+    return None
+
+
+def _turn(folder: Path, rank: int) -> list[Any]:
+    """The case and the contender that a worker has last announced."""
+    file = folder / f"turn-{rank}.json"
+    return json.loads(file.read_text()) if file.exists() else []

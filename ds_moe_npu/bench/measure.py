@@ -1,4 +1,4 @@
-"""Running the contenders of one case: do they agree, what do they save, and how long do they take?"""
+"""Running the contenders of one case: are they right, what do they save, and how long do they take?"""
 
 import contextlib
 import functools
@@ -13,46 +13,45 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from ds_moe_npu.bench import contenders, link
-from ds_moe_npu.bench.cases import BLOCKING, DENSE, DENSE_SIZE, OURS, PEERS
+from ds_moe_npu.bench import check, contenders, link
+from ds_moe_npu.bench.cases import DENSE, DENSE_SIZE, OURS
 from ds_moe_npu.bench.workload import Workload
 
-# For the relative difference of the worst row. One token sent to one wrong expert is far beyond either.
-TOLERANCE = {"bfloat16": 0.05, "float32": 1e-3}
 DECODE_REPEATS = 8  # times as many, since these calls take milliseconds
 
+# Told whose turn begins, or None between turns, so that a rank's death can be laid at a contender's door.
+Announce = Callable[[str | None], object]
 
-def measure_case(workload: Workload, repeats: int) -> dict[str, Any]:
-    """Each contender's figures, or why it did not run. All ranks call this together."""
-    case = workload.case
+
+def measure_case(
+    workload: Workload, repeats: int, dropped: Mapping[str, str] | None = None, announce: Announce = lambda _: None
+) -> dict[str, Any]:
+    """Each contender's figures, or why it did not run. All ranks call this together.
+
+    `dropped` names the contenders that have failed in an earlier attempt, with the reasons.
+    """
+    case, expected = workload.case, check.reference(workload)
     layers: dict[str, Any] = {}
     figures: dict[str, dict[str, Any]] = {}
     for name in contenders.names(case):
-        try:
-            layer = contenders.build(name, workload)
-            results, saved_bytes = _first_step(layer, workload)
-        except Exception as error:
-            if name not in PEERS:
-                raise
-            figures[name] = {"not_run": str(error).strip().partition("\n")[0] or type(error).__name__}
+        if dropped and name in dropped:
+            figures[name] = {"not_run": dropped[name]}
             continue
-        if name == OURS:
-            expected = results
-        difference = _largest_difference(results, expected)
-        layers[name] = layer
-        figures[name] = {
-            "saved_mib": saved_bytes / 2**20,
-            "difference": difference,
-            "agrees": difference <= TOLERANCE[case.dtype],
-        }
+        announce(name)
+        figures[name] = _admit(name, workload, expected, layers)
+        get_accelerator().empty_cache()
+    announce(None)
 
-    matrix = torch.randn(DENSE_SIZE, DENSE_SIZE).to(workload.tokens)
+    calls: dict[str, Callable[[], object]]
     calls = {name: functools.partial(step, layer, workload) for name, layer in layers.items()}
     repeats *= DECODE_REPEATS if case.decode else 1
     # The hidden share is a small difference of three times, so all of them have to take turns.
-    unlimited = {f"{name} on loopback": name for name in (OURS, BLOCKING) if case.slow_link}
+    unlimited = {f"{name} on loopback": name for name in layers if case.slow_link and name in case.settings}
     calls.update({alias: calls[name] for alias, name in unlimited.items()})
-    seconds = median_seconds({**calls, DENSE: functools.partial(torch.mm, matrix, matrix)}, repeats, unlimited)
+    if not case.tuning:
+        matrix = torch.randn(DENSE_SIZE, DENSE_SIZE).to(workload.tokens)
+        calls[DENSE] = functools.partial(torch.mm, matrix, matrix)
+    seconds = median_seconds(calls, repeats, unlimited, announce)
     for alias, name in unlimited.items():
         figures[name]["loopback_ms"] = 1000 * seconds[alias]
     for name in layers:
@@ -61,8 +60,8 @@ def measure_case(workload: Workload, repeats: int) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "repeats": repeats,
         "imbalance": workload.imbalance(),
-        "explain": layers[OURS].explain(),
-        "dense_gflops": 2 * DENSE_SIZE**3 / seconds[DENSE] / 1e9,
+        "explain": layers[OURS].explain() if OURS in layers else "",
+        "dense_gflops": None if case.tuning else 2 * DENSE_SIZE**3 / seconds[DENSE] / 1e9,
         "contenders": figures,
     }
 
@@ -80,7 +79,10 @@ def step(layer: nn.Module, workload: Workload) -> list[Tensor]:
 
 
 def median_seconds(
-    calls: Mapping[str, Callable[[], object]], repeats: int, unlimited: Collection[str] = ()
+    calls: Mapping[str, Callable[[], object]],
+    repeats: int,
+    unlimited: Collection[str] = (),
+    announce: Announce = lambda _: None,
 ) -> dict[str, float]:
     """Time the calls in turns, in an order that changes each round. A call lasts until the last rank has finished.
 
@@ -92,6 +94,7 @@ def median_seconds(
     for _ in range(repeats):
         shuffler.shuffle(order)
         for name in order:
+            announce(name)
             with link.unlimited() if name in unlimited and dist.get_rank() == 0 else contextlib.nullcontext():
                 barrier()
                 accelerator.synchronize()
@@ -100,11 +103,50 @@ def median_seconds(
                 accelerator.synchronize()
                 samples[name].append(time.perf_counter() - started)
                 barrier()
+    announce(None)
     return {name: statistics.median(_largest_of_ranks(torch.tensor(times))) for name, times in samples.items()}
 
 
+def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[str, Any]) -> dict[str, Any]:
+    """Build a contender and check its first step. If it runs as it was asked to, it is added to `layers`."""
+    case, failure = workload.case, None
+    try:
+        layer: Any = contenders.build(name, workload)
+        if name in case.settings and layers:
+            # Ours come first, and share their weights: a large model's would not fit once for each setting.
+            for parameter, first in zip(layer.parameters(), next(iter(layers.values())).parameters(), strict=True):
+                parameter.data = first.data
+    except Exception as error:
+        if case.needs(name):
+            raise
+        failure = _first_line(error)
+    if failure := _first_of_ranks(failure):
+        return {"not_run": failure}
+    try:
+        results, saved_bytes = _first_step(layer, workload)
+    except Exception as error:
+        # Other ranks may be waiting in one of the step's collectives. Only ending them all gets them out.
+        if case.needs(name) or case.ranks > 1:
+            raise
+        return {"not_run": _first_line(error)}
+    if failure := _first_of_ranks(_fell_back(layer, case.settings.get(name, {}))):
+        return {"not_run": failure}
+    layers[name] = layer
+    (difference,) = _largest_of_ranks(check.largest_difference(results, expected))
+    agrees = difference <= check.TOLERANCE[case.dtype]
+    return {"saved_mib": saved_bytes / 2**20, "difference": difference, "agrees": agrees}
+
+
+def _fell_back(layer: Any, settings: Mapping[str, Any]) -> str | None:
+    """What our layer ran in place of the schedule that `settings` ask for, and why."""
+    if "schedule" not in settings:
+        return None
+    (ran,) = (line.removeprefix("schedule: ") for line in layer.explain().splitlines() if line.startswith("schedule: "))
+    return None if ran.startswith(settings["schedule"]) else f"the layer falls back to {ran}"
+
+
 def _first_step(layer: nn.Module, workload: Workload) -> tuple[list[Tensor], int]:
-    """Results that do not depend on how a layer arranges its weights, and the other bytes that autograd saved."""
+    """The digest of a step's results, and the bytes that autograd saved beside the weights."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
     saved = {}
 
@@ -116,19 +158,19 @@ def _first_step(layer: nn.Module, workload: Workload) -> tuple[list[Tensor], int
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         results = step(layer, workload)
-    if weight_grads := results[2:]:
-        squares = torch.stack([grad.float().square().sum() for grad in weight_grads])
-        results[2:] = [squares.sum(dim=0, keepdim=True).sqrt()]
-    return results, sum(storage.nbytes() for storage in saved.values())
+    digest = check.digest(results, dict(layer.named_parameters()))
+    get_accelerator().synchronize()  # a device reports its errors late
+    return digest, sum(storage.nbytes() for storage in saved.values())
 
 
-def _largest_difference(results: list[Tensor], expected: list[Tensor]) -> float:
-    rows = [
-        ((actual.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1)).flatten()
-        for actual, wanted in zip(results, expected, strict=True)
-    ]
-    # JSON has no NaN, and no collective promises to pass one on.
-    return _largest_of_ranks(torch.cat(rows).nan_to_num(torch.finfo(torch.float32).max).amax(0, keepdim=True))[0]
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _first_of_ranks(text: str | None) -> str | None:
+    texts: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(texts, text)
+    return next(filter(None, texts), None)
 
 
 def _largest_of_ranks(values: Tensor) -> list[float]:

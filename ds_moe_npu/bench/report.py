@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ds_moe_npu.bench.cases import BLOCKING, OURS, PEERS, Case
+from ds_moe_npu.bench.cases import BLOCKING, OURS, Case, pipelined
 
 Figures = dict[str, Any]
 
@@ -20,25 +20,32 @@ def assemble(machine: Figures, cases: Sequence[Case], warm: Figures, default: Fi
         for case in cases
     ]
     failures = [
-        f"on {row['name']}, {name} differs from {OURS} by {figures['difference']:.2g}"
+        f"on {row['name']}, {name} differs from the reference by {figures['difference']:.2g}"
         for row in rows
         for name, figures in row["warm"].get("contenders", {}).items()
         if not figures.get("agrees", True)
     ]
+    failures += [
+        f"on {row['name']}, {OURS} did not run: {reason}"
+        for row in rows
+        if (reason := row["warm"].get("contenders", {}).get(OURS, {}).get("not_run"))
+    ]
     if all("not_run" in row["warm"] for row in rows):
         failures.append("no case could run")
-    return {"machine": machine, "cases": rows, "overlap": _overlap(warm), "failures": failures}
+    return {"machine": machine, "cases": rows, "overlap": _overlap(cases, warm), "failures": failures}
 
 
 def _with_ratios(case: Case, measured: Figures) -> Figures:
     if "not_run" in measured:
         return measured
+    if case.tuning:
+        return {**measured, **_winner(case, measured["contenders"])}
     dense_ms = case.operations / measured["dense_gflops"] / 1e6
     contenders = {
         name: {**figures, "share_of_dense": dense_ms / figures["ms"]} if "ms" in figures else figures
         for name, figures in measured["contenders"].items()
     }
-    ours, peers = contenders[OURS], {name: contenders[name] for name in PEERS if "ms" in contenders[name]}
+    ours, peers = contenders[OURS], {name: contenders[name] for name in case.peers if "ms" in contenders[name]}
     fastest = min(peers, key=lambda name: peers[name]["ms"], default=None)
     leanest_mib = min((figures["saved_mib"] for figures in peers.values()), default=0)
     return {
@@ -50,15 +57,31 @@ def _with_ratios(case: Case, measured: Figures) -> Figures:
     }
 
 
-def _overlap(measured: Figures) -> Figures:
+def _winner(case: Case, contenders: Figures) -> Figures:
+    """The fastest of the settings that ran and gave right values, and those as a part of a ds_config."""
+    right = [name for name, section in case.settings.items() if section and contenders[name].get("agrees")]
+    winner = min(right, key=lambda name: contenders[name]["ms"], default=None)
+    return {"winner": winner, "settings": {"moe_npu": case.settings[winner]} if winner else None}
+
+
+def _overlap(cases: Sequence[Case], measured: Figures) -> Figures:
     """What overlap costs where the exchange is CPU work, and how much of the slow link's delay it hides."""
-    loopback, slow = (measured.get(name, {}).get("contenders") for name in ("loopback", "slow-link"))
-    cost = hidden = None
-    if loopback:
-        cost = loopback[OURS]["ms"] / loopback[BLOCKING]["ms"] - 1
-    if slow:
-        # The faster of the two is the baseline that credits overlap with less.
-        baseline = min(slow[OURS]["loopback_ms"], slow[BLOCKING]["loopback_ms"])
-        if slow[BLOCKING]["ms"] > baseline:
-            hidden = 1 - (slow[OURS]["ms"] - baseline) / (slow[BLOCKING]["ms"] - baseline)
-    return {"loopback_cost": cost, "hidden_share": hidden}
+    own = {case.name: case for case in cases if not case.tuning}
+    loopback, slow = (measured[name].get("contenders") if name in own else None for name in ("loopback", "slow-link"))
+    return {
+        "loopback_cost": loopback[OURS]["ms"] / loopback[BLOCKING]["ms"] - 1 if loopback else None,
+        "hidden_share": _hidden_share(slow[OURS], slow[BLOCKING]) if slow else None,
+        "hidden_share_by_chunks": {
+            str(chunks): _hidden_share(slow[pipelined(chunks)], slow[BLOCKING]) for chunks in own["slow-link"].chunks
+        }
+        if slow
+        else {},
+    }
+
+
+def _hidden_share(overlapped: Figures, blocking: Figures) -> float | None:
+    if "not_run" in overlapped:
+        return None
+    # The faster of the two is the baseline that credits overlap with less.
+    baseline = min(overlapped["loopback_ms"], blocking["loopback_ms"])
+    return 1 - (overlapped["ms"] - baseline) / (blocking["ms"] - baseline) if blocking["ms"] > baseline else None

@@ -1,14 +1,19 @@
 """The results as text."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 
-from ds_moe_npu.bench.cases import OURS, PEERS
+from ds_moe_npu.bench.cases import OURS, Case
 from ds_moe_npu.bench.report import Figures
 
 
 def render(results: Figures) -> str:
     cases = results["cases"]
-    sections = [_header(results["machine"]), *map(_details, cases), _summary(cases), _overlap(results["overlap"])]
+    sections: list[Iterable[str]] = [_header(results["machine"])]
+    if cases[0]["tuning"]:
+        sections += [part(case) for case in cases for part in (_details, _verdict)]
+    else:
+        sections += [*map(_details, cases), _summary(cases), _overlap(results["overlap"])]
     return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
@@ -33,36 +38,54 @@ def _details(case: Figures) -> Iterator[str]:
     yield f"{case['name']}: {sizes}; {case['dtype']}; {'forward' if case['decode'] else 'forward and backward'}"
     yield (
         f"  {case['ranks']} x {warm['threads']} ranks x threads; median of {warm['repeats']}; "
-        f"busiest expert {warm['imbalance']:.1f} times the mean; dense {warm['dense_gflops']:.0f} GFLOP/s per rank"
+        f"busiest expert {warm['imbalance']:.1f} times the mean"
+        + (f"; dense {warm['dense_gflops']:.0f} GFLOP/s per rank" if warm["dense_gflops"] else "")
     )
-    rows = [["", "ms", "ms, default allocator", "share of dense", "saved MiB", "difference"]]
-    notes = []
-    for name, figures in warm["contenders"].items():
-        if "not_run" in figures:
-            notes.append(f"{name}: not run: {figures['not_run']}")
-            continue
-        rows.append(
-            [
-                name,
-                f"{figures['ms']:.2f}",
-                _cell(default.get("contenders", {}).get(name, {}).get("ms"), ".2f"),
-                f"{figures['share_of_dense']:.0%}",
-                f"{figures['saved_mib']:.1f}",
-                f"{figures['difference']:.1e}" + ("" if figures["agrees"] else " TOO LARGE"),
-            ]
-        )
-    yield from (f"  {line}" for line in [*columns(rows), *notes, *warm["explain"].splitlines()])
+    ran = {name: figures for name, figures in warm["contenders"].items() if "not_run" not in figures}
+    cold = default.get("contenders", {})
+    table = [
+        ["", *ran],
+        ["ms", *(f"{figures['ms']:.2f}" for figures in ran.values())],
+        ["ms, limit lifted", *(_cell(figures.get("loopback_ms"), ".2f") for figures in ran.values())],
+        ["ms, default allocator", *(_cell(cold.get(name, {}).get("ms"), ".2f") for name in ran)],
+        ["share of dense", *(_cell(figures.get("share_of_dense"), ".0%") for figures in ran.values())],
+        ["saved MiB", *(f"{figures['saved_mib']:.1f}" for figures in ran.values())],
+        ["difference", *(f"{each['difference']:.1e}{'' if each['agrees'] else ' TOO LARGE'}" for each in ran.values())],
+    ]
+    rows = list(zip(*(column for column in table if set(column[1:]) != {"-"}), strict=True))
+    notes = [f"{name}: not run: {each['not_run']}" for name, each in warm["contenders"].items() if name not in ran]
+    yield from (f"  {line}" for line in [*columns(rows), *notes])
+    if warm["explain"]:
+        yield f"  {OURS} with its default settings:"
+        yield from (f"    {line}" for line in warm["explain"].splitlines())
+
+
+def _verdict(case: Figures) -> Iterator[str]:
+    warm = case["warm"]
+    if warm["winner"] is None:
+        alone = "One rank exchanges nothing, so there is no schedule to choose."
+        yield alone if case["ranks"] == 1 else "No schedule ran and gave right values."
+        return
+    times = {name: figures["ms"] for name, figures in warm["contenders"].items() if "ms" in figures}
+    ratios = [
+        f"{times[name] / times[warm['winner']]:.2f} times as fast as {'the default' if name == OURS else name}"
+        for name in (OURS, *Case.from_json(case).peers)
+        if name in times
+    ]
+    yield f"Best setting: {'; '.join([warm['winner'], *ratios])}."
+    yield "For your ds_config:"
+    yield json.dumps(warm["settings"])
 
 
 def _summary(cases: Sequence[Figures]) -> list[str]:
     rows = [[OURS, "peers run", "fastest", "speed-up", "default allocator", "share of dense", "saved / leanest"]]
     for case in cases:
         warm = case["warm"]
-        contenders = warm.get("contenders", {})
+        contenders, peers = warm.get("contenders", {}), Case.from_json(case).peers
         rows.append(
             [
                 case["name"],
-                f"{sum('ms' in contenders.get(peer, {}) for peer in PEERS)} of {len(PEERS)}",
+                f"{sum('ms' in contenders.get(peer, {}) for peer in peers)} of {len(peers)}",
                 warm.get("fastest_peer") or "-",
                 _cell(warm.get("speedup"), ".2f"),
                 _cell((case["default"] or {}).get("speedup"), ".2f"),
@@ -78,6 +101,9 @@ def _overlap(overlap: Figures) -> Iterator[str]:
         yield f"On loopback, overlap changes the time by {overlap['loopback_cost']:+.1%}."
     if overlap["hidden_share"] is not None:
         yield f"On the slow link, overlap hides {overlap['hidden_share']:.0%} of the exchange."
+    for chunks, share in overlap["hidden_share_by_chunks"].items():
+        if share is not None:
+            yield f"On the slow link, the pipeline with chunks = {chunks} hides {share:.0%} of the exchange."
 
 
 def _cell(value: float | None, style: str) -> str:

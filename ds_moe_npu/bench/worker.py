@@ -1,13 +1,17 @@
 """One rank of the benchmark. `launch.py` starts it with a folder that holds the job and takes the results."""
 
+import functools
 import json
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
-from ds_moe_npu.bench.cases import Case, Shape
-from ds_moe_npu.log import logger
+from ds_moe_npu.bench import rendezvous
+from ds_moe_npu.bench.cases import Case
+from ds_moe_npu.bench.launch import POLL_S
+from ds_moe_npu.log import inform_once
 
 
 def _run(folder: Path, rank: int) -> None:
@@ -19,21 +23,36 @@ def _run(folder: Path, rank: int) -> None:
     from ds_moe_npu.bench.workload import Workload
 
     job = json.loads((folder / "job.json").read_text())
-    cases = [Case(**{**fields, "shape": Shape(**fields["shape"])}) for fields in job["cases"]]
-    ranks = cases[0].ranks
-    if obstacle := machine.obstacle(ranks, cases[0].slow_link):
+    cases = [Case.from_json(fields) for fields in job["cases"]]
+    ranks, launched = cases[0].ranks, cases[0].tuning
+    local_ranks = rendezvous.local_ranks() if launched else ranks
+    if advice := machine.idle_device():
+        inform_once(advice)
+    if obstacle := machine.obstacle(local_ranks, cases[0].slow_link):
+        if launched:
+            raise RuntimeError(obstacle)
         results = {case.name: {"not_run": obstacle} for case in cases}
     else:
-        device = machine.join(folder / "meeting", rank, ranks)
-        torch.set_num_threads(max((job["threads"] or torch.get_num_threads()) // ranks, 1))
+        device = machine.join(rendezvous.Attempt(job["attempt"]).store if launched else folder / "meeting", rank, ranks)
+        # A launcher that sets this variable has shared out the threads already.
+        if job["threads"] or not (launched and "OMP_NUM_THREADS" in os.environ):
+            torch.set_num_threads(max((job["threads"] or torch.get_num_threads()) // local_ranks, 1))
         results = {}
         for case in cases:
-            if rank == 0:
-                logger.info("measuring %s, %s allocator", case.name, "warm" if job["warm"] else "default")
-            results[case.name] = measure_case(Workload.make(case, device, rank), job["repeats"])
+            inform_once(f"measuring {case.name} on {device.type}, {'warm' if job['warm'] else 'default'} allocator")
+            announce = functools.partial(_announce, folder / f"turn-{rank}.json", case)
+            dropped = job["dropped"][case.name]
+            results[case.name] = measure_case(Workload.make(case, device, rank), job["repeats"], dropped, announce)
         torch.distributed.destroy_process_group()
     if rank == 0:
         (folder / "results.json").write_text(json.dumps([machine.describe(), results]))
+
+
+def _announce(file: Path, case: Case, name: str | None) -> None:
+    """Leave word of whose turn it is. The file is replaced, so that it is never read half written."""
+    draft = file.with_suffix(".draft")
+    draft.write_text(json.dumps([case.name, name if name in (*case.settings, *case.peers) else None]))
+    draft.replace(file)
 
 
 def main() -> None:
@@ -44,6 +63,8 @@ def main() -> None:
         os._exit(130)
     except Exception as error:
         (folder / f"error-{rank}.txt").write_text(f"{str(error).strip() or repr(error)}\n{traceback.format_exc()}")
+        # If the cause is another rank's death, that shall be noticed first.
+        time.sleep(5 * POLL_S)
         # An orderly exit could wait for the other ranks.
         os._exit(1)
 

@@ -1,59 +1,102 @@
-"""Time the layer beside stock MoE, DeepSpeed's AutoEP and transformers.
+"""Time the layer beside its peers, and find the best settings for your machine.
 
-All get the same weights, tokens and routes, and their results are checked against each other. They take turns within
-one process, and the medians are reported: first with an allocator that keeps freed memory, then with glibc's defaults.
-All the cases take about six minutes on two cores.
+Under a launcher (deepspeed --module ds_moe_npu bench --model DIR) it runs on all the ranks and their devices, times
+each schedule and chunk count beside stock MoE, AutoEP and the vendor's usual sequence, and prints the moe_npu settings
+that won. Without one it runs the standard cases on this machine's device, with an allocator that keeps freed memory
+and then with glibc's defaults, which takes about six minutes on two cores. Either way the contenders get the same
+weights and routes, take turns, and have their values checked.
 """
 
 import argparse
 import dataclasses
 import json
+import os
 import signal
 import sys
+from pathlib import Path
 
-from ds_moe_npu.bench import launch, report, table
+from ds_moe_npu.bench import launch, model, rendezvous, report, table
 from ds_moe_npu.bench.cases import CASES, FINE, Case, Shape
+
+MODEL_TOKENS = 4096
+TUNING_CHUNKS, MOST_CHUNKS = (1, 2, 4, 8), 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print JSON instead of tables")
-    add("--cases", nargs="+", choices=CASES, metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
-    add_shape_argument(parser, None, "alone it is the one case that runs; with --cases it replaces their sizes")
+    add("--output", type=Path, metavar="FILE", help="also write the JSON there, free of the launcher's own lines")
+    cases = f"any of {', '.join(CASES)} (default: all; under a launcher, fine)"
+    add("--cases", nargs="+", choices=CASES, metavar="CASE", help=cases)
+    sizes = parser.add_mutually_exclusive_group()
+    add_shape_argument(sizes, None, "alone it is the one case that runs; with --cases it replaces their sizes")
+    sizes.add_argument("--model", type=Path, metavar="PATH", help="take the shape from this config.json or its folder")
+    add(
+        "--tokens",
+        type=_positive,
+        metavar="T",
+        help=f"tokens per rank (default: the shape's; {MODEL_TOKENS} with --model)",
+    )
+    chunks = f"chunk counts to time the pipeline with (default: under a launcher, {' '.join(map(str, TUNING_CHUNKS))})"
+    add("--chunks", nargs="+", type=_chunks, metavar="N", help=chunks)
     add("--repeats", type=_positive, default=7, metavar="N", help="timed rounds (default: 7; 8 times more to decode)")
     add("--threads", type=_positive, metavar="N", help="CPU threads, shared out among the ranks (default: torch's)")
     add("--warm-only", action="store_true", help="skip the second pass, with the default allocator")
-    add("--timeout", type=_positive, default=900, metavar="SECONDS", help="for each set of ranks (default: 900)")
+    timeout = "for each set of ranks; under a launcher, for each turn of a contender (default: 900)"
+    add("--timeout", type=_positive, default=900, metavar="SECONDS", help=timeout)
 
 
 def add_shape_argument(
-    parser: argparse.ArgumentParser, default: Shape | None = FINE, note: str = "default: those of the case `fine`"
+    parser: argparse._ActionsContainer, default: Shape | None = FINE, note: str = "default: those of the case `fine`"
 ) -> None:
     meaning = "tokens per rank, hidden size, expert width, experts and choices per token"
     parser.add_argument("--shape", type=_shape, default=default, metavar="T,H,F,E,K", help=f"{meaning} ({note})")
 
 
 def run(args: argparse.Namespace) -> None:
-    cases = _selected_cases(args.cases, args.shape)
+    cases = _selected_cases(args, rendezvous.ranks())
     # Leave by an exception, so that the ranks are ended too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     machine, warm = launch.measure(cases, args.repeats, args.threads, args.timeout, warm=True)
+    # The launcher ends all ranks when one fails, so the verdict is left to rank 0.
+    if cases[0].tuning and os.environ["RANK"] != "0":
+        return
     default = None
-    if not args.warm_only:
+    if not (args.warm_only or cases[0].tuning):
         _, default = launch.measure(cases, max(args.repeats // 2, 1), args.threads, args.timeout, warm=False)
     results = report.assemble(machine, cases, warm, default)
-    print(json.dumps(results, indent=2) if args.json else table.render(results))
+    print(json.dumps(results, indent=2) if args.json else table.render(results), flush=True)
+    if args.output:
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        args.output.write_text(json.dumps(results, indent=2) + "\n")
     if results["failures"]:
         raise RuntimeError("; ".join(results["failures"]))
 
 
-def _selected_cases(names: list[str] | None, shape: Shape | None) -> list[Case]:
-    cases = [CASES[name] for name in dict.fromkeys(names or CASES)]
-    if shape is None:
-        return cases
-    if names is None:
-        return [Case("custom", shape)]
-    return [case.resized(shape) for case in cases]
+def _selected_cases(args: argparse.Namespace, launched_ranks: int | None) -> list[Case]:
+    shape = model.read_shape(args.model, MODEL_TOKENS) if args.model else args.shape
+    if shape and not args.cases:
+        cases = [Case("custom", shape)]
+    else:
+        cases = [CASES[name] for name in dict.fromkeys(args.cases or (["fine"] if launched_ranks else CASES))]
+        cases = [case.resized(shape or case.shape) for case in cases]
+    if args.tokens:
+        cases = [case.resized(dataclasses.replace(case.shape, tokens=args.tokens)) for case in cases]
+    chunks = tuple(dict.fromkeys(args.chunks or ()))
+    if launched_ranks:
+        if any(case.slow_link for case in cases):
+            raise ValueError("The case slow-link starts its own ranks. Run it without the launcher.")
+        chunks = chunks or TUNING_CHUNKS
+        return [dataclasses.replace(case, ranks=launched_ranks, chunks=chunks, tuning=True) for case in cases]
+    if chunks and all(case.ranks == 1 for case in cases):
+        raise ValueError("--chunks needs several ranks. Use the launcher, or add --cases loopback or slow-link.")
+    return [dataclasses.replace(case, chunks=chunks) if case.ranks > 1 else case for case in cases]
+
+
+def _chunks(text: str) -> int:
+    if _positive(text) > MOST_CHUNKS:
+        raise argparse.ArgumentTypeError(f"{text} is more than the {MOST_CHUNKS} that moe_npu.chunks allows")
+    return int(text)
 
 
 def _positive(text: str) -> int:

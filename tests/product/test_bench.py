@@ -1,6 +1,7 @@
 """The benchmark's method and arithmetic, on tiny shapes. Nothing here depends on how long anything takes."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import re
@@ -11,14 +12,30 @@ import sys
 import pytest
 import torch
 
-from ds_moe_npu.bench import contenders, launch, link, measure, report, table
-from ds_moe_npu.bench.cases import AUTOEP, BLOCKING, CASES, OURS, PEERS, STOCK, TRANSFORMERS, Case, Shape
+from ds_moe_npu.bench import contenders, launch, link, machine, measure, model, rendezvous, report, table
+from ds_moe_npu.bench.cases import (
+    AUTOEP,
+    BLOCKING,
+    CASES,
+    FUSED,
+    OURS,
+    STOCK,
+    TRANSFORMERS,
+    VENDOR,
+    Case,
+    Shape,
+    pipelined,
+)
 from ds_moe_npu.bench.workload import Workload
 from ds_moe_npu.cli import main
 from tests.product.commands import ROOT, python
+from tests.product.commands import launch as deepspeed
 from tests.support import accelerator
+from tests.support.ranks import free_port
 
 TINY, TINY_TEXT = Shape(tokens=48, hidden=32, width=24, experts=8, k=3), "48,32,24,8,3"
+PEERS = (STOCK, AUTOEP, TRANSFORMERS)
+on_cpu = pytest.mark.skipif(accelerator.device().type != "cpu", reason="what can run depends on the device")
 
 
 def timed(dense_gflops=100, **milliseconds):
@@ -42,11 +59,96 @@ def test_ratios_are_against_the_fastest_peer_that_ran():
 
 
 def test_hidden_share_and_cost_of_overlap():
-    measured = {"loopback": timed(**{OURS: 104, BLOCKING: 100}), "slow-link": timed(**{OURS: 150, BLOCKING: 300})}
-    for name, ms in ((OURS, 103), (BLOCKING, 100)):
+    measured = {
+        "loopback": timed(**{OURS: 104, BLOCKING: 100}),
+        "slow-link": timed(**{OURS: 150, BLOCKING: 300, pipelined(1): 200}),
+    }
+    for name, ms in ((OURS, 103), (BLOCKING, 100), (pipelined(1), 50)):
         measured["slow-link"]["contenders"][name]["loopback_ms"] = ms
-    results = report.assemble({}, [CASES[name] for name in measured], measured, None)
+    cases = [CASES["loopback"], dataclasses.replace(CASES["slow-link"], chunks=(1,))]
+    results = report.assemble({}, cases, measured, None)
+    assert "pipeline with chunks = 1 hides 40% of the exchange" in table.render(results)
+    assert results["overlap"].pop("hidden_share_by_chunks") == pytest.approx({"1": 0.4})
     assert results["overlap"] == pytest.approx({"loopback_cost": 0.04, "hidden_share": 0.75})
+
+
+def test_winner_is_the_fastest_setting_with_right_values():
+    case = Case("x", TINY, ranks=2, chunks=(1, 2), tuning=True)
+    measured = timed(None, **{OURS: 120, BLOCKING: 130, pipelined(1): 50, pipelined(2): 100, VENDOR: 90})
+    measured["contenders"][FUSED] = {"not_run": "no such operator"}
+    measured["contenders"][pipelined(1)].update(agrees=False, difference=0.5)
+    results = report.assemble({}, [case], {"x": measured}, None)
+    *_, verdict, _, pasted = table.render(results).splitlines()
+    assert json.loads(pasted) == {"moe_npu": {"schedule": "pipelined", "chunks": 2}}
+    assert f"1.20 times as fast as the default; 0.90 times as fast as {VENDOR}" in verdict
+    assert results["failures"] == [f"on x, {pipelined(1)} differs from the reference by 0.5"]
+
+
+QWEN = {"hidden_size": 64, "intermediate_size": 999, "moe_intermediate_size": 24, "num_experts": 8}
+QWEN["num_experts_per_tok"] = 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_config_is_read_as_people_save_it(encoding, tmp_path):
+    text = json.dumps({"_name_or_path": "modèle", "text_config": QWEN}, indent=2, ensure_ascii=False)
+    (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
+    assert model.read_shape(tmp_path, 5) == model.read_shape(tmp_path / "config.json", 5) == Shape(5, 64, 24, 8, 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("mixtral", (4096, 14336, 8, 2)),
+        ("qwen3_moe", (2048, 768, 128, 8)),
+        ("deepseek_v3", (7168, 2048, 256, 8)),
+        ("gpt_oss", (2880, 2880, 128, 4)),
+        ("llama4", (5120, 8192, 16, 1)),
+        ("qwen3_omni_moe", (2048, 768, 128, 8)),
+        ("ernie4_5_moe", (2560, 1536, 64, 6)),
+        ("longcat_flash", (6144, 2048, 512, 12)),
+        ("dbrx", (2048, 3584, 4, 1)),
+    ],
+)
+def test_shape_comes_from_what_transformers_saves(family, sizes, tmp_path):
+    pytest.importorskip("transformers").AutoConfig.for_model(family).save_pretrained(tmp_path)
+    assert model.read_shape(tmp_path, 5) == Shape(5, *sizes)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "config.json cannot be read: No such file"),
+        ("", "is not valid JSON"),
+        ("[1]", "is not one JSON object"),
+        ('{"hidden_size": 64, "num_experts": null}', "describes no model with experts"),
+        (json.dumps({**QWEN, "num_experts_per_tok": None}), "sets none of num_experts_per_tok"),
+        (json.dumps({**QWEN, "hidden_size": "64"}), 'has hidden_size = "64", which is not a whole number'),
+        (json.dumps({**QWEN, "num_experts_per_tok": 9}), "K is 9, more than the 8 experts"),
+    ],
+)
+def test_bad_config_is_refused_in_one_line(text, message, tmp_path, capsys):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    assert main(["bench", "--model", str(tmp_path)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("sizes", [(32, 8, 3), (16, 64, 8), (256, 1024, 8)], ids=str)
+def test_rounding_the_logits_changes_no_route(sizes):
+    hidden, experts, k = sizes
+    workload = Workload.make(Case("x", Shape(512, hidden, 1, experts, k)), torch.device("cpu"))
+    exact = workload.tokens[0].double() @ workload.router.double().T
+    assert torch.equal(*(logits.topk(k).indices.sort().values for logits in (exact, exact.bfloat16())))
+
+
+@on_cpu
+def test_a_gpu_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert machine.idle_device() is None
+    (tmp_path / "nvidia-smi").touch(0o755)
+    assert "install a CUDA build of torch" in machine.idle_device()
 
 
 def test_busiest_expert_of_the_skewed_case_gets_six_times_the_mean():
@@ -62,6 +164,8 @@ def measure_with_faulty_peers():
         layer = build(name, workload)
         if name == STOCK:
             torch.nn.init.zeros_(layer.deepspeed_moe.experts.deepspeed_experts[5].down_proj.weight)
+        if name == OURS:  # a right output, and a gradient of the right size with the wrong sign
+            layer.deepspeed_moe.experts.deepspeed_experts[2].up_proj.weight.register_hook(torch.neg)
         return layer
 
     with pytest.MonkeyPatch.context() as patch:
@@ -70,12 +174,89 @@ def measure_with_faulty_peers():
         return measure.measure_case(Workload.make(Case("x", TINY), accelerator.device()), repeats=1)
 
 
-def test_wrong_peer_fails_the_run_and_missing_peer_is_named(ranks):
+def test_wrong_output_or_gradient_fails_the_run_and_missing_peer_is_named(ranks):
     (measured,) = ranks(1, measure_with_faulty_peers)
     results = report.assemble({}, [Case("x", TINY)], {"x": measured}, None)
-    (failure,) = results["failures"]
-    assert failure.startswith("on x, stock differs")
+    assert [failure.partition(" differs")[0] for failure in results["failures"]] == [f"on x, {OURS}", "on x, stock"]
     assert re.search(r"transformers: not run: .*modeling_qwen3_moe", table.render(results))
+
+
+def measure_with_idle_experts(experts, k):
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    case = Case("x", Shape(1, 32, 24, experts, k), "float32", ranks=size, chunks=(2,), tuning=True)
+    measured = measure.measure_case(Workload.make(case, accelerator.device(), rank), 1, {STOCK: "-", AUTOEP: "-"})
+    return table.render(report.assemble({}, [case], {"x": measured}, None)), measured["contenders"]
+
+
+@pytest.mark.parametrize(("size", "experts", "k"), [(1, 8, 2), (2, 2, 1), (2, 16, 1)])
+def test_one_token_a_rank_gives_right_values(size, experts, k, ranks):
+    text, figures = ranks(size, measure_with_idle_experts, experts, k)[0]
+    assert figures[OURS]["agrees"]
+    assert figures[VENDOR]["agrees"]
+    assert ("no schedule to choose" in text) == (size == 1)
+
+
+@pytest.mark.slow
+@on_cpu
+def test_four_ranks_of_the_launcher_choose_settings_for_a_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**QWEN, "hidden_size": 32, "num_experts": 40}))
+    words = ["ds_moe_npu", "bench", "--model", tmp_path, "--tokens", 48, "--repeats", 1, "--output", "out.json"]
+    printed = deepspeed("--module", *words, ranks=4, cwd=tmp_path).stdout
+    (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert (case["ranks"], Shape(**case["shape"])) == (4, Shape(48, 32, 24, 40, 2))
+    figures = case["warm"]["contenders"]
+    assert figures.pop(FUSED)["not_run"].startswith("the layer falls back to pipelined")
+    assert list(figures) == [OURS, BLOCKING, *map(pipelined, (1, 2, 4, 8)), STOCK, AUTOEP, VENDOR]
+    assert all(each["agrees"] and "ms" in each for each in figures.values())
+    (pasted,) = (line for line in printed.splitlines() if line.startswith('{"moe_npu"'))
+    assert json.loads(pasted) == case["warm"]["settings"]
+
+
+# On rank 1 alone, while rank 0 waits in a collective: an error in a first step, and death in a timed one.
+FAULTS = """
+import os, sys
+if os.environ.get("RANK") == "1" and "ds_moe_npu.bench.worker" in sys.orig_argv:
+    import torch
+    from deepspeed.moe.layer import MoE
+    from ds_moe_npu.bench.contenders import VendorLayer
+
+    def no_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def once(layer, tokens, forward=VendorLayer.forward):
+        VendorLayer.forward = lambda *_: os.kill(os.getpid(), 9)
+        return forward(layer, tokens)
+
+    MoE.forward, VendorLayer.forward = no_memory, once
+"""
+
+
+@pytest.mark.slow
+@on_cpu
+def test_two_ranks_of_torchrun_go_on_without_contenders_that_fail_on_one(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULTS)
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port(), "-m"]
+    words = ["ds_moe_npu", "bench", "--json", "--shape", TINY_TEXT, "--repeats", 1, "--chunks", 3]
+    printed = python(*torchrun, *words, cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}").stdout
+    figures = json.loads(printed)["cases"][0]["warm"]["contenders"]
+    assert figures[STOCK] == {"not_run": "failed on rank 1: out of memory"}
+    assert figures[VENDOR] == {"not_run": "failed on rank 1: it was killed, probably for lack of memory"}
+    assert {name for name in figures if "ms" in figures[name]} == {OURS, BLOCKING, pipelined(3), AUTOEP}
+
+
+def test_a_stalled_turn_is_blamed_on_its_contender(tmp_path, monkeypatch):
+    for name, value in {
+        "RANK": 0,
+        "LOCAL_RANK": 0,
+        "WORLD_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    (tmp_path / "turn-0.json").write_text(json.dumps(["x", STOCK]))
+    with rendezvous.meeting(1), subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        failure = launch._wait_for_all_ranks({0: worker}, tmp_path, 0, rendezvous.Attempt(0))
+    assert (failure.contender, failure.cause.partition(".")[0]) == (STOCK, "it made no progress for 0 s")
 
 
 def test_slow_link_without_its_tools_says_what_it_needs(monkeypatch, tmp_path, capsys):
@@ -105,7 +286,7 @@ def test_ranks_that_overrun_are_ended(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(accelerator.device().type != "cpu", reason="which peers run depends on the device")
+@on_cpu
 def test_bench_runs_every_peer_and_its_results_make_a_chart(tmp_path):
     words = ["--cases", "skewed", "fine-fp32", "decode-8", "loopback", "--shape", TINY_TEXT, "--repeats", 1]
     printed = python("-m", "ds_moe_npu", "bench", "--json", "--warm-only", *words, cwd=tmp_path).stdout

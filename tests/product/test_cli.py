@@ -44,7 +44,7 @@ def test_traceback_is_shown_on_request(tmp_path, broken_torch):
         (["bench", "--shape", "8,8,8"], "not five sizes"),
         (["bench", "--shape", "8,8,-8,4,2"], "not a whole number above 0"),
         (["bench", "--shape", "8,8,8,4,5"], "K is 5, more than the 4 experts"),
-        (["bench", "--shape", "8,8,8,16,2"], "E is 16, more than H"),
+        (["bench", "--chunks", "17"], "17 is more than the 16"),
     ],
 )
 def test_bad_arguments_are_refused(words, message, capsys):
