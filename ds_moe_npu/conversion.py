@@ -52,8 +52,6 @@ def convert(model: Model, config: ConfigLike) -> Model:
 
 def _settings(path: str, layer: MoE, section: MoEConfig) -> tuple[MoEConfig, frozenset[str]]:
     """The layer's settings with the section applied, and the keys that the layer has set for itself."""
-    if problem := NPUMoE.unsavable(layer, path):
-        raise ValueError(problem)
     if isinstance(layer, NPUMoE):
         current, explicit = layer.deepspeed_moe.core.settings, layer.own_keys
     else:

@@ -4,12 +4,11 @@ import inspect
 from typing import Any
 
 import deepspeed
-import torch
 
 from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
-from ds_moe_npu.engine.optimizer import moe_groups, regroup
-from ds_moe_npu.engine.steps import watch_steps
+from ds_moe_npu.engine import take_part
+from ds_moe_npu.engine.optimizer import moe_groups
 
 _ARGUMENTS = ("deepspeed_config", "deepscale_config")
 
@@ -17,9 +16,7 @@ _ARGUMENTS = ("deepspeed_config", "deepscale_config")
 def initialize(*positional: Any, **keywords: Any) -> tuple[Any, Any, Any, Any]:
     """Takes the arguments of `deepspeed.initialize` and returns its results.
 
-    It first converts the model, and gives the experts the optimizer groups that ZeRO needs. The engine then also moves
-    balancing biases and sends routing statistics to its monitor. The ds_config may be a dict, a path, JSON text or
-    base64.
+    It first converts the model. The ds_config may be a dict, a path, JSON text or base64.
     """
     call = inspect.signature(deepspeed.initialize).bind(*positional, **keywords).arguments
     if call.get("model") is None:
@@ -29,12 +26,9 @@ def initialize(*positional: Any, **keywords: Any) -> tuple[Any, Any, Any, Any]:
     config = call["config"] = _read_one(call.get("config"), call.pop("config_params", None), *in_args.values())
     model = convert(call["model"], config)
 
-    # Without ZeRO, the user's optimizer works as it is, and its groups must stay those of the user's checkpoints.
+    # Under ZeRO, a function that builds the optimizer is given the finished groups.
     optimizer, parameters = call.get("optimizer"), call.get("model_parameters")
-    if isinstance(optimizer, torch.optim.Optimizer):
-        if _uses_zero(config):
-            regroup(optimizer, call.get("lr_scheduler"))
-    elif ("optimizer" in config) if optimizer is None else _uses_zero(config):
+    if ("optimizer" in config) if optimizer is None else callable(optimizer) and _uses_zero(config):
         call["model_parameters"] = moe_groups(model.parameters() if parameters is None else parameters)
     # DeepSpeed refuses a config in two places. It writes to `args`, so that has to be the user's own object.
     try:
@@ -44,7 +38,7 @@ def initialize(*positional: Any, **keywords: Any) -> tuple[Any, Any, Any, Any]:
     finally:
         for name, value in in_args.items():
             setattr(args, name, value)
-    watch_steps(results[0])
+    take_part(results[0])  # experts that ZeRO-3 holds whole may not have told us of the engine
     return results
 
 

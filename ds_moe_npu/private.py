@@ -30,6 +30,8 @@ class PrivateNames:
 
     def __init__(self, package: str, tested: tuple[str, str], homes: dict[str, dict[str, str]]) -> None:
         self.package, self.tested = package, tested
+        self.tested_range = " to ".join(dict.fromkeys(tested))
+        self.advice = f"Install a tested release of {package}: {self.tested_range}."
         self.names = {name: (home, need) for home, names in homes.items() for name, need in names.items()}
 
     def get(self, name: str, owner: object = None) -> Any:
@@ -44,19 +46,20 @@ class PrivateNames:
 
     def lacks(self, name: str) -> str:
         """What to tell a user whose release does not have this name."""
+        return self._problem("has no", name)
+
+    def skips(self, name: str) -> str:
+        """The same for a method that we have wrapped, and that the release has not called when it should have."""
+        return self._problem("did not call", name)
+
+    def _problem(self, what: str, name: str) -> str:
         home, need = self.names[name]
-        return (
-            f"{self.package} {self.version} has no {home.replace(':', '.')}.{name}, which ds_moe_npu needs for {need}. "
-            f"{self.advice}"
-        )
+        full_name = f"{home.replace(':', '.')}.{name}"
+        return f"{self.package} {self.version} {what} {full_name}, which ds_moe_npu needs for {need}. {self.advice}"
 
     def missing(self) -> list[str]:
         """The names that the installed release lacks. Imports their homes."""
         return [name for name, (home, _) in self.names.items() if not _defines(home, name)]
-
-    @property
-    def advice(self) -> str:
-        return f"Install a tested release of {self.package}: {' to '.join(dict.fromkeys(self.tested))}."
 
     @functools.cached_property
     def version(self) -> str:
@@ -79,7 +82,7 @@ def _defines(home: str, name: str) -> bool:
         owner = _home(home)
         # An attribute that only instances have shows in the source, as an assignment.
         return hasattr(owner, name) or bool(re.search(rf"\.{name}(: [^=\n]+)? = ", inspect.getsource(owner)))
-    except (ImportError, AttributeError, OSError, TypeError):
+    except Exception:  # a library that cannot be imported has none of its names
         return False
 
 
@@ -89,19 +92,27 @@ DEEPSPEED = PrivateNames(
     {
         "deepspeed:DeepSpeedEngine": {
             "_config": "recording the ds_config in checkpoints",
-            "_configure_bf16_optimizer": "training with frozen parameters",
-            "_configure_optimizer": "the experts' optimizer groups",
-            "_configure_zero_optimizer": "training with frozen parameters",
+            "_configure_bf16_optimizer": "the optimizer groups of DeepSpeed's bf16 optimizer",
+            "_configure_optimizer": "giving the experts to the optimizer",
+            "_configure_zero_optimizer": "ZeRO's optimizer groups",
             "_get_all_zero_checkpoint_state_dicts": "refusing optimizer state of another ep_size",
             "_get_non_moe_state_dict": "saving shared experts and adapters",
-            "_save_moe_checkpoint": "exclude_frozen_parameters",
+            "_save_moe_checkpoint": "exclude_frozen_parameters, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
+            # Public, but wrapped all the same.
+            "load_checkpoint": "checking how a checkpoint is loaded",
+            "load_module_state_dict": "resuming frozen experts and shared layers",
+            "save_16bit_model": "refusing to save one rank's experts alone",
+            "save_checkpoint": "recording what export and reshard read",
+            "step": "checking that optimizer steps are seen",
         },
+        "deepspeed:PipelineEngine": {"train_batch": "checking that optimizer steps are seen"},
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         "deepspeed.moe.sharded_moe:MOELayer": {"_set_ep_group": "giving a layer its expert-parallel group"},
         "deepspeed.utils.groups": {
             "_get_expert_parallel_group_dict": "finding the expert-parallel groups",
             "_get_expert_model_parallel_world_size": "tensor parallelism",
+            "_get_sequence_data_parallel_group": "giving all ranks the same balancing biases",
         },
     },
 )

@@ -1,1 +1,1 @@
-"""DeepSpeed's MoE checkpoints: exporting and resharding them, and guarding an engine's own saves and loads."""
+"""Exporting and resharding DeepSpeed's MoE checkpoints, offline: from files to files, with no engine."""

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -23,6 +24,7 @@ def export(source: Path, output: Path, tag: str | None = None) -> str:
     for name, value in model.weights.items():
         if not isinstance(value, Stored):
             raise ValueError(f"The model's {name} is a {type(value).__name__}, but safetensors holds only tensors.")
+    model = replace(model, weights=model.weights | _shared_experts(model))
     masters = _masters(model)
     tensors = {name: masters.get(name, weight).shaped(weight.shape) for name, weight in model.weights.items()}
     shards, total = _shards(tensors), sum(tensor.nbytes for tensor in tensors.values())
@@ -38,6 +40,23 @@ def export(source: Path, output: Path, tag: str | None = None) -> str:
     return f"Wrote {len(tensors)} tensors of {model.tag} to {output}, {origin}."
 
 
+def _shared_experts(model: SavedModel) -> dict[str, Stored]:
+    """The experts under the later names of a shared layer. The checkpoint has at most rank 0's under those."""
+
+    def has_no_files(name: str) -> bool:
+        return (key := ExpertKey.parse(name)) is not None and key.layer not in model.num_experts
+
+    ties = {name: first for name, first in model.ties().items() if has_no_files(name) and first in model.weights}
+    untied = filter(None, (ExpertKey.parse(name) for name in model.weights if has_no_files(name) and name not in ties))
+    for layer, count in {key.layer: key.number + 1 for key in untied}.items():
+        if count not in model.num_experts.values():
+            raise ValueError(
+                f"{model.folder} does not say of which layer {layer.rstrip('.')!r} is a second name, and has only "
+                "rank 0's experts under it. Load it and save it again with NPUMoE, which records that."
+            )
+    return {name: model.weights[first] for name, first in ties.items()}
+
+
 def _masters(model: SavedModel) -> dict[str, Stored]:
     """The master copy of each weight that has one, under every name of a tied weight."""
     optimizer = open_optimizer(model, masters_only=True)
@@ -46,18 +65,15 @@ def _masters(model: SavedModel) -> dict[str, Stored]:
     by_kind = defaultdict(list)
     for name in masters:
         by_kind[model.weights[name].shape, (ExpertKey.parse(name) or ())[:2]].append(name)
-    ties = model.state.get("shared_params")
+    ties, has_record = model.ties(), model.state.get("shared_params") is not None
     for name, weight in model.weights.items():
         if name in masters:
             continue
-        key = ExpertKey.parse(name)
-        if ties is not None and key is None:
-            twin = ties.get(name)
-        else:
-            twin = next(
-                (other for other in by_kind[weight.shape, (key or ())[:2]] if model.look_tied(name, other)), None
-            )
-        if twin in masters:
+        key, twin = ExpertKey.parse(name), ties.get(name)
+        if twin is None and (key or not has_record):
+            alike = by_kind[weight.shape, (key or ())[:2]]
+            twin = next((other for other in alike if model.look_tied(name, other)), None)
+        if twin in masters and model.rounds_to(masters[twin], name):
             masters[name] = masters[twin]
     return masters
 

@@ -7,6 +7,7 @@ from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import ExpertKey
 from ds_moe_npu.checkpoint.optimizer import Parameter, is_elementwise
 from ds_moe_npu.checkpoint.stored import Stored
+from ds_moe_npu.dispatch import ExpertPlacement
 
 
 class Identifier:
@@ -27,7 +28,7 @@ class Identifier:
         for index, (options, parameters) in enumerate(groups):
             if is_split and not options.get("moe") and all(parameter.master is None for parameter in parameters):
                 # These are the same on all ranks and have no master copy to export, so any label will do.
-                found.append([f"<group {index}, parameter {place}>" for place in range(len(parameters))])
+                found.append([f"<group {index}, parameter {position}>" for position in range(len(parameters))])
                 continue
             candidates = [name for name in self._global if name not in taken]
             if is_split:
@@ -48,15 +49,15 @@ class Identifier:
 
     def _match(self, parameters: list[Parameter], candidates: list[str], backwards: bool) -> list[str] | None:
         names: list[str] = []
-        remaining, place = list(candidates), 0
+        remaining, position = list(candidates), 0
         rest = parameters[0].master if self._flat else None
         pending = parameters if backwards else parameters[::-1]
         pending = [] if self._flat else list(pending)
         while pending or (rest is not None and rest.numel):
             parameter = pending.pop() if pending else None
             # Values identify a weight in any order. Shapes say too little unless the order is the model's.
-            again = range(place) if parameter is None or parameter.master is not None else ()
-            for index in (*range(place, len(remaining)), *again):
+            again = range(position) if parameter is None or parameter.master is not None else ()
+            for index in (*range(position, len(remaining)), *again):
                 weight = self._model.weights[self._global[remaining[index]]]
                 head, tail = (None, None) if rest is None else _split(rest, weight.numel, backwards)
                 if self._fits(parameter or Parameter(head, {}), self._global[remaining[index]]):
@@ -64,7 +65,7 @@ class Identifier:
             else:
                 return None
             names.append(remaining.pop(index))
-            place, rest = index, tail
+            position, rest = index, tail
         return names[::-1] if backwards else names
 
     def _fits(self, parameter: Parameter, name: str) -> bool:
@@ -94,7 +95,7 @@ def _local_order(model: SavedModel, ep_size: int) -> list[str]:
     """The weights of one rank that may be parameters, in the order of `state_dict()`: experts follow their gate."""
     experts: dict[str, list[str]] = {layer: [] for layer in model.num_experts}
     for key in filter(None, map(ExpertKey.parse, model.weights)):
-        if key.number < model.num_experts[key.layer] // ep_size:
+        if key.number < ExpertPlacement(model.num_experts.get(key.layer, 0), ep_size).per_rank:
             experts[key.layer].append(str(key))
     order = []
     for name in model.state["module"]:

@@ -9,6 +9,7 @@ import torch
 from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE, ExpertKey, expert_file
 from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.stored import Stored
+from ds_moe_npu.dispatch import ExpertPlacement
 
 # A weight is told from others by this many of its first values.
 SAMPLE = 256
@@ -36,7 +37,18 @@ class SavedModel:
         key = ExpertKey.parse(name)
         if key is None or key.layer not in self.num_experts:
             return name
-        return str(key._replace(number=ep_rank * (self.num_experts[key.layer] // ep_size) + key.number))
+        held = ExpertPlacement(self.num_experts[key.layer], ep_size).held_by(ep_rank)
+        return str(key._replace(number=held.start + key.number))
+
+    def ties(self) -> dict[str, str]:
+        """For each later name of a tied weight, its first. The file lists rank 0's; the other ranks' are alike."""
+        ties = dict(self.state.get("shared_params") or {})
+        for name, first in list(ties.items()):
+            one, other = ExpertKey.parse(name), ExpertKey.parse(first)
+            if one and other and one.number == other.number == 0:
+                for number in range(self.num_experts.get(other.layer, 0)):
+                    ties.setdefault(str(one._replace(number=number)), str(other._replace(number=number)))
+        return ties
 
     def rounds_to(self, master: Stored, name: str) -> bool:
         """Whether `master` could be the master copy of that weight."""

@@ -14,7 +14,7 @@ State = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Group:
+class SavedGroup:
     options: dict[str, Any]  # the learning rate and the like
     names: list[list[str]]  # for each expert-parallel rank, its parameters in order, with experts under local numbers
 
@@ -32,17 +32,17 @@ class SavedOptimizer(abc.ABC):
     """One way in which DeepSpeed lays out optimizer state."""
 
     model: SavedModel
-    groups: list[Group]
+    groups: list[SavedGroup]
     parameters: dict[str, Parameter]  # by global name
 
     @abc.abstractmethod
-    def files(self, groups: list[Group], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
+    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
         """The name and content of each file that a job with these groups and sizes would have saved."""
 
     @abc.abstractmethod
     def file_count(self, ep_size: int, world_size: int) -> int: ...
 
-    def param_shapes(self, groups: list[Group], world_size: int) -> list[dict[str, Any]] | None:
+    def param_shapes(self, groups: list[SavedGroup], world_size: int) -> list[dict[str, Any]] | None:
         """The entry of that name in the model file of such a job."""
         return None
 

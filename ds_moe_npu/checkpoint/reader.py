@@ -17,6 +17,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from torch import Tensor
 
 from ds_moe_npu.checkpoint.stored import Span, Stored
+from ds_moe_npu.private import TORCH
 
 _rebuild_array: Any = numpy.empty(0).__reduce__()[0]
 _rebuild_scalar: Any = numpy.float64(0).__reduce__()[0]
@@ -74,7 +75,7 @@ def _first_tensor_offset(path: Path) -> int:
         return 0
     first = min(records, key=lambda info: info.header_offset)
     with path.open("rb") as file:
-        reader: Any = torch._C.PyTorchFileReader(file)
+        reader: Any = TORCH.get("PyTorchFileReader")(file)
         return int(reader.get_record_offset(first.filename.partition("/")[2]))
 
 

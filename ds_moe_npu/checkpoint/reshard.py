@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ds_moe_npu.checkpoint.groups import groups_at
 from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import open_model
 from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE
 from ds_moe_npu.checkpoint.output import check_output, staged
-from ds_moe_npu.checkpoint.regroup import regroup
-from ds_moe_npu.checkpoint.schedulers import follow_groups
 from ds_moe_npu.checkpoint.writers import write_torch
+from ds_moe_npu.schedulers import follow_groups
 
 MAX_WORLD_SIZE = 2**16
 
@@ -35,14 +35,14 @@ def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str 
             f"{model.folder} has no optimizer state to reshard. Its weights load at any ep_size with "
             "load_checkpoint(..., load_module_only=True)."
         )
-    origins, groups = map(list, zip(*regroup(model, optimizer.groups, ep_size), strict=True))
+    origins, groups = map(list, zip(*groups_at(model, optimizer.groups, ep_size), strict=True))
     files = optimizer.files(groups, ep_size, world_size)
 
     # Frozen weights are in the state dict too, and DeepSpeed would copy rank 0's over those of all ranks.
     state = model.state | {"frozen_param_fragments": None, "frozen_param_shapes": None}
     state |= {"dp_world_size": world_size, "param_shapes": optimizer.param_shapes(groups, world_size)}
     state |= {"optimizer": None, FORMAT_KEY: FORMAT}
-    follow_groups(state.get("lr_scheduler"), len(optimizer.groups), origins)
+    follow_groups(state.get("lr_scheduler") or {}, len(optimizer.groups), origins)
 
     total = 1 + len(model.expert_files) + optimizer.file_count(ep_size, world_size)
     with staged(output) as root, tqdm(total=total, desc="reshard", unit="file") as bar:

@@ -8,8 +8,8 @@ from ds_moe_npu.checkpoint.identify import Identifier
 from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import NAMES_KEY, unpartitioned_file
 from ds_moe_npu.checkpoint.optimizer import (
-    Group,
     Parameter,
+    SavedGroup,
     SavedOptimizer,
     State,
     cut_flat,
@@ -44,7 +44,7 @@ class Unpartitioned(SavedOptimizer):
                 raise ValueError(f"{path} does not hold the same optimizer as the other ranks' files.")
             names.append(self._read_rank(saved, ep_rank, ep_size))
         self.groups = [
-            Group(options_of(group), [own[index] for own in names]) for index, group in enumerate(_groups(first))
+            SavedGroup(options_of(group), [own[index] for own in names]) for index, group in enumerate(_groups(first))
         ]
 
     def _read_rank(self, saved: State, ep_rank: int, ep_size: int) -> list[list[str]]:
@@ -79,7 +79,7 @@ class Unpartitioned(SavedOptimizer):
     def file_count(self, ep_size: int, world_size: int) -> int:
         return ep_size
 
-    def files(self, groups: list[Group], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
+    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
         for ep_rank in range(ep_size):
             held = [self.held(group.names[0], ep_rank, ep_size) for group in groups]
             masters: State = {}

@@ -14,6 +14,7 @@ from typing import IO, Any
 import torch
 
 from ds_moe_npu.checkpoint.stored import Stored
+from ds_moe_npu.private import TORCH
 
 _ALIGNMENT = 64
 _ZIP_HEADER_BYTES = 30 + 20 + 4  # the fixed part, the zip64 field, and the head of the padding field
@@ -36,8 +37,8 @@ def safetensors_head(
         if tensor.dtype not in _SAFETENSORS_DTYPES:
             raise ValueError(f"{name} has the dtype {tensor.dtype}, which safetensors cannot hold.")
         starts[name], end = end, end + tensor.nbytes
-        place = [starts[name], end]
-        header[name] = {"dtype": _SAFETENSORS_DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": place}
+        offsets = [starts[name], end]
+        header[name] = {"dtype": _SAFETENSORS_DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     head = struct.pack("<Q", len(text)) + text
@@ -92,7 +93,8 @@ class _Pickler(pickle.Pickler):
         record = _Record(len(self.tensors), tensor.nbytes)
         self.tensors.append(tensor)
         strides = torch.empty(tensor.shape, device="meta").stride()
-        return torch._utils._rebuild_tensor_v3, (record, 0, tensor.shape, strides, False, OrderedDict(), tensor.dtype)
+        arguments = record, 0, tensor.shape, strides, False, OrderedDict(), tensor.dtype
+        return TORCH.get("_rebuild_tensor_v3"), arguments
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, _Record):

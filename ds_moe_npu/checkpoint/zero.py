@@ -11,8 +11,8 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import zero_file
 from ds_moe_npu.checkpoint.optimizer import (
-    Group,
     Parameter,
+    SavedGroup,
     SavedOptimizer,
     State,
     cut_flat,
@@ -103,7 +103,9 @@ class Partitioned(SavedOptimizer):
                     self._check_supported(name, padding)
                     if parameter.master is None or not self.model.rounds_to(parameter.master, name):
                         return name
-            self.groups.append(Group(options_of(base["param_groups"][index]) if isinstance(base, dict) else {}, names))
+            self.groups.append(
+                SavedGroup(options_of(base["param_groups"][index]) if isinstance(base, dict) else {}, names)
+            )
         return None
 
     def _check_supported(self, name: str, padding: int) -> None:
@@ -118,7 +120,7 @@ class Partitioned(SavedOptimizer):
     def file_count(self, ep_size: int, world_size: int) -> int:
         return world_size
 
-    def files(self, groups: list[Group], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
+    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
         if not isinstance(self._ranks[0][_BASE], dict):
             raise ValueError(f"{self.model.folder} was saved with elastic_checkpoint, which reshard does not support.")
         for saved in self._ranks:
@@ -129,7 +131,7 @@ class Partitioned(SavedOptimizer):
             logger.info("The checkpoint does not hold its ds_config. Writing for %s.", self._settings._asdict())
         return self._files(groups, world_size)
 
-    def _files(self, groups: list[Group], world_size: int) -> Iterator[tuple[str, State]]:
+    def _files(self, groups: list[SavedGroup], world_size: int) -> Iterator[tuple[str, State]]:
         shares: list[list[State]] = [[] for _ in range(world_size)]
         for group in groups:
             for ep_rank in range(group.ep_size):
@@ -141,7 +143,7 @@ class Partitioned(SavedOptimizer):
             saved[_BASE] = torch_state_dict(saved[_BASE])
             yield zero_file(rank, self._prefix), self._template | {"optimizer_state_dict": saved}
 
-    def _shares(self, group: Group, ep_rank: int, partitions: int) -> Iterator[State]:
+    def _shares(self, group: SavedGroup, ep_rank: int, partitions: int) -> Iterator[State]:
         """For each partition of the group, its entry in the lists of a rank's file."""
         names = group.names[ep_rank]
         parts = self.held(names, ep_rank, group.ep_size)
@@ -170,7 +172,7 @@ class Partitioned(SavedOptimizer):
                 "partition_count": partitions,
             }
 
-    def param_shapes(self, groups: list[Group], world_size: int) -> list[dict[str, Any]]:
+    def param_shapes(self, groups: list[SavedGroup], world_size: int) -> list[dict[str, Any]]:
         orders = (self._settings.flat_order(group.names[0], world_size // group.ep_size) for group in groups)
         return [OrderedDict((name, torch.Size(self.model.weights[name].shape)) for name in names) for names in orders]
 

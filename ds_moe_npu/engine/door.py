@@ -5,14 +5,17 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.moe.layer import MoE
+from deepspeed.moe.sharded_moe import MOELayer
 from deepspeed.utils import groups
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_model_parallel_world_size
 from torch import nn
 
 from ds_moe_npu.config import divisors_in_words
-from ds_moe_npu.engine import converted, guards, ownership
-from ds_moe_npu.engine.steps import watch_steps
-from ds_moe_npu.intercept import calling, replaced
+from ds_moe_npu.dispatch import cores
+from ds_moe_npu.engine import optimizer, ownership, saving, steps, ties
+from ds_moe_npu.engine.wrapping import is_wrapped, wrap
+from ds_moe_npu.intercept import calling
+from ds_moe_npu.log import inform_once
 from ds_moe_npu.private import DEEPSPEED
 
 
@@ -26,10 +29,32 @@ def attach(layer: nn.Module, data_first: bool = False) -> dist.ProcessGroup | No
         data_first: the engine's `use_data_before_expert_parallelism`.
     """
     if (engine := calling(DeepSpeedEngine)) is not None:
-        if hasattr(layer, "from_transformers"):
-            converted.adapt_engine(engine, layer.ep_size)
-        guards.wrap(engine)
+        take_part(engine)
+    else:
+        inform_once(
+            "set_deepspeed_parallelism was called, but not by a DeepSpeedEngine. The layers have their process groups, "
+            "but only an engine that calls it gets our optimizer groups, checkpoint corrections and balancing."
+        )
     return join_groups(layer, data_first) if isinstance(layer, MoE) else None
+
+
+def take_part(engine: Any) -> None:
+    """Give an engine, once, all that its model needs. Code that is handed the finished engine calls this too."""
+    if is_wrapped(engine):
+        return
+    layers = [module for module in engine.module.modules() if isinstance(module, MoE)]
+    if engine.zero_optimization_partition_weights():
+        if converted := next(filter(optimizer.is_converted, layers), None):
+            late = "This model was converted for ZeRO stage 0, 1 or 2. Convert it with the ds_config that has stage 3."
+            raise ValueError(zero3_refusal(converted.ep_size) if converted.ep_size > 1 else late)
+    elif layers:
+        ties.check(engine.module)
+        wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
+    steps.watch(engine)
+    for _, module, core in cores(engine.module):
+        if not isinstance(module, MOELayer):  # the engine finds those itself
+            core.wall_clock_breakdown = engine.wall_clock_breakdown()
+            engine.moe_layers.append(core)
 
 
 def join_groups(layer: MoE, data_first: bool) -> dist.ProcessGroup:
@@ -46,11 +71,18 @@ def join_groups(layer: MoE, data_first: bool) -> dist.ProcessGroup:
     layer.deepspeed_moe.experts.tag()
     MoE.set_deepspeed_parallelism(layer, data_first)
     group = DEEPSPEED.get("_get_expert_parallel_group_dict")()[layer.expert_group_name]
-    ownership.place(layer)
+    ownership.settle(layer, dist.get_rank(group))
     return group
 
 
-def report_every(engine: Any, steps: int) -> None:
-    """Send the routing statistics to the engine's monitor at this interval, in place of its `steps_per_print`."""
-    with replaced(engine, "steps_per_print", lambda: steps):
-        watch_steps(engine)
+def report_every(engine: Any, interval: int) -> None:
+    """Send the routing statistics to the engine's monitor after this many steps, in place of `steps_per_print`."""
+    take_part(engine)
+    steps.of(engine).interval = interval
+
+
+def zero3_refusal(ep_size: int) -> str:
+    return (
+        f"moe_npu.ep_size is {ep_size}, but ZeRO-3 has no expert parallelism. Use ZeRO stage 0, 1 or 2; or keep "
+        "stage 3 and set ep_size to 1, which runs our kernels on the weights that ZeRO gathers."
+    )

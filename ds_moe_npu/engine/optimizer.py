@@ -1,64 +1,95 @@
-"""Giving expert parameters the optimizer groups of their own that ZeRO needs."""
+"""Giving expert parameters the optimizer groups of their own that ZeRO needs.
 
-import gc
-from collections.abc import Iterable
+Checkpoints store optimizer state group by group, so groups that work as they are stay as they are.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.sharded_moe import MOELayer
 from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
+from torch import nn
 
-from ds_moe_npu.checkpoint.schedulers import follow_groups, unknown_list
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.schedulers import replace_groups
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 
-def moe_groups(parameters: Iterable[Any]) -> list[Group]:
+def is_converted(module: nn.Module) -> bool:
+    """Whether these are the shared-out experts of a transformers model."""
+    return isinstance(module, MoE) and not isinstance(module.deepspeed_moe, MOELayer)
+
+
+def moe_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
     """Parameters, or groups of them, as the groups that DeepSpeed itself would make."""
+    return [group for _, group in _split(_as_groups(parameters))]
+
+
+def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
+    # Where nothing is partitioned, groups need no split, and stock `MoE` checkpoints have none. But the checkpoints of
+    # converted models have always had it.
+    always_split = any(map(is_converted, engine.module.modules()))
+    if isinstance(optimizer, torch.optim.Optimizer):
+        if any(hasattr(parameter, "_moe_npu_slices") for parameter in optimizer.state):
+            raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
+        groups = _swap_stacks(engine, optimizer.param_groups)
+        pairs = _split(groups) if always_split or engine.zero_optimization() else enumerate(groups)
+        # The engine would drop the empty groups, and tell no scheduler.
+        replace_groups(optimizer, [pair for pair in pairs if pair[1]["params"]], engine.client_lr_scheduler)
+    elif always_split:
+        parameters = moe_groups(_swap_stacks(engine, _as_groups(parameters)))
+    elif optimizer is None:  # the engine splits these itself, if they have names
+        parameters = [{"name": f"dense-params-{index}"} | group for index, group in enumerate(_as_groups(parameters))]
+    configure(optimizer, parameters)
+
+
+def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> Any:
+    """ZeRO fails on a group with nothing to train, and insists on an expert group even if all experts are frozen."""
+    trained: list[Any] = []
+    if optimizer is not None:  # else the engine only evaluates
+        groups = _split(optimizer.param_groups)
+        kept = [index for index, (_, group) in enumerate(groups) if any(p.requires_grad for p in group["params"])]
+        by_rank: list[Any] = [None] * dist.get_world_size(engine.seq_data_parallel_group)
+        dist.all_gather_object(by_rank, kept, group=engine.seq_data_parallel_group)
+        if any(theirs != kept for theirs in by_rank):
+            raise ValueError(
+                f"ZeRO needs all ranks to train the same parameter groups, but rank by rank they train {by_rank}. "
+                "Freeze the same weights on all ranks, or use stage 0."
+            )
+        if not kept:
+            raise ValueError("All parameters of the optimizer are frozen.")
+        replace_groups(optimizer, [groups[index] for index in kept], engine.client_lr_scheduler)
+        trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    with replaced(engine, "has_moe_layers", any(map(is_moe_param, trained))):
+        return partition(optimizer)
+
+
+def _swap_stacks(engine: Any, groups: list[ParamGroup]) -> list[ParamGroup]:
+    """For parameters listed before a conversion: this rank's slices for each stack, in the order of the model."""
+    order = {parameter: (index, name) for index, (name, parameter) in enumerate(engine.module.named_parameters())}
+    for group in groups:
+        if any(hasattr(parameter, "_moe_npu_slices") for parameter in group["params"]):
+            slices = [new for old in group["params"] for new in getattr(old, "_moe_npu_slices", [old])]
+            group["params"] = sorted(slices, key=lambda parameter: order.get(parameter, (len(order), "")))
+            if "param_names" in group:
+                group["param_names"] = [order.get(parameter, (0, ""))[1] for parameter in group["params"]]
+    return groups
+
+
+def _as_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
     items = list(parameters)
     groups = items if items and isinstance(items[0], dict) else [{"params": items, "name": "dense-params"}]
-    groups = [{**group, "params": _as_list(group["params"])} for group in groups]
-    return groups if _already_split(groups) else [group for _, group in _split(groups)]
+    return [g | {"params": [g["params"]] if torch.is_tensor(g["params"]) else list(g["params"])} for g in groups]
 
 
-def regroup(optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-    """Split an existing optimizer's groups in place, and keep every scheduler that was built on it in step."""
-    if _already_split(optimizer.param_groups):
-        return
-    before, schedulers = len(optimizer.param_groups), _schedulers_of(optimizer, scheduler)
-    for attributes in schedulers:
-        if (name := unknown_list(attributes, before)) is not None:
-            raise ValueError(
-                f"ZeRO needs the experts in optimizer groups of their own, but the scheduler's {name!r} may hold one "
-                "value for each of the present groups. Build the scheduler after initialize, or pass a function "
-                "that builds it as lr_scheduler."
-            )
-    origins, optimizer.param_groups[:] = zip(*_split(optimizer.param_groups), strict=True)
-    # A scheduler inside another is found on its own, so the outer one must not change it again.
-    for attributes in schedulers:
-        lists = {name: values for name, values in attributes.items() if name != "_schedulers"}
-        follow_groups(lists, before, origins)
-        attributes.update(lists)
-
-
-def _schedulers_of(optimizer: torch.optim.Optimizer, given: Any) -> list[dict[str, Any]]:
-    """Their attributes. One that the user steps is not passed to us, yet it would leave the new groups behind."""
-    referrers = gc.get_referrers(optimizer)
-    # Before Python 3.11, and once it has been looked at, an object refers to its attributes through a dict.
-    holders = [given, *referrers, *gc.get_referrers(*(each for each in referrers if type(each) is dict))]
-    steppers = {id(each): each for each in holders if hasattr(type(each), "step") and hasattr(each, "__dict__")}
-    return [vars(each) for each in steppers.values() if vars(each).get("optimizer") is optimizer]
-
-
-def _as_list(parameters: Any) -> list[Any]:
-    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-
-
-def _already_split(groups: list[Group]) -> bool:
-    return all(is_moe_param(p) == group.get("moe", False) for group in groups for p in group["params"])
-
-
-def _split(groups: list[Group]) -> list[tuple[int, Group]]:
+def _split(groups: list[ParamGroup]) -> list[tuple[int, ParamGroup]]:
     """The new groups, in DeepSpeed's order, each with the index of the group that it came from."""
+    if all(is_moe_param(p) == group.get("moe", False) for group in groups for p in group["params"]):
+        return list(enumerate(groups))
     names = {id(p): name for g in groups for p, name in zip(g["params"], g.get("param_names", ()), strict=False)}
     # DeepSpeed's splitter needs a distinct name for each group.
     marked = [{**group, "name": index, "origin": index, "moe": False} for index, group in enumerate(groups)]
@@ -73,3 +104,10 @@ def _split(groups: list[Group]) -> list[tuple[int, Group]]:
         if group["params"]:
             result.append((origin, group))
     return result
+
+
+WRAPPERS: dict[str, Callable[..., Any]] = {
+    "_configure_optimizer": _configure,
+    "_configure_zero_optimizer": _partition,
+    "_configure_bf16_optimizer": _partition,
+}

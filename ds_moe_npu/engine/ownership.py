@@ -8,8 +8,9 @@ import warnings
 from typing import Any
 
 from deepspeed.moe.layer import MoE
-from deepspeed.utils import groups
 from torch import Tensor, nn
+
+from ds_moe_npu.dispatch import ExpertPlacement
 
 _MARK = "ds_moe_npu_first_expert"
 
@@ -24,11 +25,12 @@ def watch(layer: MoE) -> None:
         experts.register_load_state_dict_pre_hook(_read_marks)
 
 
-def place(layer: MoE) -> None:
+def settle(layer: MoE, ep_rank: int) -> None:
     """Say that the layer's groups exist, so that it is known which experts are this rank's."""
     watch(layer)
     experts = layer.deepspeed_moe.experts
-    experts._first_own = groups._get_expert_parallel_rank(layer.expert_group_name) * layer.num_local_experts
+    experts._placement = ExpertPlacement(layer.num_experts, layer.ep_size)
+    experts._first_own = experts._placement.held_by(ep_rank).start
     _compare(experts)
 
 
@@ -51,15 +53,16 @@ def _read_marks(experts: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
 
 
 def _compare(experts: Any) -> None:
-    held, own, last = experts._first_held, experts._first_own, len(experts.deepspeed_experts) - 1
+    held, own = experts._first_held, experts._first_own
     if own is None:
         return
     if held not in (None, own):
-        whose = f"expert-parallel rank {held // (last + 1)} (experts {held} to {held + last})"
+        rank_of, last = experts._placement.rank_of, experts._placement.per_rank - 1
         warnings.warn(
-            f"ds_moe_npu: expert-parallel rank {own // (last + 1)} should hold experts {own} to {own + last}, but has "
-            f"loaded those of {whose}. A rank's state_dict() has its own experts only. Use engine.save_checkpoint and "
-            "engine.load_checkpoint, or one state dict per rank.",
+            f"ds_moe_npu: expert-parallel rank {rank_of(own)} should hold experts {own} to {own + last}, but has "
+            f"loaded those of expert-parallel rank {rank_of(held)} (experts {held} to {held + last}). A rank's "
+            "state_dict() has its own experts only. Use engine.save_checkpoint and engine.load_checkpoint, or one "
+            "state dict per rank.",
             RuntimeWarning,
             stacklevel=2,
         )

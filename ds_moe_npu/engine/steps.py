@@ -1,67 +1,81 @@
 """What happens once per optimizer step: the balancing biases move, and the statistics go to the monitor."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from deepspeed import PipelineEngine
+from deepspeed.utils.timer import FORWARD_GLOBAL_TIMER
 
+from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.engine.stats import monitor_events, read_stats
+from ds_moe_npu.engine.wrapping import confirm, wrap
+from ds_moe_npu.private import DEEPSPEED
 from ds_moe_npu.routing import Router
 
 _DEFAULT_INTERVAL = 10
 
 
-class Steps:
-    """All ranks of `group`, which are those that hold these layers and see different tokens, make the same calls."""
+@dataclass
+class Watched:
+    routers: list[Router]  # those that have a balancing bias
+    has_converted: bool
+    interval: int  # optimizer steps between reports to the monitor
 
-    def __init__(
-        self, model: nn.Module, group: dist.ProcessGroup | None, monitor: Any = None, interval: int = 1
-    ) -> None:
-        self._model, self._group, self._interval = model, group, interval
-        self._monitor = monitor if getattr(monitor, "enabled", False) else None
-        routers = (module for module in model.modules() if isinstance(module, Router))
-        self._routers = [router for router in routers if router.e_score_correction_bias is not None]
-        for router in self._routers:
-            assert router.e_score_correction_bias is not None
+
+def of(engine: Any) -> Watched:
+    return vars(engine)["_moe_npu_steps"]
+
+
+def watch(engine: Any) -> None:
+    """A collective of the ranks that hold these layers and see different tokens, as each step is from now on."""
+    modules, routers = list(engine.module.modules()), []
+    for router in modules:
+        if isinstance(router, Router) and router.e_score_correction_bias is not None:
             # The engine can be told to cast buffers, and never broadcasts them.
             router.is_stepped, router.e_score_correction_bias = True, router.e_score_correction_bias.float()
-            if group is not None:
-                dist.broadcast(router.e_score_correction_bias, dist.get_global_rank(group, 0), group)
-
-    def after_step(self, step: int, x: int, *, skipped: bool = False) -> None:
-        """`step` counts from 1, and `x` is its place on the monitor's axis. A `skipped` step overflowed in fp16."""
-        if self._routers and not skipped:
-            self._move_biases()
-        for router in self._routers:
-            router.step_load = 0
-        if self._monitor is not None and step % self._interval == 0:
-            self._monitor.write_events(monitor_events(read_stats(self._model, "monitor", True, self._group), x))
-
-    def _move_biases(self) -> None:
-        loads = [
-            torch.zeros(router.wg.out_features, dtype=torch.float32, device=router.wg.weight.device) + router.step_load
-            for router in self._routers
-        ]
-        total = torch.cat(loads)
-        if self._group is not None:
-            dist.all_reduce(total, group=self._group)
-        for router, load in zip(self._routers, total.split([len(load) for load in loads]), strict=True):
-            router.move_bias(load)
-
-
-def watch_steps(engine: Any) -> None:
-    """Make the engine tell us of its optimizer steps. It has no hook for that, so its method is wrapped, once."""
-    if "_moe_npu_steps" in vars(engine):
-        return
+            group = DEEPSPEED.get("_get_sequence_data_parallel_group")()
+            dist.broadcast(router.e_score_correction_bias, dist.get_global_rank(group, 0), group)
+            routers.append(router)
     # accelerate sets it to infinity.
     interval = every if isinstance(every := engine.steps_per_print(), int) and every > 0 else _DEFAULT_INTERVAL
-    steps = engine._moe_npu_steps = Steps(engine.module, engine.seq_data_parallel_group, engine.monitor, interval)
-    take_step = engine._take_model_step
+    vars(engine)["_moe_npu_steps"] = Watched(routers, any(map(is_converted, modules)), interval)
+    outer = "train_batch" if isinstance(engine, PipelineEngine) else "step"
+    wrap(engine, {"_take_model_step": _take_step, outer: _check_step})
 
-    def take_step_and_tell(*args: Any, **kwargs: Any) -> None:
-        skipped = engine.skipped_steps
-        take_step(*args, **kwargs)
-        steps.after_step(engine.global_steps, engine.global_samples, skipped=engine.skipped_steps > skipped)
 
-    engine._take_model_step = take_step_and_tell
+def _take_step(engine: Any, take_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    watched, skipped, group = of(engine), engine.skipped_steps, engine.seq_data_parallel_group
+    take_step(*args, **kwargs)
+    if watched.routers and engine.skipped_steps == skipped:  # else it overflowed in fp16
+        _move_biases(watched.routers, group)
+    for router in watched.routers:
+        router.step_load = 0
+    if engine.monitor.enabled and engine.global_steps % watched.interval == 0:
+        stats = read_stats(engine.module, "monitor", True, group)
+        engine.monitor.write_events(monitor_events(stats, engine.global_samples))
+    if engine.wall_clock_breakdown() and engine.moe_layers and not engine.has_moe_layers:  # ZeRO-3 would not
+        engine.print_forward_breakdown(engine.timers(FORWARD_GLOBAL_TIMER).elapsed(reset=False))
+
+
+def _check_step(engine: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Without this, a bias that stopped moving or experts that no optimizer holds would go unnoticed."""
+    watched, before = of(engine), engine.global_steps
+    result = step(*args, **kwargs)
+    if engine.global_steps > before:
+        confirm(engine, "_take_model_step", vital=bool(watched.routers))
+        if watched.has_converted:
+            confirm(engine, "_configure_optimizer", vital=True)
+    return result
+
+
+def _move_biases(routers: list[Router], group: dist.ProcessGroup) -> None:
+    loads = [
+        torch.zeros(router.wg.out_features, dtype=torch.float32, device=router.wg.weight.device) + router.step_load
+        for router in routers
+    ]
+    dist.all_reduce(total := torch.cat(loads), group=group)
+    for router, load in zip(routers, total.split([len(load) for load in loads]), strict=True):
+        router.move_bias(load)

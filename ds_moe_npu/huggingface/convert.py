@@ -10,8 +10,7 @@ from transformers.integrations import moe
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
 from ds_moe_npu.dispatch import ExpertParallel
-from ds_moe_npu.engine import attach
-from ds_moe_npu.engine.converted import zero3_refusal
+from ds_moe_npu.engine import attach, zero3_refusal
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.recognise import has_hooks
 from ds_moe_npu.huggingface import lora

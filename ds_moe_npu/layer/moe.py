@@ -14,7 +14,6 @@ from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
 from ds_moe_npu.engine import attach, ownership
 from ds_moe_npu.experts import NPUExperts, SwiGLU
 from ds_moe_npu.layer.routed import RoutedExperts
-from ds_moe_npu.log import warn_once
 from ds_moe_npu.routing import Gate, Router
 
 
@@ -159,21 +158,6 @@ class NPUMoE(MoE):
     def explain(self) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
         return self.deepspeed_moe.explain()
-
-    @staticmethod
-    def unsavable(layer: MoE, path: str) -> str | None:
-        """Why DeepSpeed would lose weights of a layer that has this name in the model, if it would."""
-        if "expert" in path and (layer.use_residual or getattr(layer, "shared_mlp", None) is not None):
-            return (
-                f"The MoE layer {path!r} has 'expert' in its name, so DeepSpeed would leave its residual or shared "
-                "MLP out of every checkpoint. Rename it."
-            )
-        return None
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if problem := self.unsavable(self, prefix.removesuffix(".")):
-            warn_once(problem)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
 
 
 def _check_modules(expert: nn.Module, shared_mlp: nn.Module | None) -> None:

@@ -81,7 +81,7 @@ class Router(Gate):
         if not self.is_stepped:
             raise RuntimeError(
                 "moe_npu.router.balance is 'bias', which has to know of each optimizer step. Start the engine with "
-                "ds_moe_npu.initialize, or give Trainer a ds_moe_npu.hf.MoECallback."
+                "deepspeed.initialize or ds_moe_npu.initialize, and train the model that it was given."
             )
         if not is_recomputation():
             self.step_load = self.step_load + counts

@@ -1,11 +1,17 @@
-"""Checkpoints go both ways between stock and NPUMoE, optimizer state included."""
+"""Checkpoints resume exactly, and go both ways between stock and NPUMoE, optimizer state included."""
+
+from collections import OrderedDict
+from functools import partial
 
 import pytest
+import torch
 from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import is_moe_param
+from torch import nn
 
 from ds_moe_npu import NPUMoE
 from tests.oldest.recording import deepspeed_at_most
-from tests.support.training import Model, ds_config, start, train
+from tests.support.training import Model, ds_config, model_of, start, train
 
 
 def resume(folder, writer, reader, stage, arguments):
@@ -28,7 +34,56 @@ def test_next_three_losses_are_those_of_the_writer(ranks, tmp_path, writer, read
         assert losses == pytest.approx(expected, rel=1e-5)
 
 
-def test_shared_expert_resumes_exactly(ranks, tmp_path):
-    arguments = {"config": {"moe_npu": {"shared_intermediate_size": 5}}}
-    for losses, expected in ranks(4, resume, str(tmp_path), NPUMoE, NPUMoE, 2, arguments):
-        assert losses == expected
+def resume_exactly(make, config, folder):
+    """Into a model whose weights are all zero."""
+    engine = start(make(), config)
+    train(engine, steps=2)
+    engine.save_checkpoint(folder)
+    expected = train(engine, steps=2, first=2)
+    engine = start(blank(make()), config)
+    engine.load_checkpoint(folder)
+    assert train(engine, steps=2, first=2) == expected
+
+
+def blank(model):
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    return model
+
+
+def with_expert_in_every_name(kind):
+    return nn.Sequential(OrderedDict(expert_model=model_of(kind)))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_shared_expert_resumes_exactly_whatever_the_layer_is_called(ranks, tmp_path, kind, stage):
+    ranks(2, resume_exactly, partial(with_expert_in_every_name, kind), ds_config(stage), str(tmp_path))
+
+
+def partly_frozen(kind):
+    model = model_of(kind)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not (is_moe_param(parameter) and name.endswith(("w2.weight", "down_proj"))))
+    return model
+
+
+def test_frozen_expert_weights_resume_on_each_rank(ranks, tmp_path, kind):
+    ranks(2, resume_exactly, partial(partly_frozen, kind), ds_config(2), str(tmp_path))
+
+
+def save_trained_only(kind, folder):
+    engine = start(partly_frozen(kind), ds_config(2))
+    train(engine, steps=1)
+    engine.save_checkpoint(folder, exclude_frozen_parameters=True)
+    expected = train(engine, steps=2, first=1)
+    engine = start(partly_frozen(kind), ds_config(2))
+    engine.load_checkpoint(folder, load_module_strict=False)
+    assert train(engine, steps=2, first=1) == expected
+
+
+def test_exclude_frozen_parameters_leaves_out_frozen_experts(ranks, tmp_path, kind):
+    ranks(2, save_trained_only, kind, str(tmp_path))
+    files = [torch.load(path, "cpu") for path in tmp_path.glob("*/layer_*")]
+    assert len(files) == 8
+    assert all(files)
+    assert not [name for file in files for name in file if name.endswith(("w2.weight", "down_proj"))]

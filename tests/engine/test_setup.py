@@ -10,15 +10,13 @@ import pytest
 import torch
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
-from deepspeed.runtime.lr_schedules import WarmupLR
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR, SequentialLR
 
 import ds_moe_npu
 from ds_moe_npu import NPUMoE, convert
 from tests.support import accelerator
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, experts_of, rank, step, tokens
-from tests.support.training import Model, ds_config, outcome, start, train
+from tests.support.training import Model, ds_config, start, train
 
 
 def by_deepcopy(model):
@@ -129,48 +127,23 @@ def test_convert_refuses_what_it_cannot_convert():
         convert(Gated(), {})
 
 
-def test_names_that_would_lose_weights_from_a_checkpoint_are_refused():
+def test_a_name_that_deepspeed_would_fail_to_save_is_refused():
     with pytest.raises(ValueError, match=r"shared_mlp has the weight 'expert\.w3\.weight'"):
         NPUMoE(HIDDEN, Gated(), shared_mlp=nn.ModuleDict({"expert": Gated()}))
-    model = nn.ModuleDict({"expert_ffn": NPUMoE(HIDDEN, Gated(), shared_mlp=Gated())})
-    with pytest.warns(RuntimeWarning, match="'expert_ffn' has 'expert' in its name"):
-        model.state_dict()
-    with pytest.raises(ValueError, match="'expert_ffn' has 'expert' in its name"):
-        convert(model, {})
 
 
-def compare_optimizer_forms(folder):
-    def adam(parameters):
-        return torch.optim.AdamW(parameters, lr=0.01, eps=1e-4, weight_decay=0.0)
-
-    def run(engine):
-        assert isinstance(engine.module.blocks[0].moe, NPUMoE)
-        return outcome(engine, train(engine))
-
-    config = ds_config(2)
-    config["optimizer"] = {**config["optimizer"], "params": {**config["optimizer"]["params"], "weight_decay": 0.0}}
-    expected = run(start(Model(ep_size=2), config))
-    bare = {key: value for key, value in config.items() if key != "optimizer"}
-
+def initialize_from_args(folder):
     path = folder / f"{rank()}.json"
-    path.write_text(json.dumps(config), encoding="utf-16")
+    path.write_text(json.dumps(ds_config(2)), encoding="utf-16")
     args, model = Namespace(deepspeed_config=str(path), local_rank=-1), Model(MoE, ep_size=2)
-    assert_same(run(ds_moe_npu.initialize(args, model, model_parameters=[{"params": model.parameters()}])[0]), expected)
+    engine = ds_moe_npu.initialize(args, model, model_parameters=[{"params": model.parameters()}])[0]
+    assert isinstance(model.blocks[0].moe, NPUMoE)
     assert (args.deepspeed_config, args.local_rank) == (str(path), rank())
-
-    assert_same(run(start(Model(MoE, ep_size=2), bare, ds_moe_npu.initialize, optimizer=adam)), expected)
-
-    model = Model(MoE, ep_size=2)
-    halves = [{"params": list(block.named_parameters())} for block in model.blocks]
-    optimizer = adam(halves)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda n: 1.0, lambda n: 1.0 if n < 3 else 0.5])
-    engine = start(model, bare, ds_moe_npu.initialize, optimizer=optimizer, lr_scheduler=scheduler)
-    assert_same(run(engine), expected)
-    assert engine.get_lr() == [0.01, 0.005, 0.01, 0.005]
+    assert train(engine) == train(start(Model(ep_size=2), ds_config(2)))
 
 
-def test_initialize_groups_every_form_of_optimizer(ranks, tmp_path):
-    ranks(2, compare_optimizer_forms, tmp_path)
+def test_initialize_converts_and_reads_the_file_that_args_name(ranks, tmp_path):
+    ranks(2, initialize_from_args, tmp_path)
 
 
 def make_from_config(ep_size):
@@ -194,38 +167,3 @@ def test_a_users_own_shared_mlp_is_neither_added_nor_lost():
         layer.shared_mlp = own
         assert convert(layer, {}).shared_mlp is own
         torch.testing.assert_close(layer(tokens(5))[0], expected)
-
-
-class OwnScheduler:
-    def __init__(self, optimizer):
-        self.optimizer, self.peaks = optimizer, [0.1]
-
-    def step(self):
-        self.optimizer.param_groups[0]["lr"] = self.peaks[0]
-
-
-def step_own_scheduler():
-    config = {key: value for key, value in ds_config(2).items() if key != "optimizer"}
-    for make in (
-        lambda o: WarmupLR(o, 0.0, 0.1, 2),
-        lambda o: SequentialLR(o, [LambdaLR(o, lambda _: 0), LambdaLR(o, lambda _: 1)], [2]),
-    ):
-        model = Model(ep_size=2)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
-        scheduler = make(optimizer)
-        engine = start(model, config, ds_moe_npu.initialize, optimizer=optimizer)
-        train(engine, steps=1)
-        for _ in range(3):
-            scheduler.step()
-        assert engine.get_lr() == [0.1, 0.1]
-
-    model = Model(ep_size=2)
-    scheduler = OwnScheduler(torch.optim.AdamW(model.parameters()))
-    with pytest.raises(ValueError, match="scheduler's 'peaks'"):
-        start(model, config, ds_moe_npu.initialize, optimizer=scheduler.optimizer)
-    config["zero_optimization"] = {"stage": 0}
-    assert len(start(model, config, ds_moe_npu.initialize, optimizer=scheduler.optimizer).optimizer.param_groups) == 1
-
-
-def test_scheduler_that_the_user_steps_reaches_the_experts_or_is_refused(ranks):
-    ranks(2, step_own_scheduler)

@@ -1,8 +1,10 @@
 """Once per optimizer step: the balancing bias and the routing statistics."""
 
 import csv
+import re
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ import ds_moe_npu
 from ds_moe_npu import routing_stats
 from ds_moe_npu.log import warn_once
 from tests.support.layers import build, step, tokens
-from tests.support.training import Model, ds_config, start, train
+from tests.support.training import Converted, Model, ds_config, model_of, start, train
 
 SECTION = {"moe_npu": {"router": {"score": "sigmoid", "balance": "bias", "bias_update_rate": 0.01}}}
 RECOMPUTE = [None, partial(checkpoint, use_reentrant=True), partial(checkpoint, use_reentrant=False)]
@@ -21,7 +23,7 @@ RECOMPUTE = [None, partial(checkpoint, use_reentrant=True), partial(checkpoint, 
 
 def balanced_engine(wrap=None, **more):
     model = Model(ep_size=2, config=SECTION, wrap=wrap)
-    return start(model, ds_config(2, **SECTION, **more), ds_moe_npu.initialize), model.blocks[0].moe.deepspeed_moe.gate
+    return start(model, ds_config(2, **SECTION, **more)), model.blocks[0].moe.deepspeed_moe.gate
 
 
 def follow_bias(wrap, folder):
@@ -72,21 +74,21 @@ def test_statistics_count_each_training_pass_once(wrap):
     assert routing_stats(layer)[""].load == [0] * 4
 
 
-def monitor(folder):
+def monitor(kind, folder):
     config = ds_config(csv_monitor={"enabled": True, "output_path": folder, "job_name": "job"}, steps_per_print=2)
-    engine = start(Model(ep_size=2), config, ds_moe_npu.initialize)
+    engine = start(model_of(kind), config)
     train(engine, steps=2)
     routing_stats(engine.module, reset=True)
     train(engine, steps=2, first=2)
-    return routing_stats(engine.module, group=dist.group.WORLD)["blocks.1.moe"]
+    return routing_stats(engine.module, group=dist.group.WORLD).popitem()
 
 
-def test_csv_monitor_holds_the_statistics_of_each_interval(ranks, tmp_path):
-    stats = ranks(2, monitor, str(tmp_path))[0]
+def test_csv_monitor_holds_the_statistics_of_each_interval(ranks, tmp_path, kind):
+    path, stats = ranks(2, monitor, kind, str(tmp_path))[0]
     assert stats.bytes_sent > 0
     wanted = {name: getattr(stats, name) for name in ("imbalance", "dropped", "bytes_sent")}
     for name, value in {**wanted, "load_max": max(stats.load), "load_min": min(stats.load)}.items():
-        rows = list(csv.DictReader((tmp_path / "job" / f"MoE_blocks.1.moe_{name}.csv").read_text().splitlines()))
+        rows = list(csv.DictReader((tmp_path / "job" / f"MoE_{path}_{name}.csv").read_text().splitlines()))
         assert [row["step"] for row in rows] == ["16", "32"]
         assert float(rows[1][name]) == value
 
@@ -100,3 +102,40 @@ def test_heavy_dropping_earns_one_warning(capacity, expected):
         for _ in range(100):
             layer(tokens(40))
     assert sum("drops more than 25%" in str(warning.message) for warning in caught) == expected
+
+
+def read_breakdown(kind):
+    engine = start(model_of(kind), ds_config(wall_clock_breakdown=True))
+    return breakdown_of_a_step(engine)
+
+
+def breakdown_of_a_step(engine):
+    with mock.patch("deepspeed.runtime.engine.log_dist") as log:
+        train(engine, steps=1)
+    (line,) = (call.args[0] for call in log.call_args_list if "1st_a2a" in str(call))
+    assert len(engine.moe_layers) == 2
+    return {name: float(ms) for name, ms in re.findall(r"(\w+): ([\d.]+)", line)}
+
+
+def test_wall_clock_breakdown_has_every_time(ranks, kind):
+    for times in ranks(2, read_breakdown, kind):
+        parts = [times["1st_a2a"], times["2nd_a2a"], *([times["top_k"]] if kind == "NPUMoE" else [])]
+        assert min(parts) > 0
+        assert times["fwd_moe"] > sum(parts)
+
+
+def under_zero3(folder):
+    monitoring = {"csv_monitor": {"enabled": True, "output_path": folder, "job_name": "job"}, "steps_per_print": 1}
+    config = ds_config(3, wall_clock_breakdown=True, **monitoring)
+    # ZeRO-3 replaces `linear` for the whole process, and these ranks go on to serve other tests.
+    with mock.patch.object(torch.nn.functional, "linear", torch.nn.functional.linear):
+        engine = start(Converted(), config, ds_moe_npu.initialize)
+        times = breakdown_of_a_step(engine)
+        engine.destroy()
+    return times["fwd_moe"]
+
+
+def test_experts_that_zero3_holds_whole_are_timed_and_monitored(ranks, tmp_path):
+    pytest.importorskip("transformers")
+    assert min(ranks(2, under_zero3, str(tmp_path))) > 0
+    assert len(list(tmp_path.glob("job/MoE_*_imbalance.csv"))) == 2

@@ -1,7 +1,7 @@
 """Three steps of the real engine give stock's losses and weights."""
 
+import os
 from functools import partial
-from unittest import mock
 
 import deepspeed
 import pytest
@@ -21,6 +21,7 @@ from tests.support.training import (
     TensorParallel,
     assert_trains_like_stock,
     ds_config,
+    model_of,
     outcome,
     start,
     train,
@@ -175,16 +176,20 @@ def test_zero_2_reduces_the_right_gradients_when_replicas_differ(ranks, expert, 
     ranks(4, train_with_idle_replicas, expert, hook_on_rank_zero)
 
 
-def read_breakdown():
-    engine = start(Model(ep_size=2), ds_config(wall_clock_breakdown=True))
-    with mock.patch("deepspeed.runtime.engine.log_dist") as log:
-        train(engine, steps=1)
-    assert any("1st_a2a" in str(call) for call in log.call_args_list)
-    routed = engine.moe_layers[0]
-    return routed.time_moe, routed.time_falltoall, routed.time_salltoall, engine.gate_modules[0].gate_time
+def train_watched(kind):
+    def trained(watch=lambda model: None, **more):
+        watch(model := model_of(kind))
+        engine = start(model, ds_config(2, **more))
+        return outcome(engine, train(engine, steps=2))
+
+    def hook_on_rank_zero(model):
+        for module in model.modules() if rank() == 0 else ():
+            module.register_forward_hook(lambda *_: None)
+
+    expected = trained()
+    assert_same(trained(hook_on_rank_zero), expected)
+    assert_same(trained(flops_profiler={"enabled": True, "profile_step": 1, "output_file": os.devnull}), expected)
 
 
-def test_wall_clock_breakdown_has_every_time(ranks):
-    for whole, *parts in ranks(2, read_breakdown):
-        assert min(parts) > 0
-        assert whole > sum(parts)
+def test_watching_one_rank_does_not_change_what_zero_2_learns(ranks, kind):
+    ranks(4, train_watched, kind)

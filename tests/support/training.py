@@ -11,8 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from torch import nn
 
-from ds_moe_npu import NPUMoE
-from tests.support.layers import HIDDEN, Gated, assert_same, rank, spread, tokens
+from ds_moe_npu import NPUMoE, convert
+from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, rank, spread, tokens
 from tests.support.ranks import forget_groups
 
 ADAM = {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4, "torch_adam": True}}
@@ -44,6 +44,27 @@ class Model(nn.Module):
         loss = (self.blocks(x).float() - x.float().flip(-1)).square().mean() + 0.1 * sum(self.aux)
         self.aux.clear()
         return loss
+
+
+class Converted(nn.Module):
+    """Two layers of transformers' DeepSeek-V3, which has a shared expert, called as `Model` is. Not yet converted."""
+
+    def __init__(self):
+        from tests.hf.models import build
+
+        super().__init__()
+        self.body = build("deepseek_v3", hidden_size=HIDDEN, n_routed_experts=4).model
+        del self.body.embed_tokens
+
+    def forward(self, x):
+        return (self.body(inputs_embeds=x, use_cache=False).last_hidden_state - x.flip(-1)).square().mean()
+
+
+def model_of(kind, ep_size=2):
+    """Two MoE layers, each with 4 routed experts and a shared one, of the kind "NPUMoE" or "converted"."""
+    if kind == "converted":
+        return convert(Converted(), {"moe_npu": {"ep_size": ep_size}})
+    return Model(ep_size=ep_size, config={"moe_npu": {"shared_intermediate_size": 5}}, **PLAIN)
 
 
 def ds_config(stage=0, **more):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ds_moe_npu.cli.build import BUILDERS
+from ds_moe_npu.cli.doctor import libraries
 from ds_moe_npu.cli.doctor.report import Findings, Problem
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def main(findings: Findings) -> None:
             return
     if hasattr(sys.modules.get("torch_npu"), "npu"):
         describe_cann(findings)
+    findings.add("stage", "looking for private names")
+    libraries.examine(findings)
     if (site := _prepare(findings)) is not None:
         from ds_moe_npu.cli.doctor import checks
         from ds_moe_npu.cli.doctor.check import run_all

@@ -11,13 +11,14 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 
 from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import ExpertKey
-from ds_moe_npu.checkpoint.optimizer import Group
+from ds_moe_npu.checkpoint.optimizer import SavedGroup
+from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.log import logger
 
 DEFAULT_LIMIT = inspect.signature(split_for_optimizer).parameters["max_group_size"].default
 
 
-def regroup(model: SavedModel, groups: list[Group], ep_size: int) -> list[tuple[int, Group]]:
+def groups_at(model: SavedModel, groups: list[SavedGroup], ep_size: int) -> list[tuple[int, SavedGroup]]:
     """The new groups, each with the index of an old one that has its options."""
     if len({group.ep_size for group in groups if group.options.get("moe")}) > 1:
         raise ValueError(f"{model.folder} has layers of different ep_size, which reshard does not support.")
@@ -25,7 +26,7 @@ def regroup(model: SavedModel, groups: list[Group], ep_size: int) -> list[tuple[
         if ExpertKey.parse(name) and name not in model.weights:
             raise ValueError(f"{model.folder} has optimizer state for {name}, but not that weight.")
     runs, low, high = _undo_cuts(model, groups)
-    result: list[tuple[int, Group]] = []
+    result: list[tuple[int, SavedGroup]] = []
     is_certain = True
     for run in runs:
         first = groups[run[0]]
@@ -37,7 +38,9 @@ def regroup(model: SavedModel, groups: list[Group], ep_size: int) -> list[tuple[
             continue
         pieces = _cut(model, names, low)
         is_certain &= pieces == _cut(model, names, high)
-        result += [(run[0], Group(first.options | {"name": f"ep_size_{ep_size}"}, [cut] * ep_size)) for cut in pieces]
+        result += [
+            (run[0], SavedGroup(first.options | {"name": f"ep_size_{ep_size}"}, [cut] * ep_size)) for cut in pieces
+        ]
     if not is_certain:
         logger.info(
             "The experts' groups were cut at a max_group_size of %d to %d. Resume with max_group_size=%d.",
@@ -56,7 +59,7 @@ def _spread(model: SavedModel, names: Sequence[str], ep_size: int) -> list[str]:
             result += run
             continue
         weights = [key.weight for key in map(ExpertKey.parse, run) if key and key.number == 0]
-        numbers = range(model.num_experts[layer] // ep_size)
+        numbers = range(ExpertPlacement(model.num_experts[layer], ep_size).per_rank)
         result += [str(ExpertKey(layer, number, weight)) for number in numbers for weight in weights]
     return result
 
@@ -73,14 +76,14 @@ def _check_uniform(model: SavedModel, by_rank: list[list[str]]) -> None:
                 )
 
 
-def _undo_cuts(model: SavedModel, groups: list[Group]) -> tuple[list[list[int]], int, int]:
+def _undo_cuts(model: SavedModel, groups: list[SavedGroup]) -> tuple[list[list[int]], int, int]:
     """The runs of groups that were one before DeepSpeed cut them, and the bounds of the size that it cut them at."""
-    place = {name: index for index, name in enumerate(model.weights)}
+    position = {name: index for index, name in enumerate(model.weights)}
 
-    def continues(before: Group, after: Group) -> bool:
+    def continues(before: SavedGroup, after: SavedGroup) -> bool:
         if not (after.options.get("moe") and after.options == before.options and before.names[0] and after.names[0]):
             return False
-        return place[before.names[0][-1]] < place[after.names[0][0]]
+        return position[before.names[0][-1]] < position[after.names[0][0]]
 
     def size(names: Sequence[str]) -> int:
         return sum(model.weights[name].numel for name in names)

@@ -1,0 +1,131 @@
+"""Corrections to how an engine saves and loads expert weights."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import is_moe_param
+
+from ds_moe_npu.checkpoint.names import NAMES_KEY, ExpertKey
+from ds_moe_npu.dispatch import ExpertPlacement
+from ds_moe_npu.engine import ties
+from ds_moe_npu.engine.wrapping import confirm
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.private import DEEPSPEED
+
+State = dict[str, Any]
+
+
+def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Add what export and reshard would otherwise have to infer: the ds_config, and at stage 0 the names."""
+    optimizer = engine.optimizer
+    if at_risk := any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values()):
+        DEEPSPEED.get("_get_non_moe_state_dict", engine)  # before anything is written
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(engine, "config", DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))))
+        if optimizer is not None and not engine.zero_optimization() and not hasattr(optimizer, "bf16_groups"):
+            groups = getattr(optimizer, "optimizer", optimizer).param_groups
+            held = getattr(optimizer, "fp16_groups", [group["params"] for group in groups])
+            for index, (group, weights) in enumerate(zip(groups, held, strict=True)):
+                names = [engine.param_names.get(w, f"<group {index}, parameter {n}>") for n, w in enumerate(weights)]
+                stack.enter_context(replaced(group, NAMES_KEY, names))
+        result = save(*args, **kwargs)
+    confirm(engine, "_save_moe_checkpoint", vital=False)
+    if engine.global_rank == 0:
+        confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
+    return result
+
+
+def _save_experts(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
+    """Record all ties, and leave out frozen experts if asked. Their files are still written: loading opens them all."""
+    write = engine.checkpoint_engine.save
+
+    def is_frozen(name: str) -> bool:
+        if (key := ExpertKey.parse(name)) is None:
+            return False
+        layer = engine.module.get_submodule(key.layer.rstrip("."))
+        number = ExpertPlacement(layer.num_experts, layer.ep_size).local_id(key.number)
+        expert = layer.deepspeed_moe.experts.deepspeed_experts[number]
+        parameter = dict(expert.named_parameters(remove_duplicate=False)).get(key.weight)
+        return parameter is not None and not parameter.requires_grad
+
+    def write_trained(state: State, path: str) -> None:
+        write({name: value for name, value in state.items() if not is_frozen(str(name))}, path)
+
+    with replaced(engine.checkpoint_engine, "save", write_trained if kwargs["exclude_frozen_parameters"] else write):
+        # The engine's own list exists only under ZeRO, and misses a module that one parent holds twice.
+        save(*args, client_state={"shared_params": ties.weights(engine.module)} | client_state, **kwargs)
+
+
+def _dense_state(_engine: Any, _stock: Callable[..., State], full_state_dict: State) -> State:
+    """The engine drops other keys with "expert" in them too: a shared expert's, or those of the experts' adapters."""
+    for name in [name for name in full_state_dict if ExpertKey.parse(name)]:
+        del full_state_dict[name]
+    return full_state_dict
+
+
+def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Gathering instead would hang the scripts that call this on rank 0 alone, which DeepSpeed tolerates.
+    for layer in engine.module.modules():
+        if isinstance(layer, MoE) and layer.num_local_experts < layer.num_experts:
+            raise RuntimeError(
+                f"save_16bit_model would write only rank 0's {layer.num_local_experts} of {layer.num_experts} experts. "
+                "Call engine.save_checkpoint(DIR) and run `ds_moe_npu export DIR OUT_DIR` or, for a Hugging Face "
+                "model, call ds_moe_npu.hf.save_pretrained(model, path) on all ranks."
+            )
+    return save(*args, **kwargs)
+
+
+def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = load(*args, **kwargs)
+    if result[0] is not None and not engine.load_universal_checkpoint():
+        frozen = any(is_moe_param(weight) and not weight.requires_grad for weight in engine.module.parameters())
+        confirm(engine, "load_module_state_dict", vital=frozen or bool(ties.layers(engine.module)))
+        given = inspect.signature(load).bind(*args, **kwargs).arguments
+        if (
+            engine.zero_optimization()
+            and given.get("load_optimizer_states", True)
+            and not given.get("load_module_only")
+        ):
+            confirm(engine, "_get_all_zero_checkpoint_state_dicts", vital=False)
+    return result
+
+
+def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any) -> Any:
+    """Each rank's experts have been read. Rank 0's would follow: under a layer's later names, or as frozen weights."""
+    if state := checkpoint.get("module"):
+        keys = list(filter(None, map(ExpertKey.parse, state)))
+        for later, first in ties.layers(engine.module).items():
+            for key in (key for key in keys if key.layer == later):
+                del state[str(key)]
+            state.update({str(key._replace(layer=later)): state[str(key)] for key in keys if key.layer == first})
+    if (frozen := checkpoint.get("frozen_param_fragments")) is not None:
+        own = {name: weight for name, weight in engine.module.named_parameters() if is_moe_param(weight)}
+        checkpoint = checkpoint | {"frozen_param_fragments": frozen | own}
+    return load(checkpoint, *args, **kwargs)
+
+
+def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) -> Any:
+    """At another `ep_size` a partition can have the same size, and would be taken for that of other experts."""
+    states = read(paths)
+    saved = next(state for state in states if state is not None).get("partition_count")
+    needed = getattr(engine.optimizer, "partition_count", saved)
+    if saved != needed and not engine.zero_elastic_checkpoint():
+        raise ValueError(
+            f"The checkpoint's parameter groups are split over {saved} ranks, but this job's over {needed}. After a "
+            "change of ep_size or world size, run `ds_moe_npu reshard` on it, or load it with load_module_only=True."
+        )
+    return states
+
+
+WRAPPERS: dict[str, Callable[..., Any]] = {
+    "save_checkpoint": _save_checkpoint,
+    "_save_moe_checkpoint": _save_experts,
+    "_get_non_moe_state_dict": _dense_state,
+    "save_16bit_model": _save_16bit_model,
+    "load_checkpoint": _load_checkpoint,
+    "load_module_state_dict": _load_module,
+    "_get_all_zero_checkpoint_state_dicts": _read_partitions,
+}

@@ -1,0 +1,112 @@
+"""The experts' optimizer groups, however the optimizer is made, and the schedulers that follow them."""
+
+import deepspeed
+import pytest
+import torch
+from deepspeed.moe.utils import is_moe_param
+from deepspeed.runtime.lr_schedules import WarmupLR
+from torch.optim.lr_scheduler import LambdaLR, SequentialLR
+
+import ds_moe_npu
+from tests.support.layers import assert_same
+from tests.support.training import ds_config, model_of, outcome, start, train
+
+
+def adam(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-4)
+
+
+def bare(stage):
+    return {key: value for key, value in ds_config(stage).items() if key != "optimizer"}
+
+
+def layout(engine):
+    return [bool(group.get("moe")) for group in engine.optimizer.param_groups]
+
+
+def compare_forms(kind, ours):
+    def run(config, arguments):
+        model = model_of(kind)
+        engine = start(model, config, ds_moe_npu.initialize if ours else deepspeed.initialize, **arguments(model))
+        assert layout(engine) == [False, True]
+        return outcome(engine, train(engine, steps=2))
+
+    expected = run(ds_config(2), lambda _: {})
+    assert_same(run(ds_config(2), lambda model: {"model_parameters": [{"params": model.parameters()}]}), expected)
+    assert_same(run(bare(2), lambda _: {"optimizer": adam}), expected)
+    assert_same(run(bare(2), lambda model: {"optimizer": adam(model.named_parameters())}), expected)
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["deepspeed.initialize", "ours"])
+def test_every_form_of_optimizer_gets_the_same_groups(ranks, kind, ours):
+    ranks(2, compare_forms, kind, ours)
+
+
+def layouts_without_zero(kind):
+    model = model_of(kind)
+    return [
+        layout(start(model, ds_config(0))),
+        layout(start(model, bare(0), optimizer=adam)),
+        layout(start(model, bare(0), optimizer=adam(model.parameters()))),
+    ]
+
+
+def test_without_zero_each_kind_keeps_the_groups_of_its_stored_checkpoints(ranks, kind):
+    split = [False, True]
+    assert ranks(2, layouts_without_zero, kind)[0] == [split, *[split if kind == "converted" else [False]] * 2]
+
+
+def _sequential(optimizer):
+    return SequentialLR(optimizer, [LambdaLR(optimizer, lambda _: 0), LambdaLR(optimizer, lambda _: 1)], [2])
+
+
+def rates_under_own_scheduler(kind, stage, first_group):
+    """The user steps the scheduler, so no engine is told of it. All groups that remain should have the second rate."""
+    for make in (lambda optimizer: WarmupLR(optimizer, 0.0, [1e-6, 0.1], 2), _sequential):
+        model = model_of(kind)
+        first, *others = model.parameters()
+        assert not is_moe_param(first.requires_grad_(False))
+        optimizer = adam([{"params": [first][: first_group == "frozen"], "lr": 1e-6}, {"params": others, "lr": 0.1}])
+        scheduler = make(optimizer)
+        engine = start(model, bare(stage), optimizer=optimizer)
+        train(engine, steps=1)
+        for _ in range(3):
+            scheduler.step()
+        assert set(engine.get_lr()) == {0.1}
+
+
+@pytest.mark.parametrize(("stage", "first_group"), [(2, "frozen"), (2, "empty"), (0, "empty")])
+def test_each_group_keeps_its_rate_when_one_is_split_and_one_dropped(ranks, kind, stage, first_group):
+    ranks(2, rates_under_own_scheduler, kind, stage, first_group)
+
+
+def rates_under_the_engines_scheduler(kind):
+    model = model_of(kind)
+    optimizer = adam([{"params": list(model.parameters())[first::2]} for first in (0, 1)])
+    engine = start(model, bare(2), optimizer=optimizer, lr_scheduler=LambdaLR(optimizer, [lambda _: 1, lambda n: n]))
+    train(engine, steps=2)
+    return engine.get_lr()
+
+
+def test_the_engines_scheduler_follows_the_split(ranks, kind):
+    assert ranks(2, rates_under_the_engines_scheduler, kind)[0] == [0.01, 0.02, 0.01, 0.02]
+
+
+class OwnScheduler:
+    def __init__(self, optimizer):
+        self.optimizer, self.peaks = optimizer, [0.1]
+
+    def step(self):
+        self.optimizer.param_groups[0]["lr"] = self.peaks[0]
+
+
+def start_with_unknown_scheduler(kind):
+    model = model_of(kind)
+    scheduler = OwnScheduler(adam(model.parameters()))
+    with pytest.raises(ValueError, match="scheduler's 'peaks'"):
+        start(model, bare(2), optimizer=scheduler.optimizer)
+    assert len(scheduler.optimizer.param_groups) == 1
+
+
+def test_a_scheduler_that_could_not_follow_is_refused(ranks, kind):
+    ranks(2, start_with_unknown_scheduler, kind)
