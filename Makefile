@@ -16,7 +16,7 @@ OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/lay
 	tests/layer/test_schedules.py tests/kernels tests/ops
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
 
-.PHONY: demo test test-ascend test-oldest quick lint torch
+.PHONY: demo test test-ascend test-builds test-oldest quick lint torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
@@ -25,12 +25,16 @@ demo: $(VENV)/.demo-installed
 
 # ARGS goes to pytest: make test ARGS="-k checkpoint"
 test: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not builds" $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-ascend)
 
 # The Ascend back end against the real torch_npu wheel, which goes into .cache/: make test-ascend ARGS="level1 -k matmul"
 test-ascend: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.ascend $(ARGS)
+
+# The kernels on other instruction sets, under AddressSanitizer, and on NEON under qemu: make test-builds ARGS="-k neon"
+test-builds: $(VENV)/.dev-installed
+	$(BIN)/python -m pytest -m builds -rsfE tests/kernels $(ARGS)
 
 # Python 3.10, torch 2.7.1 and DeepSpeed 0.16.9; needs micromamba. ARGS goes to pytest: make test-oldest ARGS="-k resume"
 test-oldest: $(OLDEST)/.installed
@@ -45,7 +49,7 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	find op_builder/csrc \( -name '*.cpp' -o -name '*.h' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
+	find op_builder/csrc tests/kernels \( -name '*.cpp' -o -name '*.h' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 torch: $(VENV)/.torch-$(TORCH_BUILD)
 
@@ -70,11 +74,14 @@ $(VENV)/.dev-installed: $(VENV)/.demo-installed
 	touch $@
 
 # PyPI's torch 2.7.1 for x86-64 brings gigabytes of CUDA with it. pybind11 is the version that torch's wheels bundle.
-$(OLDEST)/.installed: tests/oldest/constraints.txt pyproject.toml setup.py
+$(OLDEST)/.created: tests/oldest/constraints.txt
 	@command -v micromamba >/dev/null || { echo "make test-oldest takes torch 2.7.1 from conda-forge with micromamba," \
 		"which is not on PATH. Install micromamba and run it again." >&2; exit 1; }
 	rm -rf $(OLDEST)
 	micromamba create --yes --quiet --prefix '$(abspath $(OLDEST))' --override-channels --channel conda-forge \
 		python=3.10 'pytorch=2.7.1=cpu_generic*' pybind11=2.13.6 pip
-	$(OLDEST_PYTHON) -m pip install --constraint $< --editable . hypothesis pytest pytest-timeout
+	touch $@
+
+$(OLDEST)/.installed: $(OLDEST)/.created pyproject.toml setup.py
+	$(OLDEST_PYTHON) -m pip install --constraint tests/oldest/constraints.txt --editable . hypothesis pytest pytest-timeout
 	touch $@
