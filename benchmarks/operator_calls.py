@@ -23,7 +23,7 @@ from ds_moe_npu.cli.bench import add_shape_argument
 
 
 class Census(TorchDispatchMode):
-    """Counts by name. The core sees neither `tolist` nor pybind11 functions, so a profile hook counts those."""
+    """Counts by name. A dispatch mode sees neither `tolist` nor pybind11 functions, so a profile hook counts those."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -53,7 +53,7 @@ def watching():
     watch = Watch()
 
     def seen(name, waits, owner=torch.Tensor):
-        """For methods that the core never sees whole on a CPU tensor, but that are one operation on an NPU."""
+        """For methods that a dispatch mode never sees whole on a CPU tensor, but that are one operation on an NPU."""
         method = getattr(owner, name)
 
         def call(*args, **kwargs):
