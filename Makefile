@@ -39,7 +39,7 @@ test-builds: $(VENV)/.dev-installed
 # Python 3.10, torch 2.7.1 and DeepSpeed 0.16.9; needs micromamba. ARGS goes to pytest: make test-oldest ARGS="-k resume"
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST_PYTHON) -m ds_moe_npu build
-	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m "not slow" -rsfE $(OLDEST_TESTS) $(ARGS)
+	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m "not builds" -rsfE $(OLDEST_TESTS) $(ARGS)
 
 quick: $(VENV)/.dev-installed
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)

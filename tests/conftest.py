@@ -4,7 +4,13 @@ import sys
 import pytest
 
 from tests.support import accelerator
+from tests.support.long import is_long
 from tests.support.ranks import Pools, preload
+
+
+def pytest_itemcollected(item):
+    if is_long(item):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

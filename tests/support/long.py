@@ -1,0 +1,34 @@
+"""The long sweeps, which count as `slow`. Most of them leave a case or two to `make quick`."""
+
+from tests.support.accelerator import backend_names
+
+# The file, the start of the tests' names, and what the name of a case that stays quick contains.
+SWEEPS = [
+    ("checkpoint/test_round_trip.py", "test_export_and_reshard_keep_the_run", ["[zero0]", "[zero2]"]),
+    ("checkpoint/test_processes.py", "test_", []),
+    ("decode/test_layers.py", "test_every_form_of_layer", ["-2]"]),
+    ("decode/test_options.py", "test_random_mixes", ["[2]"]),
+    ("decode/test_windows.py", "test_ten_thousand_round_trips", []),
+    ("doctor/test_broken.py", "test_crash_or_hang", ["died"]),
+    ("engine/test_training.py", "test_engine_matches_stock", ["[zero 2]", "[accumulation]"]),
+    ("engine/test_training.py", "test_activation_checkpointing", ["[non-reentrant]"]),
+    ("engine/test_training.py", "test_tensor_parallelism_matches_stock", ["[True-2-1]"]),
+    ("engine/test_training.py", "test_update_does_not_depend_on_ep_size", []),
+    ("hf/test_files.py", "test_no_rank_needs_room", []),
+    ("hf/test_trainer.py", "test_trainer_", ["resumes[False]"]),
+    ("hf/test_training.py", "test_every_family_trains", ["[2-2-2]"]),
+    ("hf/test_training.py", "test_zero3_runs", []),
+    ("layer/test_parity.py", "test_output_loss_counts_and_gradients", ["-1-1]", "-2-2]"]),
+    ("layer/test_schedules.py", "test_schedules_agree", ["-2]"]),
+    ("product/test_bench.py", "test_scaling_script", []),
+]
+
+
+def is_long(item):
+    # Where a device has a back end of its own, the portable one repeats the same tests.
+    if hasattr(item, "callspec") and item.callspec.params.get("backend_name") in backend_names()[1:]:
+        return True
+    return any(
+        item.nodeid.startswith(f"tests/{file}::{start}") and not any(case in item.name for case in quick)
+        for file, start, quick in SWEEPS
+    )
