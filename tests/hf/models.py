@@ -28,6 +28,8 @@ _COMMON = {
     "eos_token_id": None,
 }
 _AUX = {"output_router_logits": True, "router_aux_loss_coef": 0.1}
+# In transformers 5.17, GraniteMoE raises when it is asked for its auxiliary loss.
+_GRANITE_AUX = {} if transformers.__version__.startswith("5.17.") else _AUX
 FAMILIES = {
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 12, "head_dim": 8, **_AUX},
     "mixtral": {"num_local_experts": 8, **_AUX},
@@ -37,7 +39,7 @@ FAMILIES = {
         **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4},
     },
     "olmoe": {"num_experts": 8, **_AUX},
-    "granitemoe": {"num_local_experts": 8, "tie_word_embeddings": True, **_AUX},
+    "granitemoe": {"num_local_experts": 8, "tie_word_embeddings": True, **_GRANITE_AUX},
     "gpt_oss": {"num_local_experts": 8, "head_dim": 8, "swiglu_limit": 1.5, **_AUX},
 }
 

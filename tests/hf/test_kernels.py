@@ -1,5 +1,7 @@
 """`experts_implementation="ds_moe_npu"`, and what `convert` refuses. One process, no engine."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -38,10 +40,13 @@ def test_autocast_and_generation():
     close(*outputs, atol=0.1, rtol=0.02)
 
 
-def _holder(activation, implementation, norm=None, **flags):
+def _holder(activation, implementation, norm=None):
     """Experts of a shape that none of the six families has, with a plain loop to compare with."""
+    flags = {"has_post_expert_norm": True} if norm else {}
+    if not flags.keys() <= inspect.signature(use_experts_implementation).parameters.keys():
+        pytest.skip("this transformers has no norm after an expert")
 
-    @use_experts_implementation(has_gate=False, has_post_expert_norm=norm is not None, **flags)
+    @use_experts_implementation(has_gate=False, **flags)
     class Experts(nn.Module):
         def __init__(self, config):
             super().__init__()

@@ -1,9 +1,12 @@
 """A release of transformers or PEFT that lacks one of the private names that we use."""
 
+import ast
 import pkgutil
+from pathlib import Path
 
 import pytest
 
+import ds_moe_npu
 from ds_moe_npu import convert, hf
 from ds_moe_npu.private import PEFT, TRANSFORMERS
 from tests.hf.models import build, close, logits, section
@@ -20,6 +23,16 @@ def test_a_tested_release_has_every_name(table):
     if table.untested:
         pytest.skip(table.untested)
     assert table.missing() == []
+
+
+def test_no_private_name_is_imported():
+    imported = set()
+    for file in Path(ds_moe_npu.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in ("transformers", "peft"):
+                imported.update(alias.name for alias in node.names)
+    assert "PreTrainedModel" in imported
+    assert not {name for name in imported if name.startswith("_") or name in TRANSFORMERS.names or name in PEFT.names}
 
 
 def test_without_a_name_for_loading_a_model_still_converts_and_saves(monkeypatch, tmp_path):
