@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from unittest import mock
 
 import deepspeed
@@ -10,8 +11,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from ds_moe_npu import convert, hf, initialize, routing_stats
-from ds_moe_npu.autograd.mlp import expert_mlp
+from ds_moe_npu import convert, explain, hf, initialize, routing_stats
 from ds_moe_npu.checkpoint.reshard import reshard
 from tests.hf.models import FAMILIES, build, close, logits, reopen, restoring_linear, section, train, train_plainly
 from tests.support.ranks import forget_groups
@@ -163,10 +163,10 @@ def _zero3(folder):
         if make is deepspeed.initialize:
             model.set_experts_implementation("ds_moe_npu")
         engine = start(model, section(1, 3), make)
-        with mock.patch("ds_moe_npu.dispatch.job.expert_mlp", wraps=expert_mlp) as fused:
-            close(train(engine), train_plainly(plain))
-        assert fused.call_count == 3 * 2, family
-        assert (fused.call_args.args[1].mlp.activation.function == "silu") == (family != "gpt_oss")
+        close(train(engine), train_plainly(plain))
+        assert [sum(layer.load) for layer in routing_stats(model).values()] == [3 * 28 * 2] * 2, family
+        path = "its own activation" if family == "gpt_oss" else "silu"
+        assert len(re.findall(rf"experts: grouped matmul \(.*{path}", explain(engine))) == 2, explain(engine)
         hf.save_pretrained(engine, folder / family)
         close(logits(reopen(folder / family)), logits(plain), atol=2e-3, rtol=0)
         engine.destroy()
