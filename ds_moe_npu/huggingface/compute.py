@@ -91,7 +91,7 @@ def _local_experts(share: Share) -> LocalExperts:
         ids = share.first + ids_of_rows(Groups.from_host(sizes, rows.device))
         return form._apply_post_expert_norm(rows, ids)
 
-    if form.has_post_expert_norm:
+    if getattr(form, "has_post_expert_norm", False):
         return stacked_experts(mlp, "a norm follows each expert", "The fast path has no such step", others, norm)
     # The one node computes the activation again in backward, and gives no gradient to anything in it.
     causes = {
