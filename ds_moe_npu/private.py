@@ -26,10 +26,17 @@ class PrivateNames:
         package: as pip knows it.
         tested: the oldest and the newest release. "2.13" stands for every 2.13.x.
         homes: for each module, or "module:Class", its private names, each with what needs it.
+        since: for a name that we use only from some release on, that release.
     """
 
-    def __init__(self, package: str, tested: tuple[str, str], homes: dict[str, dict[str, str]]) -> None:
-        self.package, self.tested = package, tested
+    def __init__(
+        self,
+        package: str,
+        tested: tuple[str, str],
+        homes: dict[str, dict[str, str]],
+        since: dict[str, str] | None = None,
+    ) -> None:
+        self.package, self.tested, self._since = package, tested, since or {}
         self.tested_range = " to ".join(dict.fromkeys(tested))
         self.advice = f"Install a tested release of {package}: {self.tested_range}."
         self.names = {name: (home, need) for home, names in homes.items() for name, need in names.items()}
@@ -59,7 +66,8 @@ class PrivateNames:
 
     def missing(self) -> list[str]:
         """The names that the installed release lacks. Imports their homes."""
-        return [name for name, (home, _) in self.names.items() if not _defines(home, name)]
+        used = (name for name in self.names if _numbers(self._since.get(name, "0")) <= _numbers(self.version))
+        return [name for name in used if not _defines(self.names[name][0], name)]
 
     @functools.cached_property
     def version(self) -> str:
@@ -71,10 +79,14 @@ class PrivateNames:
     @functools.cached_property
     def untested(self) -> str | None:
         """A warning, if the installed release is outside the tested range."""
-        oldest, newest, installed = (tuple(map(int, re.findall(r"\d+", v))) for v in (*self.tested, self.version))
+        oldest, newest, installed = map(_numbers, (*self.tested, self.version))
         if oldest <= installed and installed[: len(newest)] <= newest:
             return None
         return f"{self.package} {self.version} has not been tested. Run `ds_moe_npu doctor`. {self.advice}"
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def _defines(home: str, name: str) -> bool:
@@ -121,7 +133,7 @@ TORCH = PrivateNames(
     "torch",
     ("2.7.1", "2.13"),
     {
-        "torch": {"_grouped_mm": "the grouped_mm back end"},
+        "torch": {"_grouped_mm": "the grouped matmul on GPUs"},
         "torch._C": {
             "_current_graph_task_id": "not counting recomputed forward passes",
             "_nn": "recognising experts",
@@ -136,6 +148,7 @@ TORCH = PrivateNames(
             "_world": "decoding on Ascend",
         },
     },
+    since={"_grouped_mm": "2.9"},
 )
 
 TRANSFORMERS = PrivateNames(

@@ -59,7 +59,7 @@ def test_the_doctor_reports_each_table_and_each_missing_name(tmp_path, monkeypat
     report = Report({})
     report.read(tmp_path / "findings")
     assert re.fullmatch(r"missing _take_model_step; \S+ is in the tested range, .+", report.facts["deepspeed names"])
-    assert re.fullmatch(r"all \d+ found; \S+ is outside the tested range, .+", report.facts["torch names"])
+    assert re.fullmatch(r"none missing; \S+ is outside the tested range, .+", report.facts["torch names"])
     for package in ("transformers", "peft"):
         assert (f"{package} names" in report.facts) == bool(importlib.util.find_spec(package))
     (problem,) = report.problems

@@ -11,7 +11,7 @@ def examine(findings: Findings) -> None:
         if not isinstance(table, private.PrivateNames) or find_spec(table.package) is None:
             continue
         missing = table.missing()
-        found = f"missing {', '.join(missing)}" if missing else f"all {len(table.names)} found"
+        found = f"missing {', '.join(missing)}" if missing else "none missing"
         tested = f"{table.version} is {'outside' if table.untested else 'in'} the tested range, {table.tested_range}"
         findings.add("facts", {f"{table.package} names": f"{found}; {tested}"})
         # An old transformers is no problem for those who use NPUMoE alone.
