@@ -93,7 +93,7 @@ class _Pickler(pickle.Pickler):
         record = _Record(len(self.tensors), tensor.nbytes)
         self.tensors.append(tensor)
         strides = torch.empty(tensor.shape, device="meta").stride()
-        arguments = record, 0, tensor.shape, strides, False, OrderedDict(), tensor.dtype
+        arguments: Any = record, 0, tensor.shape, strides, False, OrderedDict(), tensor.dtype
         return TORCH.get("_rebuild_tensor_v3"), arguments
 
     def persistent_id(self, value: Any) -> Any:
