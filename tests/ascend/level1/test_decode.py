@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu import MoeDistributeBuffer, decoding
 from ds_moe_npu.backends import choose
@@ -15,6 +17,7 @@ from ds_moe_npu.cli.doctor.checks import low_latency
 from ds_moe_npu.decode import step
 from ds_moe_npu.decode.ascend.limits import checked_limits
 from ds_moe_npu.decode.call import Call, RankRoles
+from ds_moe_npu.experts import SwiGLU
 from tests.ascend.level1.watch import has_npu_kernel, on_chip, watching
 from tests.ascend.models import CALLS, RELEASES
 from tests.decode.cases import Case, each_option, mixed, round_trip
@@ -217,7 +220,7 @@ def _layers(chip):
             layer(),
             layer(two_layer),
             layer(Clamped),
-            layer(num_experts=2),
+            layer(two_layer, num_experts=2),
             layer(section={"quantize": True}),
             layer(k=3, drop_tokens=True, min_capacity=1, eval_capacity_factor=0.5),
         ]
@@ -240,6 +243,63 @@ def _layers(chip):
 
 def test_layers_decode_without_waiting_for_the_device(ranks, chip):
     ranks(2, _layers, chip)
+
+
+class Launches(TorchDispatchMode):
+    """The name and the tensors of each operator that computes."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result, name = operator(*args, **(kwargs or {})), operator.overloadpacket.__name__
+        if not operator.is_view and "empty" not in name:
+            tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+            self.seen.append((name, tensors))
+        return result
+
+
+def _cost(chip, tokens, per_rank, quantize):
+    """Between the router and the output: the calls, and the bytes for each row of the capacity in units of H."""
+    step._exchanges.clear()
+    hidden, capacity = HIDDEN[chip], 2 * 5 * min(per_rank, 2)
+    section = {"decode": {"quantize": quantize}}
+    layer = layer_of(section, expert=lambda: SwiGLU(hidden, hidden // 4), hidden=hidden, num_experts=2 * per_rank)
+    layer, x, launches = layer.bfloat16(), torch.ones(5 if rank() else tokens, hidden).bfloat16(), Launches()
+    with on_chip(chip), torch.no_grad(), decoding(layer, len(x)):
+        layer(x)  # the first call probes the experts
+        with watching() as watch:
+            layer(x)
+        core = layer.deepspeed_moe.core
+        decoder = core.decoder
+
+        def counted(*arguments):
+            with launches:
+                return decoder(*arguments)
+
+        core.decoder = counted
+        layer(x)
+    assert watch.waits == []
+    matrices = [t for _, tensors in launches.seen for t in tensors if t.dim() == 2 and len(t) == capacity]
+    with_int64 = {name for name, tensors in launches.seen if any(t.dtype == torch.int64 for t in tensors)}
+    assert with_int64 <= {"_to_copy", OPERATORS[0], "npu_grouped_matmul"}  # the router's ids, and the counts
+    return len(launches.seen), sum(t.nbytes for t in matrices if t.shape[1] > 1) / (capacity * hidden)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "per_rank", "quantize", "calls", "passes"),
+    [
+        # The five essential operators pass over 4H + 6F values of two bytes, which is 11 H bytes here.
+        pytest.param(5, 3, False, 11, 11, id="full batch"),
+        pytest.param(2, 3, False, 14, 11, id="short batch"),
+        pytest.param(0, 3, False, 14, 11, id="no tokens"),
+        pytest.param(5, 1, False, 11, 11, id="one expert"),
+        pytest.param(5, 3, True, 14, 17, id="int8"),
+    ],
+)
+def test_decoding_layer_keeps_to_its_calls_and_bytes(ranks, chip, tokens, per_rank, quantize, calls, passes):
+    assert ranks(2, _cost, chip, tokens, per_rank, quantize)[0] == (calls, passes)
 
 
 def _doctor(chip, wrong):
