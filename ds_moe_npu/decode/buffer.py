@@ -10,6 +10,7 @@ from ds_moe_npu.decode.arguments import Options
 from ds_moe_npu.decode.ascend import sizes
 from ds_moe_npu.decode.call import Dispatched, LocalTerms, Results, Tokens, check_choice
 from ds_moe_npu.decode.choice import open_exchange
+from ds_moe_npu.decode.exchange import Exchange
 from ds_moe_npu.dispatch import Link
 
 
@@ -31,6 +32,8 @@ class MoeDistributeBuffer:
         group, rank_id, world_size: the group, this rank's number in it, and its size.
         group_name: on Ascend the name of the buffer's own HCCL communicator, elsewhere the group's name.
     """
+
+    exchange: Exchange
 
     def __init__(self, group: dist.ProcessGroup, comm_alg: int = 0) -> None:
         self._members: list[int] = []

@@ -53,7 +53,7 @@ class Decoder(NamedTuple):
         if reason := self._refusal(call) or self._refusal(back):
             # The advice is for the largest step that may come, so that following it once is enough.
             reason = self._refusal(call._replace(most_tokens=self.settings.max_tokens_per_rank)) or reason
-            return Ordinary(reason, "The manual's page on decoding has the limits").run(batch, link, meanwhile)
+            return Ordinary(reason, "docs/decoding.md gives its limits").run(batch, link, meanwhile)
 
         with _naming(link.label):
             with exchange.errors_shared():
@@ -102,7 +102,7 @@ class Ordinary(NamedTuple):
 def _run_experts(
     exchange: Exchange, batch: Batch, rows: Tensor, scales: Tensor | None, counts: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """From the rows [A, H] that have arrived to the experts' unweighted results, in the same targets."""
+    """From the rows [A, H] that have arrived to the experts' unweighted results, in the same order."""
 
     def inputs(count: int) -> Tensor:
         return rows[:count] if scales is None else rows[:count].to(dtype).mul_(scales[:count, None].to(dtype))
