@@ -255,7 +255,8 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result, name = operator(*args, **(kwargs or {})), operator.overloadpacket.__name__
         if not operator.is_view and "empty" not in name:
-            tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+            operands = args, {**(kwargs or {}), "out": result}
+            tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)]
             self.seen.append((name, tensors))
         return result
 
