@@ -75,7 +75,8 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, grad_own: Tensor) -> tuple[Tensor | None, ...]:
         (wire, mlp, kept), wants = load(ctx), ctx.needs_input_grad[7:]
         clock, backward = wire.clock, wire.backend.mlp_backward(kept, mlp, wanted_stacks(ctx.positions, wants))
-        tokens, weights, own = Replies(wire), Replies(wire), []
+        tokens, weights = Replies(wire), Replies(wire)
+        own: list[Tensor] = []  # the gradients of the tokens and weights of the first piece, if it never took the wire
 
         def compute(grad: Tensor) -> None:
             with clock.phase("experts.backward"):

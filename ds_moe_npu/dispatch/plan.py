@@ -74,7 +74,7 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
     headers, table = gather_counts(link, header, counts)
     agreement = agree(link, headers)
     table = table.reshape(ranks, parts, part_bins)
-    if (bad := table[:, :, [0, expert_bins - 1]].any(axis=(1, 2))).any():
+    if (bad := table[:, :, [0, expert_bins - 1]].sum(axis=(1, 2))).any():
         raise ValueError(f"{link.label}, {link.first(bad)}: {_bad_ids(experts)}")
     slots = table[:, :, _SHIFT : expert_bins - 1].reshape(ranks, parts, ranks, -1)
     tokens = table[:, :, expert_bins + _SHIFT : -1]
