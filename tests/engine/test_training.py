@@ -1,5 +1,6 @@
 """Three steps of the real engine give stock's losses and weights."""
 
+import importlib
 import os
 from functools import partial
 
@@ -17,6 +18,7 @@ from tests.oldest.recording import deepspeed_at_most
 from tests.support.layers import PLAIN, Clamped, Gated, assert_same, chunked, experts_of, rank, tokens, two_layer
 from tests.support.training import (
     Block,
+    Converted,
     Model,
     TensorParallel,
     assert_trains_like_stock,
@@ -176,9 +178,9 @@ def test_zero_2_reduces_the_right_gradients_when_replicas_differ(ranks, expert, 
     ranks(4, train_with_idle_replicas, expert, hook_on_rank_zero)
 
 
-def train_watched(kind):
+def train_watched(make):
     def trained(watch=lambda model: None, **more):
-        watch(model := model_of(kind))
+        watch(model := make())
         engine = start(model, ds_config(2, **more))
         return outcome(engine, train(engine, steps=2))
 
@@ -192,4 +194,16 @@ def train_watched(kind):
 
 
 def test_watching_one_rank_does_not_change_what_zero_2_learns(ranks, kind):
-    ranks(4, train_watched, kind)
+    ranks(4, train_watched, partial(model_of, kind))
+
+
+def stacked_on_our_kernels():
+    importlib.import_module("ds_moe_npu.hf")
+    model = Converted()
+    model.body.set_experts_implementation("ds_moe_npu")
+    return model
+
+
+def test_watching_one_rank_does_not_change_what_stacked_experts_learn(ranks):
+    pytest.importorskip("transformers")
+    ranks(2, train_watched, stacked_on_our_kernels)
