@@ -29,7 +29,7 @@ class _Hold(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, zeros: bool, rows: Tensor, *parameters: Tensor) -> Tensor:
         ctx.kinds = [(tensor.shape, tensor.dtype, tensor.device) if zeros else None for tensor in parameters]
-        return rows.view_as(rows)
+        return rows.detach()  # and not a view, which nobody could change in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

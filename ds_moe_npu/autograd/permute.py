@@ -12,20 +12,25 @@ from ds_moe_npu.backends.values import Layout
 
 
 class Permute(torch.autograd.Function):
-    """`Backend.permute`: returns the rows and their layout."""
+    """`Backend.permute`: returns the rows and their layout. With `most`, only that many rows are kept."""
 
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, tokens: Tensor, keys: Tensor, sizes: Sequence[int]
+        ctx: Any, backend: Backend, tokens: Tensor, keys: Tensor, sizes: Sequence[int], most: int | None = None
     ) -> tuple[Tensor, Layout]:
-        rows, layout = backend.permute(tokens, keys, sizes)
+        if most is None:
+            rows, layout = backend.permute(tokens, keys, sizes)
+        else:
+            _, (_, row_of_slot, inverse) = backend.permute(tokens.new_zeros(len(tokens), 1), keys, sizes)
+            layout = Layout(most, row_of_slot, None if inverse is None else inverse[:most])
+            rows = backend.gather_rows(tokens, layout)
         save(ctx, backend, layout)
         return rows, layout
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _layout: None) -> tuple[Tensor | None, ...]:
         backend, layout = load(ctx)
-        return None, backend.sum_rows(grad, layout), None, None
+        return None, backend.sum_rows(grad, layout), None, None, None
 
 
 class SumRows(torch.autograd.Function):

@@ -48,14 +48,14 @@ class Backward(MLPBackward):
 
     def __init__(self, backend: Any, kept: Sequence[_Kept], mlp: MLP, wanted: Sequence[bool]) -> None:
         self._backend, self._kept, self._mlp = backend, kept, mlp
-        wants = iter(wanted)
+        wants, self._untaken = iter(wanted), iter(kept)
         self._wanted = [[next(wants) for _ in projection.stacks()] for projection in mlp.projections]
         self._terms: list[list[_Term]] = [[] for _ in mlp.projections]
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self._joins_ups = all(self._may_join(index) for index in range(len(mlp.ups)))
 
     def take(self, grad: Tensor) -> list[tuple[Tensor, Tensor]]:
-        backend, (piece, layout, groups, stages) = self._backend, self._kept[len(self._terms[-1])]
+        backend, (piece, layout, groups, stages) = self._backend, next(self._untaken)
         grad_rows, grad_weights = backend.sum_rows_backward(grad, stages.rows, layout, piece.weights)
         grad_hidden = self._through(-1, grad_rows, lambda: stages.hidden, groups, stages.thin[-1])
         grad_pre = backend.activate_backward(grad_hidden, stages.pre, self._mlp.activation)
@@ -74,9 +74,12 @@ class Backward(MLPBackward):
             terms[:] = [_Term(grad, lambda: hidden, self._all_groups, (), ())]
         grads: list[Stack | None] = []
         for projection, terms, wanted in zip(self._mlp.projections, self._terms, self._wanted, strict=True):
-            for parts in zip(*(self._products(projection, term, wanted) for term in terms), strict=True):
-                grads.append(None if parts[0] is None else functools.reduce(Tensor.add_, parts))
-            terms.clear()
+            sums = self._products(projection, terms.pop(), wanted) if terms else [None] * len(wanted)
+            while terms:
+                for total, part in zip(sums, self._products(projection, terms.pop(), wanted), strict=True):
+                    if total is not None:
+                        total.add_(part)
+            grads += sums
         return grads
 
     def _take_joined(self) -> list[tuple[Tensor, Tensor]]:
@@ -105,7 +108,8 @@ class Backward(MLPBackward):
         for update in projection.updates:
             grad_thin.append(update.scaled(multiply(grad, groups, update.second)))
             grad_inputs.add_(multiply(grad_thin[-1], groups, update.first))
-        self._terms[index].append(_Term(grad, inputs, groups, thin, grad_thin))
+        if any(self._wanted[index]):
+            self._terms[index].append(_Term(grad, inputs, groups, thin, grad_thin))
         return grad_inputs
 
     def _products(self, projection: Projection, term: _Term, wanted: Sequence[bool]) -> list[Any]:

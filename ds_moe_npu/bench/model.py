@@ -43,7 +43,7 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES)
-        config = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
+        config = json.loads(data)
     except OSError as error:
         raise ValueError(
             f"{path} cannot be read: {error.strerror}. --model takes a config.json on this machine, or its folder."

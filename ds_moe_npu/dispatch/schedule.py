@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ds_moe_npu.backends.values import Piece, keys_of
@@ -37,7 +38,7 @@ def predict(settings: MoEConfig, ranks: int, grouped: bool) -> Outcome:
     if ranks == 1:
         return Outcome("local", "all experts are on this rank")
     if not grouped:
-        return Outcome(_BLOCKING, "experts that run one by one are called once, with all their rows")
+        return Outcome(_BLOCKING, "experts on the slow path are called once, with all their rows")
     if not settings.may_overlap:
         return Outcome(_BLOCKING, "moe_npu.schedule is 'blocking'" if settings.overlap else "moe_npu.overlap is false")
     return Outcome(_PIPELINED)
@@ -47,7 +48,7 @@ def run(batch: Batch, link: Link | None, meanwhile: Callable[[], None] = lambda:
     """Each token's weighted sum of its experts' outputs, [T, H]. `meanwhile` is called once, as tokens travel."""
     outcome = predict(batch.settings, link.size if link else 1, batch.experts.grouped is not None)
     if link is None:
-        load, keys = count_locally(batch), batch.ids.int()
+        load, keys = count_locally(batch), batch.ids.to(torch.int32, copy=True)  # the caller may reuse its own
         keys = keys if load.sum() == keys.numel() else keys_of(keys, len(load))
         output = batch.compute(Piece(batch.tokens, keys, batch.weights, load.tolist()))
         meanwhile()
@@ -61,7 +62,7 @@ def run(batch: Batch, link: Link | None, meanwhile: Callable[[], None] = lambda:
         batch = batch._replace(tokens=batch.tokens.to(batch.experts.dtype))
     if not (least.grouped and least.overlap):
         if outcome.schedule != _BLOCKING:
-            cause = "another rank has turned it off" if least.grouped else "another rank's experts run one by one"
+            cause = "another rank has turned it off" if least.grouped else "another rank's experts are on the slow path"
             outcome = Outcome(_BLOCKING, cause)
             Fallback("the exchange is not overlapped", cause, "Give all ranks the same settings and hooks").log()
         wire, routes = Wire.open(batch, link, plan, 1, to_self=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from ds_moe_npu.autograd.mlp import GroupedExperts
+from ds_moe_npu.autograd.order import hold_gradients
 from ds_moe_npu.autograd.unfused import unfused_mlp
 from ds_moe_npu.backends.values import ELEMENTWISE, MLP
 from ds_moe_npu.dispatch import Batch, LocalExperts
@@ -37,6 +38,7 @@ def stacked_experts(
         return LocalExperts(count, leaves, GroupedExperts.of(mlp, leaves), None, slow, mlp)
 
     def loop(batch: Batch, rows: Tensor, sizes: Sequence[int]) -> Tensor:
+        rows = hold_gradients(rows, others, zeros=True) if others else rows  # some of them may take no part
         return after(unfused_mlp(batch.backend, mlp, rows.to(batch.experts.dtype), sizes), sizes)
 
     slow = Fallback("the experts run as separate grouped matmuls, without overlap", cause, cure)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Stack, Update, ids_of_rows
-from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import ExpertParallel, LocalExperts
 from ds_moe_npu.experts.recognise import has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
@@ -57,10 +56,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     count = len(weights["down_proj"])
     if getattr(module, "_is_expert_parallel", False):
         # transformers' own expert parallelism marks other ranks' choices with an id past the end.
-        top_k_index = top_k_index.masked_fill(top_k_index >= count, -1)
-    if "core" not in vars(module):
-        module.core = ExpertParallel(MoEConfig(num_experts=count), type(module).__name__)
-    return run(module.core, Share(module, weights), module.training, hidden_states, top_k_index, top_k_weights)
+        top_k_index = torch.where(top_k_index < count, top_k_index, -1)
+    core = vars(module).get("core") or ExpertParallel.over(None, type(module).__name__)
+    return run(core, Share(module, weights), module.training, hidden_states, top_k_index, top_k_weights)
 
 
 def run(core: ExpertParallel, share: Share, training: bool, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

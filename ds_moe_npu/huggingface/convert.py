@@ -116,7 +116,7 @@ def _new_settings(path: str, block: ParallelExperts, request: Request) -> MoECon
             f"The experts {path!r} are already shared out with ep_size {block.ep_size}, but {asked}. Load the model "
             "with the ds_config that it is to be trained with."
         )
-    return block.core.settings.model_copy(update={key: given[key] for key in RUNTIME_KEYS if key in given})
+    return MoEConfig.parse(block.core.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given})
 
 
 def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:

@@ -44,8 +44,9 @@ def npu_moe_token_permute(
         distinct, ids = ids.unique(return_inverse=True)
         highest = distinct.shape[0] - 1
 
-    permuted, layout = Permute.apply(backend_for(tokens), tokens, ids, count_ids(ids, highest + 1).tolist())
-    return permuted[:wanted] if wanted else permuted, layout.row_of_slot.reshape(-1)
+    most = slots + wanted if wanted < 0 else wanted if 0 < wanted < slots else None
+    permuted, layout = Permute.apply(backend_for(tokens), tokens, ids, count_ids(ids, highest + 1).tolist(), most)
+    return permuted, layout.row_of_slot.reshape(-1)
 
 
 def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None) -> Tensor:
@@ -74,6 +75,6 @@ def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, pro
     if not (count_ids(row_of_slot, slots + 1)[:slots] == 1).all():
         raise ValueError(f"sorted_indices should hold each of 0 to {slots - 1} once, as the permute returns it.")
 
-    layout = Layout(rows, sorted_indices.int().reshape((slots, 1) if probs is None else probs.shape))
+    layout = Layout(rows, row_of_slot.int().view((slots, 1) if probs is None else probs.shape))
     weights = None if probs is None else probs.float()
     return SumRows.apply(backend_for(permuted_tokens), layout, permuted_tokens, weights)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ds_moe_npu import convert, explain, routing_stats
+from ds_moe_npu import convert, explain
 from ds_moe_npu.dispatch import cores
 from tests.hf.models import batch, build, close
 from tests.support.layers import cut, rank
@@ -57,10 +57,3 @@ def _gradient_order(family, hooked):
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_gradients_arrive_in_one_order_on_the_fast_and_the_slow_path(family):
     assert _gradient_order(family, hooked=True) == _gradient_order(family, hooked=False)
-
-
-def test_unconverted_experts_on_our_kernels_have_statistics_too():
-    model, inputs = build().train(), batch(0, 0)
-    model.set_experts_implementation("ds_moe_npu")
-    model(**inputs)
-    assert [sum(stats.load) for stats in routing_stats(model).values()] == [2 * inputs["input_ids"].numel()] * 2

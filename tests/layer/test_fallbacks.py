@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ds_moe_npu import MoEConfig, log, ops
 from ds_moe_npu.dispatch.link import Link
-from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, build, experts_of, rank, step, tokens
+from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, assert_same, build, experts_of, rank, step, tokens
 
 
 @contextlib.contextmanager
@@ -67,8 +67,8 @@ def test_experts_that_run_one_by_one_say_why_once(ranks):
 def test_a_hook_on_one_rank_is_named_there_and_felt_on_the_other(ranks):
     (first, text, _), (second, _, _) = ranks(2, run_twice, {}, hooked=[1])
     assert "rank 1: " in only(second, "has a hook. Remove the hook")
-    assert "rank 0: " in only(first, "not overlapped: another rank's experts run one by one")
-    assert text.endswith("blocking all-to-all (another rank's experts run one by one)")
+    assert "rank 0: " in only(first, "not overlapped: another rank's experts are on the slow path")
+    assert text.endswith("blocking all-to-all (another rank's experts are on the slow path)")
 
 
 def test_an_unusual_activation_of_the_operator_is_logged_once(device):
@@ -103,3 +103,14 @@ def test_ranks_that_differ_in_chunks_raise_together(ranks):
 def test_settings_that_cannot_hold_are_refused(section, message):
     with pytest.raises(ValueError, match=message):
         MoEConfig.load({"moe_npu": section})
+
+
+def test_a_hook_on_the_experts_may_change_their_rows_in_place():
+    results = []
+    for double in (lambda rows: rows * 2, lambda rows: rows.mul_(2)):
+        layer = build(k=2, **PLAIN)
+        layer.deepspeed_moe.experts.register_forward_pre_hook(
+            lambda _, args, double=double: (double(args[0]), *args[1:])
+        )
+        results.append(step(layer, tokens(9)))
+    assert_same(*results, tolerance=0)

@@ -85,3 +85,24 @@ def refuse_id(bad, group_size):
 def test_id_out_of_range_raises_on_every_rank(ranks, bad):
     refuse_id(bad, 1)
     ranks(2, refuse_id, bad, 2)
+
+
+class PartlyUsed(torch.nn.PReLU):
+    def __init__(self):
+        super().__init__()
+        self.unused = torch.nn.Parameter(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*no torch.float64 kernels")
+def test_ids_may_be_reused_and_an_unused_parameter_gets_a_zero_gradient(device):
+    weights = [torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 6, 4), (2, 4, 3)]]
+    for act_fn in (torch.nn.SiLU(), PartlyUsed().to(device)):
+        ids, inputs = (
+            torch.tensor([[0], [1]], dtype=torch.int32, device=device),
+            torch.ones(2, 4, device=device).double(),
+        )
+        doubles = [weight.double() for weight in weights]  # which the torch back end computes
+        output = dispatch_mlp_combine(inputs, ids, inputs[:, :1], *doubles, act_fn.double(), group=None)
+        ids.zero_()
+        output.sum().backward()
+    assert act_fn.unused.grad.tolist() == [0, 0]

@@ -65,3 +65,19 @@ def test_round_trip_and_gradients_match_a_float64_loop(device, count, k, hidden,
 def test_bad_input_is_named(device, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(torch.ones(3, 4, device=device), torch.arange(3, device=device))
+
+
+def test_rows_that_are_not_kept_take_no_memory(device):
+    tokens, ids = torch.randn(64, 16, device=device), torch.arange(256, device=device).view(64, 4) % 5
+    permuted, _ = npu_moe_token_permute(tokens, ids, 8)
+    assert permuted.untyped_storage().nbytes() == permuted.nbytes == 8 * 16 * 4
+
+
+def test_the_caller_may_reuse_its_indices_before_backward(device):
+    rows = torch.randn(4, 3, device=device, requires_grad=True)
+    indices, probs = torch.tensor([2, 0, 3, 1], dtype=torch.int32, device=device), torch.rand(2, 2, device=device)
+    output = npu_moe_token_unpermute(rows, indices, probs)
+    expected = torch.empty(4, device=device).index_put_((indices.long(),), probs.flatten())
+    indices.zero_()
+    output.sum().backward()
+    torch.testing.assert_close(rows.grad[:, 0], expected)

@@ -88,11 +88,17 @@ QWEN = {"hidden_size": 64, "intermediate_size": 999, "moe_intermediate_size": 24
 QWEN["num_experts_per_tok"] = 2
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_is_read_as_people_save_it(encoding, tmp_path):
     text = json.dumps({"_name_or_path": "modèle", "text_config": QWEN}, indent=2, ensure_ascii=False)
     (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
     assert model.read_shape(tmp_path, 5) == model.read_shape(tmp_path / "config.json", 5) == Shape(5, 64, 24, 8, 2)
+
+
+def test_config_in_a_code_page_is_refused_with_the_cause(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"name": "modèle", **QWEN}, ensure_ascii=False), "cp1252")
+    with pytest.raises(ValueError, match="is not valid JSON: 'utf-8' codec"):
+        model.read_shape(tmp_path, 5)
 
 
 @pytest.mark.parametrize(

@@ -96,4 +96,4 @@ def test_public_operators_follow_the_documented_example(wanted, rows):
     kept = (indices < rows).view(3, 2).float()
     assert_close(probs.grad, kept)
     assert_close(tokens.grad, kept.mean(dim=1, keepdim=True).expand(3, 3))
-    assert len(CALLS) == (4 if rows else 2)
+    assert len(CALLS) == (4 if rows else 1)
