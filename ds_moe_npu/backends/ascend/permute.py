@@ -44,7 +44,11 @@ class TorchNpuPermute:
         return torch.ops.npu.npu_moe_token_unpermute(rows, row_of_slot.reshape(-1), weights)
 
     def unpermute_grad(self, rows: Tensor, grad: Tensor, row_of_slot: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.ops.npu.npu_moe_token_unpermute_grad(rows, grad, row_of_slot.reshape(-1), weights)
+        operator, tensors = torch.ops.npu.npu_moe_token_unpermute_grad, (rows, grad, row_of_slot.reshape(-1))
+        # The kernel wants the weights and their gradient in one dtype, and torch_npu 2.7.1 chooses that of the rows.
+        dtype = operator(*(torch.empty_like(tensor, device="meta") for tensor in (*tensors, weights)))[1].dtype
+        grad_rows, grad_weights = operator(*tensors, weights.to(dtype))
+        return grad_rows, grad_weights.to(weights.dtype)
 
 
 def load_operators() -> PermuteOperators:
