@@ -14,9 +14,11 @@ OLDEST := .venv-oldest
 OLDEST_PYTHON := CONDA_PREFIX='$(abspath $(OLDEST))' DS_ACCELERATOR=cpu $(OLDEST)/bin/python
 OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/layer/test_routing_edges.py tests/engine \
 	tests/layer/test_schedules.py tests/kernels tests/ops
+TORCH27 := .venv-torch27
+TORCH27_PYTHON := CONDA_PREFIX='$(abspath $(TORCH27))' $(TORCH27)/bin/python
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
 
-.PHONY: demo test test-ascend test-builds test-oldest quick lint torch
+.PHONY: demo test test-ascend test-ascend-oldest test-builds test-oldest quick lint torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
@@ -40,6 +42,11 @@ test-builds: $(VENV)/.dev-installed
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST_PYTHON) -m ds_moe_npu build
 	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m "not builds" -rsfE $(OLDEST_TESTS) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-ascend-oldest)
+
+# Levels 2 and 3 on torch and torch_npu 2.7.1; needs micromamba. ARGS goes to pytest.
+test-ascend-oldest: $(TORCH27)/.installed
+	$(TORCH27_PYTHON) -m tests.ascend level2 level3 $(ARGS)
 
 quick: $(VENV)/.dev-installed
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
@@ -74,14 +81,29 @@ $(VENV)/.dev-installed: $(VENV)/.demo-installed
 	touch $@
 
 # PyPI's torch 2.7.1 for x86-64 brings gigabytes of CUDA with it. pybind11 is the version that torch's wheels bundle.
-$(OLDEST)/.created: tests/oldest/constraints.txt
-	@command -v micromamba >/dev/null || { echo "make test-oldest takes torch 2.7.1 from conda-forge with micromamba," \
+define create-with-torch27
+	@command -v micromamba >/dev/null || { echo "This target takes torch 2.7.1 from conda-forge with micromamba," \
 		"which is not on PATH. Install micromamba and run it again." >&2; exit 1; }
-	rm -rf $(OLDEST)
-	micromamba create --yes --quiet --prefix '$(abspath $(OLDEST))' --override-channels --channel conda-forge \
-		python=3.10 'pytorch=2.7.1=cpu_generic*' pybind11=2.13.6 pip
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix '$(abspath $(@D))' --override-channels --channel conda-forge \
+		python=$(1) 'pytorch=2.7.1=cpu_generic*$(2)' pybind11=2.13.6 pip
+endef
+
+$(OLDEST)/.created: tests/oldest/constraints.txt
+	$(call create-with-torch27,3.10)
 	touch $@
 
 $(OLDEST)/.installed: $(OLDEST)/.created pyproject.toml setup.py
 	$(OLDEST_PYTHON) -m pip install --constraint tests/oldest/constraints.txt --editable . hypothesis pytest pytest-timeout
+	touch $@
+
+# transformers needs Python 3.11, so the oldest environment will not do. conda-forge's builds after the one that ends
+# in _2 contain pybind11 3, beside which torch_npu crashes.
+$(TORCH27)/.created:
+	$(call create-with-torch27,3.11,_2)
+	touch $@
+
+$(TORCH27)/.installed: $(TORCH27)/.created constraints.txt pyproject.toml setup.py
+	sed 's/^torch==.*/torch==2.7.1/' constraints.txt > $(@D)/constraints.txt
+	$(TORCH27_PYTHON) -m pip install --constraint $(@D)/constraints.txt --editable '.[hf]' pytest pytest-timeout
 	touch $@

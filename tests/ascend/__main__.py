@@ -1,4 +1,4 @@
-"""`python -m tests.ascend [level1 | level2] [pytest's arguments]`: each level in a process of its own."""
+"""`python -m tests.ascend [level1] [level2] [level3] [pytest's arguments]`: each level in a process of its own."""
 
 import subprocess
 import sys
@@ -6,6 +6,7 @@ import sys
 from ds_moe_npu.cli.doctor.installation import torch_build
 from tests.ascend import stack
 
+LEVELS = {"level1": 1, "level2": 2, "level3": 3}
 NOTHING_SELECTED = 5
 WHEEL_NOISE = "ignore:invalid escape sequence"
 
@@ -16,7 +17,8 @@ def main(arguments):
             f"torch_npu can only be imported beside torch's CPU build, and the build here is {build}. "
             "Run `make test-ascend TORCH_BUILD=cpu`, and add VENV=.venv-cpu to keep this environment as it is."
         )
-    levels = [int(arguments.pop(0)[-1])] if arguments[:1] in (["level1"], ["level2"]) else [1, 2]
+    levels = [LEVELS[name] for name in arguments if name in LEVELS] or LEVELS.values()
+    arguments = [argument for argument in arguments if argument not in LEVELS]
     stack.prepare()
     statuses = set()
     for level in levels:

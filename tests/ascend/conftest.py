@@ -1,4 +1,4 @@
 import os
 
 # Each level needs the environment that `python -m tests.ascend` gives it.
-collect_ignore = [f"level{level}" for level in "12" if level != os.environ.get("STANDIN_LEVEL")]
+collect_ignore = [f"level{level}" for level in "123" if level != os.environ.get("STANDIN_LEVEL")]

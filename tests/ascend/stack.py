@@ -4,6 +4,7 @@ torch_npu must stay out of the main environment: where it is installed without C
 """
 
 import hashlib
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -14,12 +15,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-VERSION = "2.13.0"
+VERSION = importlib.metadata.version("torch").partition("+")[0]  # torch_npu's releases follow torch's
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / ".cache" / "ascend"
 WHEEL = CACHE / f"torch_npu-{VERSION}-{sys.implementation.cache_tag}"
 SOURCES = Path(__file__).with_name("cann")
 SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9391"}
+# The wheel asks once for the chip and the CANN release, so at level 3 each wheel has one machine.
+CHIP, CANN = ("A3", "8.3.RC1") if VERSION == "2.7.1" else ("A2", "9.1.0")
 
 # torch_npu looks these up by name as it starts a device.
 LOOKED_UP = (
@@ -30,14 +33,16 @@ LOOKED_UP = (
     "aclrtSetDeviceSatMode",
     "aclrtSetOpExecuteTimeOut",
     "aclrtSetSysParamOpt",
-    "aclrtSynchronizeDevice",
 )
+# Descriptors that no kernel here reads.
+OPAQUE = ("Scalar", "ScalarList", "FloatArray", "BoolArray")
+COMPILER_LABEL = re.compile(rb"_gcc_libstdcpp_cxxabi\d{4}__")
 RUNTIME_ALIASES = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel")
 
 
 def cann_home():
     sources = b"".join(path.read_bytes() for path in [Path(__file__), *sorted(SOURCES.iterdir())])
-    return CACHE / f"cann-{hashlib.sha256(sources).hexdigest()[:12]}"
+    return CACHE / f"cann-{VERSION}-{hashlib.sha256(sources).hexdigest()[:12]}"
 
 
 def prepare():
@@ -50,7 +55,7 @@ def prepare():
 
 
 def environment(level):
-    """Level 1 has no device, and computes on CPU tensors. Level 2 has one, in host memory."""
+    """Level 1 has no device, and computes on CPU tensors. The others have devices in host memory."""
     home = cann_home()
 
     def extended(name, *paths):
@@ -69,8 +74,11 @@ def environment(level):
         "DS_ACCELERATOR": "cpu",
         "OMP_NUM_THREADS": "1",
     }
-    if level == 2:
+    if level > 1:
         del variables["DS_ACCELERATOR"]
+    if level == 3:
+        # Without the task queue, an operator has been launched by the time that it returns.
+        variables.update(TASK_QUEUE_ENABLE="0", STANDIN_DEVICES="8", STANDIN_SOC=SOC_NAMES[CHIP], STANDIN_CANN=CANN)
     return variables
 
 
@@ -80,6 +88,16 @@ def _unpack_wheel(folder):
     subprocess.run([*pip, "--dest", download, f"torch_npu=={VERSION}"], check=True)
     with zipfile.ZipFile(next(download.glob("*.whl"))) as wheel:
         wheel.extractall(folder)
+    # pybind11 modules share their types only under one label, which holds the compiler's version. conda-forge builds
+    # torch with a newer g++ than PyTorch does, and beside it the wheel would crash on import.
+    bindings = importlib.metadata.distribution("torch").locate_file("torch/lib/libtorch_python.so")
+    if label := COMPILER_LABEL.search(bindings.read_bytes()):
+        for binary in _binaries(folder):
+            binary.write_bytes(COMPILER_LABEL.sub(label[0], binary.read_bytes()))
+
+
+def _binaries(wheel):
+    return [*wheel.glob("torch_npu/_C*.so"), *wheel.glob("torch_npu/lib/*.so")]
 
 
 def _build_cann(home):
@@ -88,18 +106,29 @@ def _build_cann(home):
     (home / "ascend_toolkit_install.info").write_text("version=0.0.standin\n")
     libraries = home / "lib64"
 
-    package = WHEEL / "torch_npu"
-    binaries = [*package.glob("_C*.so"), *package.glob("lib/*.so")]
-    undefined = subprocess.check_output(["nm", "-D", "--undefined-only", *binaries], text=True)
-    names = {*re.findall(r" ((?:acl|rt|Msprof)[A-Za-z0-9]+)$", undefined, re.MULTILINE), *LOOKED_UP}
-    idle = home / "idle.cpp"
-    idle.write_text("".join(f'extern "C" __attribute__((weak)) long {name}() {{ return 0; }}\n' for name in names))
+    undefined = subprocess.check_output(["nm", "-D", "--undefined-only", *_binaries(WHEEL)], text=True)
+    names = {*re.findall(r" ((?:acl|rt|Msprof|Hccl)[A-Za-z0-9]+)$", undefined, re.MULTILINE), *LOOKED_UP}
+    idle = _defaults(home / "idle.cpp", dict.fromkeys(names, "0"))
+
+    library = (WHEEL / "torch_npu/lib/libtorch_npu.so").read_bytes()
+    kernels = {name.decode() for name in re.findall(rb"(aclnn\w+?)(?:GetWorkspaceSize)?\0", library)}
+    results = {name: f'standin_record("{name}")' for name in kernels}
+    results |= {f"{name}GetWorkspaceSize": "0" for name in kernels}
+    results |= {f"aclCreate{kind}": "1" for kind in OPAQUE} | {f"aclDestroy{kind}": "0" for kind in OPAQUE}
+    recorded = _defaults(home / "recorded.cpp", results)
 
     compiler = ["c++", "-std=c++17", "-shared", "-fPIC"]
     runtime = SOURCES / "runtime.cpp"
-    operators = [path for path in SOURCES.glob("*.cpp") if path != runtime]
+    operators = [recorded, *(path for path in SOURCES.glob("*.cpp") if path != runtime)]
     subprocess.run([*compiler, runtime, idle, "-o", libraries / "libascendcl.so"], check=True)
     subprocess.run([*compiler, *operators, f"-L{libraries}", "-lascendcl", "-o", libraries / "libopapi.so"], check=True)
     for alias in RUNTIME_ALIASES:
         (libraries / f"lib{alias}.so").symlink_to("libascendcl.so")
     (libraries / "libnnopbase.so").symlink_to("libopapi.so")
+
+
+def _defaults(path, results):
+    """Write a source file of functions that ignore their arguments. A function of the same name in cann/ wins."""
+    lines = [f'extern "C" __attribute__((weak)) long {name}() {{ return {value}; }}' for name, value in results.items()]
+    path.write_text("\n".join(['extern "C" int standin_record(const char*);', *lines]))
+    return path

@@ -4,11 +4,10 @@
 
 #include <atomic>
 #include <cstring>
-#include <map>
-#include <mutex>
 #include <string>
 
 extern "C" const char* standin_error;
+extern "C" int standin_record(const char* name);
 
 namespace {
 
@@ -20,8 +19,6 @@ struct Executor {
   Kernel kernel;
 };
 
-std::mutex mutex;
-std::map<std::string, int> launches;
 std::atomic<int> descriptors;
 std::atomic<void*> last_stream;
 std::atomic<bool> refuse_next;
@@ -89,8 +86,7 @@ int launch(void* workspace, uint64_t bytes, void* executor, void* stream) {
   const auto* call = static_cast<Executor*>(executor);
   call->kernel();
   last_stream = stream;
-  const std::lock_guard<std::mutex> lock(mutex);
-  ++launches[call->name];
+  standin_record(call->name.c_str());
   delete call;
   return 0;
 }
@@ -120,10 +116,16 @@ void* aclCreateIntArray(const int64_t* values, uint64_t size) {
 }
 int aclDestroyIntArray(std::vector<int64_t>* array) { return delete array, 0; }
 
-int standin_launches(const char* name) {
-  const std::lock_guard<std::mutex> lock(mutex);
-  return launches[name];
+// A list owns its tensors.
+void* aclCreateTensorList(Tensor* const* tensors, uint64_t size) {
+  return new std::vector<Tensor*>(tensors, tensors + size);
 }
+int aclDestroyTensorList(std::vector<Tensor*>* list) {
+  if (list == nullptr) return 0;
+  for (Tensor* tensor : *list) aclDestroyTensor(tensor);
+  return delete list, 0;
+}
+
 int standin_descriptors() { return descriptors; }
 void* standin_last_stream() { return last_stream; }
 void standin_refuse_next() { refuse_next = true; }

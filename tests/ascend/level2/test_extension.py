@@ -21,6 +21,7 @@ from ds_moe_npu.op_builder.ascend import AscendBuilder
 
 CANN = ctypes.CDLL("libopapi.so")
 CANN.standin_last_stream.restype = ctypes.c_void_p
+CANN.standin_take_records.restype = ctypes.c_char_p
 ENTRY_POINTS = [f"aclnnMoeToken{name}" for name in ("Permute", "Unpermute", "UnpermuteGrad", "PermuteGrad")]
 KEYS = torch.tensor([[2, 0], [1, 2], [0, 1]])
 ROW_OF_SLOT = torch.tensor([[4, 0], [2, 5], [1, 3]], dtype=torch.int32)
@@ -40,8 +41,10 @@ def extension(backend):
 
 
 def launches():
+    """Of each entry point, since the last call."""
     torch.npu.synchronize()
-    return torch.tensor([CANN.standin_launches(name.encode()) for name in ENTRY_POINTS])
+    records = CANN.standin_take_records().decode().split()
+    return [records.count(name) for name in ENTRY_POINTS]
 
 
 def ones(*shape, dtype=torch.float32):
@@ -87,20 +90,22 @@ def test_forward_and_backward_use_each_entry_point_once(backend, extension, monk
     torch.manual_seed(0)
     tokens, grad = torch.randint(-8, 8, (2, 3, 5)).to(dtype)
     weights = torch.randint(1, 5, (3, 2)) / 4  # exact in every dtype, as all the results are
+    weights = weights if through == "extension" else weights.to(dtype)  # a cast would compute nothing here
     # Masking the weights of dropped slots takes arithmetic.
     monkeypatch.setattr(torch.Tensor, "masked_fill", lambda self, *_: self)
 
-    before, leaves = launches(), [tokens.npu().requires_grad_(), weights.npu().requires_grad_()]
+    launches()
+    leaves = [tokens.npu().requires_grad_(), weights.npu().requires_grad_()]
     rows, layout = Permute.apply(backend, leaves[0], ROW_OF_SLOT.npu(), [1] * kept)
     output = SumRows.apply(backend, layout, rows, leaves[1])
     grad_tokens, grad_weights = torch.autograd.grad(output, leaves, grad.npu())
-    assert (launches() - before).tolist() == [1, 1, 1, 1]
+    assert launches() == [1, 1, 1, 1]
 
     live = kept > ROW_OF_SLOT
     scale = (weights * live).sum(dim=1, keepdim=True)
     assert_close(output.cpu(), (tokens * scale).to(dtype))
     assert_close(grad_tokens.cpu(), (grad * scale).to(dtype))
-    assert_close(grad_weights.cpu(), (tokens.float() * grad).sum(dim=1, keepdim=True) * live)
+    assert_close(grad_weights.cpu(), ((tokens.float() * grad).sum(dim=1, keepdim=True) * live).to(weights.dtype))
     assert CANN.standin_descriptors() == 0
 
 
@@ -118,11 +123,12 @@ def test_kernels_run_on_the_current_stream(extension):
 
 
 def test_cann_error_is_readable_and_launches_nothing(extension):
-    tokens, keys, before = ones(3, 4), KEYS.npu(), launches()
+    tokens, keys = ones(3, 4), KEYS.npu()
+    launches()
     CANN.standin_refuse_next()
     with pytest.raises(RuntimeError, match="aclnnMoeTokenPermute refused its arguments with CANN error 161002: EZ1001"):
         extension.permute(tokens, keys, 6)
-    assert_close(launches(), before)
+    assert launches() == [0, 0, 0, 0]
     assert CANN.standin_descriptors() == 0
 
 

@@ -62,8 +62,10 @@ def model(name, chips=("A2", "A3")):
             require(not recorded, f"{name} was called under autograd, where its gradient would silently be None")
             with torch.autocast("cpu", enabled=False):
                 result = function(*args, **kwargs)
-            meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
-            assert _outline(result) == _outline(operator(*meta_args, **meta_kwargs)), f"the model of {name} is wrong"
+            if os.environ["STANDIN_LEVEL"] == "1":  # level 3 compares with the real wrapper's results
+                meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+                wanted = _outline(operator(*meta_args, **meta_kwargs))
+                assert _outline(result) == wanted, f"the model of {name} is wrong"
             if os.environ.get("STANDIN_WRONG") == name:
                 return tree_map_only(torch.Tensor, lambda t: t * 1.25 if t.is_floating_point() else t, result)
             return result

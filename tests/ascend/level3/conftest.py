@@ -1,0 +1,8 @@
+import multiprocessing
+
+from tests.ascend.level3 import device
+from tests.support import ranks
+
+# The server never starts a device, so here ranks can be forked from it.
+ranks.CONTEXT = multiprocessing.get_context("forkserver")
+ranks.preload(device.__name__, "ds_moe_npu.hf", "transformers.models.qwen3_moe.modeling_qwen3_moe")
