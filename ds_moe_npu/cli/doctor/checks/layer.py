@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.cli.doctor.check import Check, Site
+from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.layer import NPUMoE
 
@@ -40,8 +41,8 @@ def _layer(site: Site, dtype: torch.dtype, experts: int, **section: Any) -> NPUM
     _, hidden, width = site.sizes()
     config = {"moe_npu": {"num_experts": experts, "k": 2, "drop_tokens": False, **section}}
     layer = NPUMoE(hidden, SwiGLU(hidden, width), top2_2nd_expert_sampling=False, config=config)
-    first = site.rank % layer.ep_size * layer.num_local_experts
-    for seed, expert in enumerate(layer.deepspeed_moe.experts.deepspeed_experts, start=first):
+    held = ExpertPlacement(experts, layer.ep_size).held_by(site.rank % layer.ep_size)
+    for seed, expert in zip(held, layer.deepspeed_moe.experts.deepspeed_experts, strict=True):
         expert.initialise(seed)
     router = layer.deepspeed_moe.gate.wg.weight
     torch.nn.init.normal_(router, std=hidden**-0.5, generator=torch.Generator().manual_seed(0))
