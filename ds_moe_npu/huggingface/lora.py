@@ -81,7 +81,7 @@ def on_registration(parent: Any, name: str, child: nn.Module | None) -> None:
         _wrap_injection()
     elif name == "original_module" and blocks(child):
         raise ValueError(_COPIED_EXPERTS)
-    elif name == "base_layer" and isinstance(child, ParallelExperts | _OnBlock):
+    elif name == "base_layer" and blocks(child):
         _check_wrapper(parent, next(iter(blocks(child).values())))
         parent.__class__ = _wrapper_class()
 
@@ -108,15 +108,14 @@ def check_wrappers(model: nn.Module, path: str) -> None:
     if "modules_to_save" in path.split("."):
         raise ValueError(_COPIED_EXPERTS)
     experts = model.get_submodule(path)
-    while path.endswith(".base_layer"):
-        path = path.removesuffix(".base_layer")
+    while path := f"{path}.".rpartition(".base_layer.")[0]:
         _check_wrapper(model.get_submodule(path), experts)
 
 
 def _check_wrapper(wrapper: Any, experts: nn.Module) -> None:
     names = matrix_names(experts)
     if type(wrapper) not in (PEFT.get("ParamWrapper"), _wrapper_class()) or wrapper.parameter_name not in names:
-        raise ValueError(f"Of PEFT's adapters, only LoRA on {' and '.join(names)} runs on converted experts.")
+        raise ValueError(f"Of PEFT's adapters, only LoRA on {' and '.join(names)} runs on or around converted experts.")
 
 
 def adopt_wrappers(model: nn.Module) -> None:

@@ -133,6 +133,19 @@ def test_adapters_on_the_experts_biases_are_refused():
         convert(with_lora(build("gpt_oss"), **options), section(1))
 
 
+@pytest.mark.parametrize("adapters_first", [True, False])
+def test_an_adapter_around_the_experts_is_refused(adapters_first):
+    """PEFT wraps the module that owns a targeted Parameter, and merging would leave out that module's weights."""
+    model = build()
+    model.model.layers[0].mlp.mix = torch.nn.Parameter(torch.ones(4, 4))
+    steps = [lambda: with_lora(model, target_parameters=["mlp.mix"]), lambda: convert(model, section(1))]
+    first, second = steps if adapters_first else reversed(steps)
+    first()
+    with pytest.raises(ValueError, match="runs on or around converted experts"):
+        second()
+    close(logits(model), logits(build()))
+
+
 def test_lora_on_our_kernels_without_conversion():
     ours = build()
     ours.set_experts_implementation("ds_moe_npu")
