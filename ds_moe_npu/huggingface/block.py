@@ -17,7 +17,7 @@ from ds_moe_npu.engine import attach, join_groups, ownership
 from ds_moe_npu.experts import NPUExperts
 from ds_moe_npu.huggingface.compute import LowRank, Share, explain, run, weight_names
 from ds_moe_npu.huggingface.request import DATA_FIRST, expected_group
-from ds_moe_npu.huggingface.stand_in import StandIn, shared_out
+from ds_moe_npu.huggingface.stand_in import LOADED, StandIn, shared_out
 
 
 class Expert(nn.Module):
@@ -59,7 +59,8 @@ class ParallelExperts(MoE):
         self.register_buffer("empty", torch.empty(0, device=next(original.parameters()).device), persistent=False)
         # The original without its weights. It stays outside the tree of modules, so that nothing converts it again.
         form = self.__dict__["form"] = copy.copy(original)
-        form._parameters = {name: _on_meta(original.get_parameter(name)) for name in weight_names(original)}
+        stacks = ((name, original.get_parameter(name)) for name in weight_names(original))
+        form._parameters = {name: nn.Parameter(stack.data.to("meta"), stack.requires_grad) for name, stack in stacks}
         self.train(original.training)
         ownership.watch(self)
 
@@ -68,12 +69,13 @@ class ParallelExperts(MoE):
         """The global ids of this rank's experts."""
         return self.placement.held_by(self.ep_rank)
 
-    def fill(self, read: Callable[[str, int], Tensor]) -> None:
-        """`read(name, number)` gives one expert's weight, in memory of its own."""
+    def fill(self, read: Callable[[str, int], Tensor], loaded: Callable[[str], bool]) -> None:
+        """`read(name, number)` gives one expert's weight, in memory of its own. What is `loaded` gets its mark."""
         experts = self.deepspeed_moe.experts
         for number, expert in zip(self.held, experts.deepspeed_experts, strict=True):
             for name, stack in self.form._parameters.items():
                 expert.register_parameter(name, nn.Parameter(read(name, number), stack.requires_grad))
+                setattr(getattr(expert, name), LOADED, loaded(name))
         experts.tag()
 
     def weights(self) -> dict[str, list[Tensor]]:
@@ -135,7 +137,7 @@ class ParallelExperts(MoE):
             super().__setattr__(name, value)
         elif name in form._parameters:
             raise RuntimeError(f"{name} cannot be replaced, or tied to another weight: {shared_out(name)}")
-        elif name in vars(form) or name in form._modules:  # such as act_fn
+        elif hasattr(form, name) and not hasattr(ParallelExperts, name):  # such as act_fn
             setattr(form, name, value)
         else:
             super().__setattr__(name, value)
@@ -182,10 +184,3 @@ def _blank(original: type) -> ParallelExperts:
     block = object.__new__(_deriving_from(original))
     nn.Module.__init__(block)
     return block
-
-
-def _on_meta(stack: nn.Parameter) -> nn.Parameter:
-    empty = nn.Parameter(torch.empty_like(stack, device="meta"), stack.requires_grad)
-    if getattr(stack, "_is_hf_initialized", False):
-        vars(empty)["_is_hf_initialized"] = True
-    return empty

@@ -18,6 +18,7 @@ from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.compute import IMPLEMENTATION, weight_names
 from ds_moe_npu.huggingface.request import Request
 from ds_moe_npu.huggingface.save import guard_saving
+from ds_moe_npu.huggingface.stand_in import LOADED
 from ds_moe_npu.huggingface.ties import refuse_ties
 from ds_moe_npu.private import TRANSFORMERS
 
@@ -90,7 +91,8 @@ def finish(model: nn.Module) -> None:
 
 def _slice(original: nn.Module, block: ParallelExperts) -> None:
     block.fill(
-        lambda name, number: getattr(original, name).detach()[number].clone(memory_format=torch.contiguous_format)
+        lambda name, number: getattr(original, name).detach()[number].clone(memory_format=torch.contiguous_format),
+        lambda name: getattr(getattr(original, name), LOADED, False),
     )
     for name, slices in block.weights().items():
         # For an optimizer, or a list of parameters, that was made before the conversion.

@@ -87,13 +87,7 @@ def _fill(model: PreTrainedModel, at: str, block: ParallelExperts, reader: Exper
     device = next(model.get_submodule(at.rpartition(".")[0]).parameters(), model).device
     if device.type == "meta":
         raise ValueError(f"device_map offloads the layer of {at!r}, which converted experts do not support.")
-
-    def read(name: str, number: int) -> Tensor:
-        return reader.read(f"{at}.{name}", number).to(device)
-
-    block.fill(read)
-    for stack in block.form.parameters():
-        stack._is_hf_initialized = True  # as transformers marks the weights that it has loaded
+    block.fill(lambda name, number: reader.read(f"{at}.{name}", number).to(device), loaded=lambda _: True)
 
 
 def _weight_files(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+LOADED = "_is_hf_initialized"  # transformers' mark on a weight that it is not to initialise
 _DESCRIPTIONS = {"__len__", "dim", "dtype", "element_size", "is_floating_point", "ndim", "numel", "shape", "size"}
 # Each element's new value depends on no other element, so a rank can do without the other ranks' experts.
 _WRITES = {
@@ -26,8 +27,8 @@ class StandIn(nn.Parameter):
         """`stack` is on the meta device, and `slices` are this rank's parts of it, by the experts' global ids."""
         like = torch.empty(stack.shape, dtype=next(iter(slices.values()), stack).dtype, device="meta")
         stand_in = cls(like)
-        # The stack's attributes include transformers' mark on loaded weights, which keeps them from being initialised.
-        vars(stand_in).update(vars(stack), _name=name, _stack=like, _slices=slices)
+        loaded = all(getattr(weight, LOADED, False) for weight in slices.values())  # also while they are being loaded
+        vars(stand_in).update({LOADED: loaded}, _name=name, _stack=like, _slices=slices)
         return stand_in
 
     @classmethod

@@ -104,6 +104,27 @@ def test_loaded_experts_are_not_initialised_again(tmp_path, device):
         close(logits(model.to(device)), logits(build()))
 
 
+def test_loaded_experts_are_initialised_again_once_their_marks_are_cleared(tmp_path, device):
+    build().save_pretrained(tmp_path)
+    plain = Qwen3MoeForCausalLM.from_pretrained(tmp_path)
+    ours = hf.from_pretrained(tmp_path, section(1)), convert(Qwen3MoeForCausalLM.from_pretrained(tmp_path), section(1))
+    for model in (plain, *ours):
+        for part in (*model.modules(), *model.parameters()):
+            part._is_hf_initialized = False
+        torch.manual_seed(1)
+        model.init_weights()
+    for model in ours:
+        close(logits(model.to(device)), logits(plain.to(device)))
+
+
+def test_a_method_set_on_the_experts_takes_effect():
+    plain, ours = _pair("gpt_oss")
+    for model in (plain, ours):
+        _experts(model)._apply_gate = lambda both: both[..., ::2] * both[..., 1::2]
+    assert not torch.allclose(logits(plain), logits(build("gpt_oss")), atol=1e-2)
+    close(logits(ours), logits(plain))
+
+
 def test_a_model_may_initialise_its_experts_from_the_module_around_them(tmp_path, monkeypatch, device):
     """As Qwen3-Omni does, also while it is being loaded."""
     stock = transformers.Qwen3MoePreTrainedModel._init_weights
