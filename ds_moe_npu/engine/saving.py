@@ -11,6 +11,7 @@ from deepspeed.moe.utils import is_moe_param
 from ds_moe_npu.checkpoint.names import NAMES_KEY, ExpertKey
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine import ties
+from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.engine.wrapping import confirm
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import DEEPSPEED
@@ -39,7 +40,10 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
 
 
 def _save_experts(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
-    """Record all ties, and leave out frozen experts if asked. Their files are still written: loading opens them all."""
+    """Record all ties, and leave out frozen converted experts if asked. Loading opens every file, so all are written.
+
+    Converted experts come from a pretrained folder. Those of `NPUMoE` may exist nowhere else, and `MoE` saves them too.
+    """
     write = engine.checkpoint_engine.save
 
     def is_frozen(name: str) -> bool:
@@ -49,7 +53,7 @@ def _save_experts(engine: Any, save: Callable[..., None], *args: Any, client_sta
         number = ExpertPlacement(layer.num_experts, layer.ep_size).local_id(key.number)
         expert = layer.deepspeed_moe.experts.deepspeed_experts[number]
         parameter = dict(expert.named_parameters(remove_duplicate=False)).get(key.weight)
-        return parameter is not None and not parameter.requires_grad
+        return is_converted(layer) and parameter is not None and not parameter.requires_grad
 
     def write_trained(state: State, path: str) -> None:
         write({name: value for name, value in state.items() if not is_frozen(str(name))}, path)

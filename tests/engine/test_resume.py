@@ -71,18 +71,24 @@ def test_frozen_expert_weights_resume_on_each_rank(ranks, tmp_path, kind):
     ranks(2, resume_exactly, partial(partly_frozen, kind), ds_config(2), str(tmp_path))
 
 
-def save_trained_only(kind, folder):
+def save_trained_only(kind, folder, strict):
     engine = start(partly_frozen(kind), ds_config(2))
     train(engine, steps=1)
     engine.save_checkpoint(folder, exclude_frozen_parameters=True)
     expected = train(engine, steps=2, first=1)
-    engine = start(partly_frozen(kind), ds_config(2))
-    engine.load_checkpoint(folder, load_module_strict=False)
+    engine = start(blank(partly_frozen(kind)) if kind == "NPUMoE" else partly_frozen(kind), ds_config(2))
+    engine.load_checkpoint(folder, load_module_strict=strict)
     assert train(engine, steps=2, first=1) == expected
 
 
-def test_exclude_frozen_parameters_leaves_out_frozen_experts(ranks, tmp_path, kind):
-    ranks(2, save_trained_only, kind, str(tmp_path))
+@pytest.mark.parametrize("strict", [True, False])
+def test_exclude_frozen_parameters_keeps_the_frozen_experts_of_npumoe_as_stock_does(ranks, tmp_path, strict):
+    ranks(2, save_trained_only, "NPUMoE", str(tmp_path), strict)
+
+
+def test_exclude_frozen_parameters_leaves_out_frozen_converted_experts(ranks, tmp_path):
+    pytest.importorskip("transformers")
+    ranks(2, save_trained_only, "converted", str(tmp_path), False)
     files = [torch.load(path, "cpu") for path in tmp_path.glob("*/layer_*")]
     assert len(files) == 8
     assert all(files)
