@@ -2,10 +2,18 @@
 
 import gc
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 # Endings of the attributes in which torch's, DeepSpeed's and timm's schedulers keep one value per group.
 _PER_GROUP = ("_lr", "_lrs", "_lambdas", "_moms", "_momentums", "base_values", "warmup_steps")
+
+
+class _Lambdas(list[Any]):
+    """A `LambdaLR`'s functions, less the last. It loads its state by index, and a stored one may still count those."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return SimpleNamespace() if isinstance(index, int) and index >= len(self) else super().__getitem__(index)
 
 
 def follow_groups(state: dict[str, Any], before: int, origins: Sequence[int]) -> None:
@@ -23,11 +31,13 @@ def replace_groups(optimizer: Any, groups: Sequence[tuple[int, dict[str, Any]]],
     before, origins = len(optimizer.param_groups), [origin for origin, _ in groups]
     if origins != list(range(before)):
         schedulers = _schedulers_of(optimizer, given)
-        if origins != list(range(len(origins))):  # to lose the last groups shifts nothing
+        if shifts := origins != list(range(len(origins))):  # to lose the last groups shifts nothing
             for attributes in schedulers:
                 _check_known(attributes, before)
         for attributes in schedulers:
             follow_groups(attributes, before, origins)
+            if not shifts and "lr_lambdas" in attributes:
+                attributes["lr_lambdas"] = _Lambdas(attributes["lr_lambdas"])
     optimizer.param_groups[:] = [group for _, group in groups]
 
 

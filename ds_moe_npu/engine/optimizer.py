@@ -37,7 +37,8 @@ def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, para
         if any(hasattr(parameter, "_moe_npu_slices") for parameter in optimizer.state):
             raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
         groups = _swap_stacks(engine, optimizer.param_groups)
-        pairs = _split(groups) if always_split or engine.zero_optimization() else enumerate(groups)
+        trains_experts = any(is_moe_param(p) and p.requires_grad for group in groups for p in group["params"])
+        pairs = _split(groups) if always_split or (engine.zero_optimization() and trains_experts) else enumerate(groups)
         # The engine would drop the empty groups, and tell no scheduler.
         replace_groups(optimizer, [pair for pair in pairs if pair[1]["params"]], engine.client_lr_scheduler)
     elif always_split:

@@ -1,5 +1,7 @@
 """The experts' optimizer groups, however the optimizer is made, and the schedulers that follow them."""
 
+from functools import partial
+
 import deepspeed
 import pytest
 import torch
@@ -92,6 +94,21 @@ def test_the_engines_scheduler_follows_the_split(ranks, kind):
     assert ranks(2, rates_under_the_engines_scheduler, kind)[0] == [0.01, 0.02, 0.01, 0.02]
 
 
+def load_scheduler_saved_with_an_empty_last_group():
+    """Trainer's optimizer has such a group under LoRA, and transformers' schedules are partial functions."""
+    model = model_of("NPUMoE")
+    optimizer = adam([{"params": list(model.parameters())}, {"params": []}])
+    scheduler = LambdaLR(optimizer, partial(pow, 0.5))
+    stored = scheduler.state_dict() | {"last_epoch": 3}
+    start(model, bare(0), optimizer=optimizer)
+    scheduler.load_state_dict(stored)
+    return scheduler.last_epoch, len(optimizer.param_groups)
+
+
+def test_a_stored_scheduler_that_still_counts_a_dropped_last_group_loads(ranks):
+    assert ranks(2, load_scheduler_saved_with_an_empty_last_group) == [(3, 1)] * 2
+
+
 class OwnScheduler:
     def __init__(self, optimizer):
         self.optimizer, self.peaks = optimizer, [0.1]
@@ -110,3 +127,17 @@ def start_with_unknown_scheduler(kind):
 
 def test_a_scheduler_that_could_not_follow_is_refused(ranks, kind):
     ranks(2, start_with_unknown_scheduler, kind)
+
+
+def train_dense_weights_under_unknown_scheduler():
+    model = model_of("NPUMoE")
+    for parameter in filter(is_moe_param, model.parameters()):
+        parameter.requires_grad_(False)
+    scheduler = OwnScheduler(adam(model.parameters()))
+    engine = start(model, bare(2), optimizer=scheduler.optimizer, lr_scheduler=scheduler)
+    train(engine, steps=1)
+    return engine.get_lr()
+
+
+def test_frozen_experts_get_no_group_so_any_scheduler_will_do(ranks):
+    assert ranks(2, train_dense_weights_under_unknown_scheduler) == [[0.1]] * 2
