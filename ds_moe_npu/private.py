@@ -109,7 +109,7 @@ DEEPSPEED = PrivateNames(
             "_configure_zero_optimizer": "ZeRO's optimizer groups",
             "_get_all_zero_checkpoint_state_dicts": "refusing optimizer state of another ep_size",
             "_get_non_moe_state_dict": "saving shared experts and adapters",
-            "_save_moe_checkpoint": "exclude_frozen_parameters, and recording tied weights",
+            "_save_moe_checkpoint": "leaving out frozen converted experts, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
             # Public, but wrapped all the same.
             "load_checkpoint": "checking how a checkpoint is loaded",
@@ -143,10 +143,12 @@ TORCH = PrivateNames(
         "torch.autograd": {"_profiler_enabled": "profiler ranges"},
         "torch._C:_FunctionBase": {"_set_sequence_nr": "keeping the experts' gradients in one order on all ranks"},
         "torch.distributed:ProcessGroup": {"_get_backend": "the fused operators and decoding"},
+        "torch.distributed:ProcessGroupGloo._Options": {"_timeout": "decoding through shared memory"},
         "torch.distributed.distributed_c10d": {
             "_get_default_store": "Trainer's save_model",
             "_world": "decoding on Ascend",
         },
+        "torch.utils._pytree": {"tree_leaves": "the doctor's checks"},
     },
     since={"_grouped_mm": "2.9"},
 )

@@ -15,6 +15,7 @@ from ds_moe_npu import NPUMoE
 from ds_moe_npu.bench.cases import AUTOEP, STOCK, TRANSFORMERS, VENDOR, Case
 from ds_moe_npu.bench.vendor import vendor_sequence
 from ds_moe_npu.bench.workload import Weights, Workload, route
+from ds_moe_npu.engine import join_groups
 
 # How the contenders' parameters end, for each field of `Weights`. AutoEP has w1, w3 and w2.
 _ENDINGS = (("wg", "gate", "router"), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"))
@@ -94,7 +95,10 @@ def _deepspeed_layer(layer_class: Callable[..., Any], workload: Workload, **opti
         top2_2nd_expert_sampling=False,
         **options,
     ).to(workload.tokens)
-    layer.set_deepspeed_parallelism()
+    if isinstance(layer, NPUMoE):
+        join_groups(layer)  # its own method would report that there is no engine
+    else:
+        layer.set_deepspeed_parallelism()
     return layer
 
 

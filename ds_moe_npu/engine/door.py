@@ -57,7 +57,7 @@ def take_part(engine: Any) -> None:
             engine.moe_layers.append(core)
 
 
-def join_groups(layer: MoE, data_first: bool) -> dist.ProcessGroup:
+def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
     """The part of `attach` that needs no engine. The first call for an `ep_size` is a collective of all ranks."""
     ranks = dist.get_world_size() // bwc_pipeline_parallel_world_size(groups.mpu)
     if layer.enable_expert_tensor_parallelism:

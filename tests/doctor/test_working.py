@@ -31,5 +31,6 @@ def test_launcher_adds_the_exchanges_and_one_rank_prints():
     result = doctor(launcher=launcher)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("checks passed") == 1
+    assert "not by a DeepSpeedEngine" not in result.stderr
     for name in ("all-to-all of empty tensors", "layer, blocking exchange", "layer, pipelined exchange"):
         assert [line.split()[-1] for line in result.stdout.splitlines() if line.startswith(name)] == ["ok"] * 3

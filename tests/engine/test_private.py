@@ -12,9 +12,13 @@ from deepspeed import DeepSpeedEngine
 
 import ds_moe_npu
 from ds_moe_npu import log
+from ds_moe_npu.bench import contenders
+from ds_moe_npu.bench.cases import OURS, Case, Shape
+from ds_moe_npu.bench.workload import Workload
 from ds_moe_npu.cli.doctor import libraries
 from ds_moe_npu.cli.doctor.report import Findings, Report
 from ds_moe_npu.private import DEEPSPEED, TORCH, MissingNameError, PrivateNames
+from tests.support import accelerator
 from tests.support.layers import build
 from tests.support.training import Model, ds_config, model_of, start, train
 
@@ -26,9 +30,10 @@ def test_the_installed_release_is_tested_and_has_every_name(table):
     assert (table.untested, table.missing()) == (None, [])
 
 
-def test_deepspeeds_groups_are_reached_through_the_table_alone():
+@pytest.mark.parametrize("use", [r"\b(groups|options)\._[a-z]", r"(from|import) (torch|deepspeed)[\w.]*\._[a-z]"])
+def test_private_names_are_reached_through_the_tables_alone(use):
     sources = Path(ds_moe_npu.__file__).parent.rglob("*.py")
-    assert [path.name for path in sources if re.search(r"\bgroups\._get", path.read_text())] == []
+    assert [path.name for path in sources if re.search(use, path.read_text(encoding="utf-8"))] == []
 
 
 def test_only_the_missing_name_fails():
@@ -129,7 +134,12 @@ def test_converted_experts_that_the_optimizer_may_lack_raise_at_the_first_step(r
 
 def messages_with_and_without_an_engine():
     counts = []
-    for run in (lambda: start(Model(ep_size=2), ds_config()), lambda: [build(ep_size=2), build(ep_size=2)]):
+    workload = Workload.make(Case("x", Shape(4, 8, 8, 2, 1)), accelerator.device())
+    for run in (
+        lambda: start(Model(ep_size=2), ds_config()),
+        lambda: [build(ep_size=2), build(ep_size=2)],
+        lambda: contenders.build(OURS, workload),
+    ):
         log.inform_once.cache_clear()
         with mock.patch.object(log.logger, "info") as info:
             run()
@@ -137,5 +147,5 @@ def messages_with_and_without_an_engine():
     return counts
 
 
-def test_an_engine_that_is_not_found_is_logged_once(ranks):
-    assert ranks(2, messages_with_and_without_an_engine) == [[0, 1], [0, 0]]
+def test_an_engine_that_is_not_found_is_logged_once_but_not_by_our_bench(ranks):
+    assert ranks(2, messages_with_and_without_an_engine) == [[0, 1, 0], [0, 0, 0]]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.cli.doctor.report import Findings, Result
+from ds_moe_npu.private import TORCH
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 REPEATS = 3
@@ -62,6 +62,7 @@ def run_all(checks: ModuleType, site: Site, findings: Findings) -> None:
 def _judge(site: Site, check: Check, result: Result) -> Result:
     # Every rank runs both sides equally often, whatever the values, since they may hold collectives.
     try:
+        tree_leaves = TORCH.get("tree_leaves")
         # Both results are alive at once, or a kernel that writes nothing could pass on the other's freed memory.
         actual, expected = ([t.detach().cpu() for t in tree_leaves(side)] for side in (check.run(), check.reference()))
         ms, reference_ms = _milliseconds(site, check.run), _milliseconds(site, check.reference)

@@ -72,7 +72,8 @@ def timeout_s(link: Link) -> float:
     """The group's own timeout."""
     backend = TORCH.get("_get_backend", link.group)(torch.device("cpu"))
     options = getattr(backend, "options", None)
-    return (torch.distributed.default_pg_timeout if options is None else options._timeout).total_seconds()
+    timeout = torch.distributed.default_pg_timeout if options is None else TORCH.get("_timeout", options)
+    return timeout.total_seconds()
 
 
 def _on_all_ranks(link: Link, step: Callable[[], Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ds_moe_npu.cli.doctor.check import Check, Site
 from ds_moe_npu.dispatch import ExpertPlacement
+from ds_moe_npu.engine import join_groups
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.layer import NPUMoE
 
@@ -32,7 +33,7 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
         ("layer, ranks without tokens", True, lopsided),
     ]:
         ours = _layer(site, dtype, 2 * site.ranks, backend=site.backend.name, ep_size=site.ranks, overlap=overlap)
-        ours.set_deepspeed_parallelism()
+        join_groups(ours)
         yield Check(name, partial(_step, ours, inputs), partial(_share_of_step, site, whole, inputs))
 
 

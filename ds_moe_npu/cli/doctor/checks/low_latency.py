@@ -13,6 +13,7 @@ from ds_moe_npu.decode import MoeDistributeBuffer, decoding
 from ds_moe_npu.decode.call import Call, Dispatched, RankRoles
 from ds_moe_npu.decode.notice import Kind, notice
 from ds_moe_npu.dispatch import ExpertPlacement
+from ds_moe_npu.engine import join_groups
 from ds_moe_npu.layer import NPUMoE
 from ds_moe_npu.log import inform_once
 
@@ -41,7 +42,7 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
     section = {"num_experts": roles.experts, "ep_size": site.ranks, "k": K, "drop_tokens": False}
     config = {"moe_npu": {**section, "intermediate_size": 32, "decode": {}, "backend": site.backend.name}}
     layer = NPUMoE.from_config(config, HIDDEN).to(site.device, dtype).eval()
-    layer.set_deepspeed_parallelism()
+    join_groups(layer)
     tokens = site.random(dtype, site.rank % 2 * TOKENS, HIDDEN)
     yield Check("layer, decoding", partial(_decode, layer, tokens), partial(torch.no_grad()(layer), tokens))
 
