@@ -164,7 +164,8 @@ def _zero3(folder):
             model.set_experts_implementation("ds_moe_npu")
         engine = start(model, section(1, 3), make)
         close(train(engine), train_plainly(plain))
-        assert [sum(layer.load) for layer in routing_stats(model).values()] == [3 * 28 * 2] * 2, family
+        loads = [3 * 28 * 2] * 2 if make is initialize else []  # only a conversion gives the experts counters
+        assert [sum(layer.load) for layer in routing_stats(model).values()] == loads, family
         path = "its own activation" if family == "gpt_oss" else "silu"
         assert len(re.findall(rf"experts: grouped matmul \(.*{path}", explain(engine))) == 2, explain(engine)
         hf.save_pretrained(engine, folder / family)
