@@ -33,7 +33,7 @@ class Gate(TopKGate):
         if self.k == 2:
             l_aux = balancing_loss(probabilities, count_ids(ids[:, 0], experts), mask)
         else:
-            l_aux = balancing_loss(probabilities, counts, mask) / self.k
+            l_aux = balancing_loss(probabilities, counts, mask, self.k)
 
         if self.drop_tokens:
             priority = by_position(ids) if priority is None else priority

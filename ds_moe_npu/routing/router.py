@@ -67,7 +67,7 @@ class Router(Gate):
             return scores[:0].sum()
         shares = scores if self.rules.score == "softmax" else _normalised(scores)
         if self.rules.balance == "aux_loss":
-            return balancing_loss(shares, counts, mask) / self.k
+            return balancing_loss(shares, counts, mask, self.k)
         sequence = torch.arange(tokens, dtype=torch.int32, device=ids.device)[:, None] // length
         load = count_ids(torch.where(ids < 0, -1, ids + sequence * experts), tokens // length * experts).view(
             -1, experts

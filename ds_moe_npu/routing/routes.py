@@ -53,10 +53,10 @@ def masked(ids: Tensor, mask: Tensor | None) -> Tensor:
     return ids if mask is None else torch.where(mask[:, None], ids, -1)
 
 
-def balancing_loss(probabilities: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:
-    """E times the sum, over the experts, of mean probability times share of the tokens. 0 if there are no tokens."""
+def balancing_loss(probabilities: Tensor, counts: Tensor, mask: Tensor | None, k: int = 1) -> Tensor:
+    """E / k times the sum, over the experts, of mean probability times share of the tokens. 0 without tokens."""
     tokens, experts = probabilities.shape
     if mask is None:
-        return (probabilities.sum(dim=0) * counts).sum() * (experts / max(tokens, 1) ** 2)
+        return (probabilities.sum(dim=0) * counts).sum() * (experts / k / max(tokens, 1) ** 2)
     total = (probabilities * mask[:, None]).sum(dim=0)
-    return (total * counts).sum() * experts / mask.sum().clamp(min=1).float().square()
+    return (total * counts).sum() * (experts / k) / mask.sum().clamp(min=1).float().square()
