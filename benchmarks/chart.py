@@ -1,7 +1,7 @@
 """Draw the results of `ds_moe_npu bench --json`: each contender's speed over the fastest peer's, warm allocator.
 
 ds_moe_npu bench --json > bench.json
-python benchmarks/chart.py bench.json docs/bench.png
+python benchmarks/chart.py bench.json bench.png
 """
 
 import argparse
