@@ -1,12 +1,69 @@
 """Checks of arguments that the layer and the public operators share."""
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from ds_moe_npu.private import TORCH
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_RECORD_AROUND = "Call the MoE layers eagerly on real tensors, and record only the modules around them"
+
+
+def check_eager(*inputs: object, parameters: Iterable[Tensor] = ()) -> None:
+    """Refuse the tools that record or transform operators, on every back end.
+
+    They see neither the extensions nor the counts that the host reads, so they would give wrong values in silence.
+    """
+    if torch.compiler.is_dynamo_compiling():  # it leaves to Python whatever it cannot see into
+        return
+    if torch.jit.is_tracing():
+        tool, cure = "torch.jit.trace", _RECORD_AROUND
+    elif TORCH.get("_are_functorch_transforms_active")():
+        tool, cure = "torch.func", "Use backward() or torch.autograd.grad, and a loop in place of vmap"
+    elif TORCH.get("is_in_torch_dispatch_mode")() and _is_recording():
+        tool, cure = "torch.export, make_fx or FakeTensorMode", _RECORD_AROUND
+    elif TORCH.get("_current_level") >= 0 and any(map(_has_tangent, itertools.chain(inputs, parameters))):
+        tool, cure = "forward-mode AD", "Use backward() or torch.autograd.grad"
+    else:
+        return
+    raise NotImplementedError(f"ds_moe_npu cannot run under {tool}, which does not see all that it computes. {cure}.")
+
+
+def _is_recording() -> bool:
+    fake = TORCH.get("_get_dispatch_mode")(TORCH.get("_TorchDispatchModeKey").FAKE)
+    return fake is not None or TORCH.get("get_proxy_mode")() is not None
+
+
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor as an extension may read it by its address.
+
+    A wrapper that only defers its values, such as the result of a functional collective, gives them to a copy.
+    """
+    if _is_indirect(tensor) and _is_indirect(tensor := tensor.clone()):
+        raise ValueError(
+            f"A {type(tensor).__name__} has no data of its own. Pass a plain tensor, for instance from to_local() or "
+            "dequantize()."
+        )
+    try:
+        has_data = tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        has_data = False
+    if not has_data and tensor.numel():
+        raise ValueError(f"A tensor of shape {list(tensor.shape)} has no data. Pass a dense one that is not freed.")
+    return tensor
+
+
+def _is_indirect(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_neg()
 
 
 def compute_dtype(tokens: Tensor, weight: Tensor | None = None) -> torch.dtype:

@@ -30,5 +30,8 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del values[name]
-        values.update(before)
+        # Another thread must never find the name missing.
+        if before:
+            values.update(before)
+        else:
+            del values[name]

@@ -51,6 +51,10 @@ class PrivateNames:
         except (ImportError, AttributeError) as error:
             raise MissingNameError(self.lacks(name)) from error
 
+    def set(self, name: str, owner: object, value: object) -> None:
+        self.get(name, owner)
+        setattr(owner, name, value)
+
     def lacks(self, name: str) -> str:
         """What to tell a user whose release does not have this name."""
         return self._problem("has no", name)
@@ -107,8 +111,10 @@ DEEPSPEED = PrivateNames(
             "_configure_bf16_optimizer": "the optimizer groups of DeepSpeed's bf16 optimizer",
             "_configure_optimizer": "giving the experts to the optimizer",
             "_configure_zero_optimizer": "ZeRO's optimizer groups",
-            "_get_all_zero_checkpoint_state_dicts": "refusing optimizer state of another ep_size",
+            "_get_all_zero_checkpoint_state_dicts": "refusing master weights of another placement",
+            "_get_ckpt_name": "checking that a checkpoint fits",
             "_get_non_moe_state_dict": "saving shared experts and adapters",
+            "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "leaving out frozen converted experts, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
             # Public, but wrapped all the same.
@@ -120,9 +126,15 @@ DEEPSPEED = PrivateNames(
         },
         "deepspeed:PipelineEngine": {"train_batch": "checking that optimizer steps are seen"},
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
+        # Public, but replaced all the same.
+        "deepspeed.runtime.fp16.unfused_optimizer": {"get_global_norm": "the gradient norm at ZeRO stage 0"},
+        "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": {
+            "unscale_and_clip_grads": "the gradient norm at ZeRO stage 0"
+        },
         "deepspeed.moe.sharded_moe:MOELayer": {"_set_ep_group": "giving a layer its expert-parallel group"},
         "deepspeed.utils.groups": {
             "_get_expert_parallel_group_dict": "finding the expert-parallel groups",
+            "_get_expert_data_parallel_group_dict": "finding the ranks that hold the same experts",
             "_get_expert_model_parallel_world_size": "tensor parallelism",
             "_get_sequence_data_parallel_group": "giving all ranks the same balancing biases",
         },
@@ -135,18 +147,37 @@ TORCH = PrivateNames(
     {
         "torch": {"_grouped_mm": "the grouped matmul on GPUs"},
         "torch._C": {
+            "_are_functorch_transforms_active": "refusing tools that record operators",
+            "_get_dispatch_mode": "refusing tools that record operators",
+            "_TorchDispatchModeKey": "refusing tools that record operators",
             "_current_graph_task_id": "not counting recomputed forward passes",
             "_nn": "recognising experts",
             "PyTorchFileReader": "export and reshard",
         },
         "torch._utils": {"_rebuild_tensor_v3": "export and reshard"},
         "torch.autograd": {"_profiler_enabled": "profiler ranges"},
+        "torch.autograd.forward_ad": {"_current_level": "refusing forward-mode AD"},
+        "torch.fx.experimental.proxy_tensor": {"get_proxy_mode": "refusing tools that record operators"},
+        "torch.utils._python_dispatch": {
+            "_disable_current_modes": "recognising experts",
+            "is_in_torch_dispatch_mode": "refusing tools that record operators",
+        },
         "torch._C:_FunctionBase": {"_set_sequence_nr": "keeping the experts' gradients in one order on all ranks"},
-        "torch.distributed:ProcessGroup": {"_get_backend": "the fused operators and decoding"},
-        "torch.distributed:ProcessGroupGloo._Options": {"_timeout": "decoding through shared memory"},
+        "torch.autograd:Variable": {"_execution_engine": "noticing a backward pass that was left half way"},
+        "torch.utils.checkpoint": {"_StopRecomputationError": "noticing an exchange that was left half way"},
+        "torch.distributed:ProcessGroup": {
+            "_device_types": "passing on the job's timeout",
+            "_get_backend": "passing on the job's timeout, the fused operators and decoding",
+        },
+        "torch.distributed:ProcessGroupGloo": {"_set_default_timeout": "passing on the job's timeout"},
+        "torch.distributed:ProcessGroupGloo._Options": {"_timeout": "passing on the job's timeout"},
         "torch.distributed.distributed_c10d": {
-            "_get_default_store": "Trainer's save_model",
+            "_get_default_store": "Trainer's save_model, and going on after an error on all ranks",
             "_world": "decoding on Ascend",
+        },
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group": {"FSDPParamGroup": "refusing fully_shard"},
+        "torch.nn.parallel:DistributedDataParallel": {
+            "_ddp_params_and_buffers_to_ignore": "seeing which weights DistributedDataParallel leaves alone"
         },
         "torch.utils._pytree": {"tree_leaves": "the doctor's checks"},
     },

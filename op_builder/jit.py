@@ -22,6 +22,8 @@ from filelock import FileLock
 from ds_moe_npu.log import logger
 
 CSRC = Path(__file__).resolve().parent / "csrc"
+_CHECKSUM = "sha256"  # of a library, appended to it
+_LONGEST_BUILD_S = 24 * 3600
 
 
 class BuildError(RuntimeError):
@@ -32,7 +34,7 @@ class CachedBuilder(OpBuilder):
     """An `OpBuilder` for the sources in `csrc/<FOLDER>`, whose `load` is safe on a cluster.
 
     A library appears in the cache only when it is complete, under a name that covers everything it depends on.
-    Loading it therefore needs no lock, no compiler and no write access.
+    Loading it therefore needs no lock, no compiler and no write access. One that was damaged later counts as absent.
     """
 
     FOLDER: str
@@ -49,7 +51,7 @@ class CachedBuilder(OpBuilder):
         return [torch.__version__, str(torch.version.git_version), python, *platform.libc_ver(), *self.cxx_args()]
 
     def library_name(self) -> str:
-        digest = hashlib.sha256("\0".join(self.identity()).encode())
+        digest = hashlib.sha256("\0".join([_CHECKSUM, *self.identity()]).encode())
         for path in sorted((CSRC / self.FOLDER).rglob("*")):
             if path.suffix in (".cpp", ".h"):
                 digest.update(path.read_bytes())
@@ -57,8 +59,11 @@ class CachedBuilder(OpBuilder):
 
     def cached_library(self) -> Path | None:
         """The finished library for this machine, if there is one."""
+        return next(filter(_is_whole, self._cached_files()), None)
+
+    def _cached_files(self) -> Iterator[Path]:
         file = f"{self.library_name()}.so"
-        return next((folder / file for folder in _cache_folders() if os.path.isfile(folder / file)), None)
+        return (folder / file for folder in _cache_folders() if os.path.isfile(folder / file))
 
     def load(self, verbose: bool = False) -> ModuleType:
         """Import the extension, building it first if the cache lacks it. Raises `BuildError`."""
@@ -68,23 +73,30 @@ class CachedBuilder(OpBuilder):
             raise BuildError(str(error)) from error
 
     def _build(self, verbose: bool) -> Path:
+        damage = "".join(f"{file} is damaged, and " for file in self._cached_files() if not _is_whole(file))
         compiler = os.environ.get("CXX", "").strip() or "c++"
         if shutil.which(shlex.split(compiler)[0]) is None:
-            raise BuildError(f"the C++ compiler {compiler!r} was not found. Install g++, or name one in CXX.")
+            raise BuildError(f"{damage}the C++ compiler {compiler!r} was not found. Install g++, or name one in CXX.")
         name = self.library_name()
         folder = _writable_cache_folder()
         library = folder / f"{name}.so"
         # The operating system frees this lock when its holder dies. torch's own lock is a file that would stay.
         with FileLock(folder / f"{name}.lock"):
-            if library.exists():
+            if _is_whole(library):
                 return library
-            for abandoned in folder.glob(f"{name}.build-*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
+            # Some network file systems lock only within a node, so another node's build may well be running.
+            prefix = f"{name}.build-{_node()}-"
+            for scratch in folder.glob(f"{name}.build-*"):
+                with contextlib.suppress(OSError):
+                    if scratch.name.startswith(prefix) or time.time() - scratch.stat().st_mtime > _LONGEST_BUILD_S:
+                        shutil.rmtree(scratch, ignore_errors=True)
+            if damage:
+                logger.warning("%sit is built again", damage)
             logger.info("building the %s extension in %s (once, up to a minute)", self.FOLDER, folder)
             started = time.monotonic()
-            with tempfile.TemporaryDirectory(prefix=f"{name}.build-", dir=folder) as scratch:
-                self._compile(name, scratch, verbose)
-                os.replace(Path(scratch) / library.name, library)
+            with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as own:
+                self._compile(name, own, verbose)
+                _publish(Path(own, library.name), library)
             logger.debug("built in %.0f s", time.monotonic() - started)
         return library
 
@@ -110,6 +122,35 @@ class CachedBuilder(OpBuilder):
             lines = str(error).splitlines() or [repr(error)]
             cause = next((line for line in lines if "error:" in line), lines[0])
             raise BuildError(f"compiling failed: {cause.strip()[:300]}\n{error}") from error
+
+
+def _is_whole(library: Path) -> bool:
+    """The loader does not check this: a library that is cut short ends the process with SIGBUS."""
+    try:
+        data = library.read_bytes()
+    except OSError:
+        return False
+    size = hashlib.new(_CHECKSUM).digest_size
+    return hashlib.new(_CHECKSUM, data[:-size]).digest() == data[-size:]
+
+
+def _publish(built: Path, library: Path) -> None:
+    with built.open("r+b") as file:
+        file.write(hashlib.new(_CHECKSUM, file.read()).digest())
+        file.flush()
+        os.fsync(file.fileno())
+    try:
+        # Unlike a rename, this never takes away a library that another node has finished and is running.
+        os.link(built, library)
+    except OSError:  # the name is taken, or the file system has no hard links
+        if not _is_whole(library):
+            os.replace(built, library)
+
+
+def _node() -> str:
+    """Equal only for processes that are sure to see each other's locks. Containers may have equal host names."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return hashlib.sha256(platform.node().encode() + (boot.read_bytes() if boot.exists() else b"")).hexdigest()[:12]
 
 
 def _cache_folders() -> Iterator[Path]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_moe_npu.checks import check_eager
+
 _HOLE = object()
 
 
@@ -30,6 +32,7 @@ def save(ctx: Any, *values: Any) -> None:
 
 def load(ctx: Any) -> tuple[Any, ...]:
     """What `save` kept. Every backward starts here, so this is where a backward that is itself recorded is refused."""
+    check_eager()
     if torch.is_grad_enabled():
         raise NotImplementedError("ds_moe_npu has no gradients of gradients. Run backward without create_graph=True.")
     tensors = iter(ctx.saved_tensors)

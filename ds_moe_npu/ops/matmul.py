@@ -9,7 +9,7 @@ from torch.nn import functional
 from ds_moe_npu.autograd.matmul import GroupedMatmul
 from ds_moe_npu.backends import backend_for
 from ds_moe_npu.backends.values import Groups, stacked
-from ds_moe_npu.checks import check_shape, compute_dtype, read_counts
+from ds_moe_npu.checks import check_eager, check_shape, compute_dtype, read_counts
 
 
 def grouped_matmul(
@@ -45,6 +45,7 @@ def grouped_matmul(
         bias = stacked(bias).to(dtype)
         check_shape("bias", bias, len(weights), matrices[0].shape[-2])
 
+    check_eager(inputs, bias, *matrices)
     sizes = _sizes(read_counts("m_split", m_split, len(weights)), group_list_type)
     spare = inputs.shape[0] - sum(sizes)
     if spare < 0:

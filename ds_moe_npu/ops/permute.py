@@ -6,7 +6,7 @@ from torch import Tensor
 from ds_moe_npu.autograd.permute import Permute, SumRows
 from ds_moe_npu.backends import backend_for
 from ds_moe_npu.backends.values import Layout, count_ids
-from ds_moe_npu.checks import check_indices, check_shape, compute_dtype
+from ds_moe_npu.checks import check_eager, check_indices, check_shape, compute_dtype
 
 # Ascend's permute operator holds an index in an fp32.
 _INDEX_LIMIT = 2**24 - 1
@@ -29,6 +29,7 @@ def npu_moe_token_permute(
     """
     if padded_mode:
         raise ValueError("padded_mode=True is not supported: nothing is padded here. Pass the unpadded indices.")
+    check_eager(tokens)
     check_shape("tokens", tokens, "T", "H")
     compute_dtype(tokens)
     check_shape("indices", indices, tokens.shape[0], *(["K"] if getattr(indices, "ndim", 2) > 1 else []))
@@ -60,6 +61,7 @@ def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, pro
     Returns:
         [T, H]: each token's rows, times `probs` and summed in fp32. Without `probs`, [T * K, H], not summed.
     """
+    check_eager(permuted_tokens, probs)
     check_shape("permuted_tokens", permuted_tokens, "N", "H")
     compute_dtype(permuted_tokens)
     check_shape("sorted_indices", sorted_indices, "T * K")

@@ -78,18 +78,19 @@ def test_steps_match_a_float64_loop(backend, device, dtype, form, counts, choice
     mlp = form.build(source)
     batches, expected_stacks = [Batch.draw(source, form, count, choices) for count in counts], []
     results, grads = run(backend, mlp, batches)
+    roundings = 3 + len(form.ranks)  # each adapter adds one
     for batch, (output, pre, grad_tokens, grad_weights) in zip(batches, results, strict=True):
         expected = batch.expected(mlp, pre)
-        assert_near(output, expected[0], dtype, 3, floor=1)
+        assert_near(output, expected[0], dtype, roundings, floor=1)
         assert_near(pre, expected[1], dtype, 1 + len(form.ranks), floor=1)
-        assert_near(grad_tokens, expected[2], dtype, 3, floor=1)
+        assert_near(grad_tokens, expected[2], dtype, roundings, floor=1)
         assert grad_weights.dtype == torch.float32
-        assert_near(grad_weights.to(dtype), expected[3], dtype, 3, floor=form.hidden**0.5)
+        assert_near(grad_weights.to(dtype), expected[3], dtype, roundings, floor=form.hidden**0.5)
         assert not grad_weights[batch.ids < 0].any()
         expected_stacks.append(expected[4:])
 
     for grad, terms in zip(grads, zip(*expected_stacks, strict=True), strict=True):
-        assert_near(grad, sum(terms), dtype, 3, floor=1)
+        assert_near(grad, sum(terms), dtype, roundings, floor=1)
 
 
 @examples(20)

@@ -1,7 +1,10 @@
 """The extension cache, shown on an extension that compiles in seconds. Each start is a process of its own."""
 
+import contextlib
+import functools
 import logging
 import os
+import platform
 import shutil
 import tempfile
 import time
@@ -14,6 +17,7 @@ import torch
 
 from ds_moe_npu import backends
 from ds_moe_npu.log import logger
+from ds_moe_npu.op_builder import jit
 from ds_moe_npu.op_builder.cpu import CpuBuilder
 from ds_moe_npu.op_builder.jit import BuildError, CachedBuilder
 from tests.product.commands import kill_with_descendants
@@ -162,12 +166,50 @@ def test_failed_build_names_the_error_and_can_be_tried_again(sources, environmen
     assert in_new_process(fail_then_mend, sources, environment) == 42
 
 
-def test_damaged_library_is_named(sources, environment):
+def test_damaged_library_is_named_if_it_cannot_be_built_again(sources, environment):
     library = environment["TORCH_EXTENSIONS_DIR"] / "ds_moe_npu" / f"{TinyBuilder(sources).library_name()}.so"
     library.parent.mkdir(parents=True)
     library.touch()
-    with pytest.raises(BuildError, match=rf"{library.name} does not load.*Delete it"):
-        in_new_process(load, sources, environment)
+    with pytest.raises(BuildError, match=rf"{library.name} is damaged.*'no-such-compiler' was not found"):
+        in_new_process(load, sources, {**environment, "CXX": "no-such-compiler"})
+
+
+@pytest.mark.slow
+def test_damaged_library_is_built_again(sources, environment, monkeypatch):
+    library, _ = in_new_process(load, sources, environment)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(environment["TORCH_EXTENSIONS_DIR"]))
+    whole = library.read_bytes()
+    assert TinyBuilder(sources).cached_library() == library
+    for damaged in (whole[:4096] + bytes(4096) + whole[8192:], whole[: len(whole) // 2]):
+        library.write_bytes(damaged)
+        assert TinyBuilder(sources).cached_library() is None
+    again, lines = in_new_process(load, sources, environment)
+    assert again == library
+    assert f"{library} is damaged" in lines[0]
+
+
+def test_nodes_that_cannot_see_each_others_locks_leave_each_other_alone(sources, tmp_path, monkeypatch):
+    """The second node starts and finishes while the first one compiles."""
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "FileLock", contextlib.nullcontext)
+    monkeypatch.setattr(jit, "_import_library", Path.read_bytes)
+    abandoned = tmp_path / "ds_moe_npu" / f"{TinyBuilder(sources).library_name()}.build-elsewhere"
+    abandoned.mkdir(parents=True)
+    os.utime(abandoned, (0, 0))
+
+    def compile_on(node, name, folder, _verbose):
+        if node == "first":
+            monkeypatch.setattr(platform, "node", lambda: "second")
+            assert build_on("second").startswith(b"second")
+        Path(folder, f"{name}.so").write_text(node)
+
+    def build_on(node):
+        builder = TinyBuilder(sources)
+        builder._compile = functools.partial(compile_on, node)
+        return builder.load()
+
+    assert build_on("first").startswith(b"second"), "the library that the second node is running stays"
+    assert list(abandoned.parent.iterdir()) == [TinyBuilder(sources).cached_library()]
 
 
 def test_each_torch_version_instruction_set_and_source_has_its_own_build(sources, monkeypatch):

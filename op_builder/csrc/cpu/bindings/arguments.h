@@ -1,8 +1,8 @@
 // Checking Python's arguments and turning them into the views that the kernels trust.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <limits>
@@ -24,6 +24,14 @@ using Sizes = std::vector<int64_t>;
 
 constexpr int64_t kAny = -1, kMaxSlots = std::numeric_limits<int32_t>::max();
 
+// Whether only torch's dispatcher knows the tensor's values, as for a subclass that wraps another tensor.
+inline bool is_indirect(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kKeys({Key::Python, Key::Functionalize, Key::FuncTorchGradWrapper,
+                                       Key::FuncTorchBatched, Key::Batched, Key::Negative, Key::ZeroTensor});
+  return tensor.key_set().has_any(kKeys);
+}
+
 inline void check(const Tensor& tensor, const char* name, at::ScalarType type, at::IntArrayRef shape) {
   MOE_REQUIRE(tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided, name,
               " must be a dense CPU tensor");
@@ -31,8 +39,9 @@ inline void check(const Tensor& tensor, const char* name, at::ScalarType type, a
   bool fits = tensor.dim() == static_cast<int64_t>(shape.size());
   for (size_t dim = 0; fits && dim < shape.size(); ++dim) fits = shape[dim] == kAny || shape[dim] == tensor.size(dim);
   MOE_REQUIRE(fits, name, " has shape ", tensor.sizes(), ", expected ", shape, " (-1: any size)");
-  // Sharding frees a parameter's storage and keeps its shape; wrappers such as DTensor never had one.
-  MOE_REQUIRE(tensor.numel() == 0 || (tensor.has_storage() && tensor.storage().nbytes() > 0 && tensor.storage().data()),
+  // Sharding frees a parameter's storage and keeps its shape.
+  MOE_REQUIRE(tensor.numel() == 0 || is_indirect(tensor) ||
+                  (tensor.has_storage() && tensor.storage().nbytes() > 0 && tensor.storage().data()),
               name, " has no data");
 }
 
@@ -65,8 +74,9 @@ inline int64_t width_of(int64_t pre_width, Activation activation) {
   return activation.gated ? pre_width / 2 : pre_width;
 }
 
+// Past the dispatcher, since a dispatch mode may answer with a wrapper, or with a tensor that it has cached.
 inline Tensor allocate(at::IntArrayRef shape, at::ScalarType type) {
-  Tensor tensor = at::empty(shape, at::TensorOptions(at::kCPU).dtype(type));
+  Tensor tensor = at::detail::empty_cpu(shape, type);
   prefer_huge_pages(tensor.data_ptr(), tensor.nbytes());
   return tensor;
 }
@@ -91,13 +101,13 @@ class Call {
 
   View matrix(const Tensor& tensor, const char* name, int64_t rows = kAny, int64_t columns = kAny) {
     check(tensor, name, type_, {rows, columns});
-    return view_of(keep(tensor.stride(1) == 1 ? tensor : tensor.contiguous()));
+    return view_of(keep(tensor.stride(1) == 1 ? tensor : tensor.contiguous(), name));
   }
 
   template <typename Value>
   const Value* array(const Tensor& tensor, const char* name, at::IntArrayRef shape) {
     check(tensor, name, c10::CppTypeToScalarType<Value>::value, shape);
-    return static_cast<const Value*>(keep(tensor.contiguous()).data_ptr());
+    return static_cast<const Value*>(keep(tensor.contiguous(), name).data_ptr());
   }
 
   const int32_t* slots(const Tensor& slot_of_row, int64_t rows, int64_t tokens, int64_t choices) {
@@ -136,14 +146,14 @@ class Call {
     Linear linear{out, in, std::vector<Weight>(groups.count())};
     const auto add_weights = [&](const Tensor& tensor, int64_t begin, int64_t end) {
       const bool plain = tensor.stride(-1) == 1 || tensor.stride(-2) == 1 || tensor.numel() == 0;
-      const Tensor& kept = keep(plain ? tensor : tensor.clone(at::MemoryFormat::Contiguous));
+      const Tensor& kept = keep(plain ? tensor : tensor.clone(at::MemoryFormat::Contiguous), "weight");
       linear.out = kept.size(-2), linear.in = kept.size(-1);
       for (int64_t group = begin; group < end; ++group) {
         linear.groups[group] = {entry(kept, group - begin), kept.stride(-2), kept.stride(-1)};
       }
     };
     const auto add_biases = [&](const Tensor& tensor, int64_t begin, int64_t end) {
-      const Tensor& kept = keep(tensor.stride(-1) == 1 ? tensor : tensor.contiguous());
+      const Tensor& kept = keep(tensor.stride(-1) == 1 ? tensor : tensor.contiguous(), "bias");
       for (int64_t group = begin; group < end; ++group) linear.groups[group].bias = entry(kept, group - begin);
     };
 
@@ -219,7 +229,14 @@ class Call {
     return static_cast<const char*>(tensor.data_ptr()) + index * tensor.stride(0) * tensor.element_size();
   }
 
-  const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
+  // Every tensor that a kernel reads passes here. A wrapper that only defers its values, such as the result of a
+  // functional collective, gives them to a copy.
+  const Tensor& keep(Tensor tensor, const char* name) {
+    if (is_indirect(tensor)) tensor = tensor.clone(at::MemoryFormat::Contiguous);
+    MOE_REQUIRE(!is_indirect(tensor), name, " has no data of its own: it is a wrapper, such as a DTensor or a ",
+                "quantised or fake tensor. Pass a plain tensor, for instance from to_local() or dequantize().");
+    return kept_.emplace_back(std::move(tensor));
+  }
 
   const at::ScalarType type_;
   std::vector<Tensor> kept_;
