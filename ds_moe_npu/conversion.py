@@ -7,7 +7,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.sharded_moe import MOELayer, TopKGate
 from torch import nn
 
-from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig
+from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig, load_section
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.layer import NPUMoE
 
@@ -25,8 +25,8 @@ def convert(model: Model, config: ConfigLike) -> Model:
         model: any module, or a layer itself.
         config: the ds_config, as anything that `MoEConfig.load` takes.
     """
-    section = MoEConfig.load(config)
     layers = {path: m for path, m in model.named_modules() if isinstance(m, MoE) and not is_from_transformers(m)}
+    section = load_section(config, MOE_ARGUMENTS if layers else ())
     planned = [(path, layer, *_settings(path, layer, section)) for path, layer in layers.items()]
     if any(is_from_transformers(module) for module in model.modules()):
         from ds_moe_npu.huggingface.convert import convert_experts  # transformers is optional

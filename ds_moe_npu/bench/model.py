@@ -48,6 +48,10 @@ def _load(path: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path} cannot be read: {error.strerror}. --model takes a config.json on this machine, or its folder."
         ) from error
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not valid JSON: {error}. If it is a config.json, save the file as UTF-8."
+        ) from error
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}. --model takes a model's config.json.") from error
     if not isinstance(config, dict):

@@ -2,22 +2,26 @@
 
 from ds_moe_npu.config.section import (
     MOE_ARGUMENTS,
+    MOST_EXPERTS,
     RUNTIME_KEYS,
     ConfigLike,
     MoEConfig,
     RouterConfig,
     divisors_in_words,
     find_config,
+    load_section,
 )
 from ds_moe_npu.config.source import read_ds_config
 
 __all__ = [
     "MOE_ARGUMENTS",
+    "MOST_EXPERTS",
     "RUNTIME_KEYS",
     "ConfigLike",
     "MoEConfig",
     "RouterConfig",
     "divisors_in_words",
     "find_config",
+    "load_section",
     "read_ds_config",
 ]

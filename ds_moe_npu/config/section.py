@@ -3,12 +3,12 @@
 import difflib
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from ds_moe_npu.config.source import Source, named_on_command_line, read_ds_config
+from ds_moe_npu.config.source import Source, entries, named_on_command_line, read_ds_config
 from ds_moe_npu.log import inform_once
 
 SECTION = "moe_npu"
@@ -31,6 +31,9 @@ MOE_ARGUMENTS = (
 )
 # Keys that can still change once a layer is built.
 RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "decode")
+MOST_EXPERTS = 16384
+# A ds_config may give these for the whole model. A layer that needs one of them and lacks it says so itself.
+_MODEL_SIZES = ("hidden_size", "intermediate_size")
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -64,6 +67,9 @@ class Section(BaseModel):
             owner = cls
             for part in problem["loc"][:-1]:
                 owner = get_args(owner.model_fields[part].annotation)[0]
+            for home, section in _HOMES.items():
+                if problem["loc"][-1] in section.model_fields:
+                    return f"{key} is in the wrong place. It belongs directly in {home}."
             return f"{key} is not a key. The nearest is {_nearest(problem['loc'][-1], owner.model_fields)!r}."
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if problem["type"] == "model_type":
@@ -113,7 +119,7 @@ class MoEConfig(Section):
     """The `moe_npu` section of a ds_config. Every key is optional; docs/configuration.md describes them."""
 
     hidden_size: Width | None = None
-    num_experts: Annotated[int, Field(ge=1, le=16384), Number] = 1
+    num_experts: Annotated[int, Field(ge=1, le=MOST_EXPERTS), Number] = 1
     ep_size: Annotated[int, Field(ge=1), Number] = 1
     k: Annotated[int, Field(ge=1, le=512), Number] = 1
     capacity_factor: Factor = 1.0
@@ -154,16 +160,33 @@ class MoEConfig(Section):
     @classmethod
     def load(cls, config: "ConfigLike") -> "MoEConfig":
         """The section of a whole ds_config: a dict, a path, JSON text or base64. A `MoEConfig` is returned as it is."""
-        if isinstance(config, MoEConfig):
-            return config
-        whole = read_ds_config(config)
-        for key in whole:
-            if key != SECTION and _resembles_section(str(key)):
-                raise ValueError(f"The ds_config has a section {key!r}. The nearest valid name is {SECTION!r}.")
-        if whole and all(key in cls.model_fields for key in whole):
-            raise ValueError(f'These keys belong inside a section: {{"{SECTION}": {{...}}}}. Found {list(whole)}.')
-        section = whole.get(SECTION)
-        return section if isinstance(section, MoEConfig) else cls.parse({} if section is None else section)
+        return load_section(config)
+
+    def _check_outside(self, whole: Mapping[str, Any], overridden: Collection[str]) -> None:
+        """Refuse settings that were meant for this section. DeepSpeed ignores them too, so they would be lost."""
+        for keys, value in entries(whole):
+            if (
+                keys[1:]
+                and keys[-1] == SECTION
+                and isinstance(value, Mapping | MoEConfig)
+                and value != whole.get(SECTION)
+            ):
+                raise ValueError(f"The ds_config has {'.'.join(keys)}. Move {SECTION!r} to the top level.")
+        if lost := [key for key, value in whole.items() if key not in overridden and self._would_change(key, value)]:
+            raise ValueError(
+                f'These keys belong inside a section: {{"{SECTION}": {{...}}}}. Found {lost} at the top level of the '
+                "ds_config. Move them, or give the section the same values. Keys that are not meant for it may stand "
+                "in any other section."
+            )
+
+    def _would_change(self, key: str, value: Any) -> bool:
+        """A key with a value that we would not take, such as "backend": "nccl", is another tool's."""
+        if key not in type(self).model_fields or key in _MODEL_SIZES or value is None:
+            return False
+        try:
+            return getattr(self.parse({key: value}), key) != getattr(self, key)
+        except ValueError:
+            return False
 
     def given(self) -> dict[str, Any]:
         """The keys that were set, with their values."""
@@ -195,9 +218,30 @@ class MoEConfig(Section):
 
 
 ConfigLike = MoEConfig | Source
+_HOMES: dict[str, type[Section]] = {
+    SECTION: MoEConfig,
+    f"{SECTION}.router": RouterConfig,
+    f"{SECTION}.decode": DecodeConfig,
+}
 
 
-def find_config(config: ConfigLike | None) -> MoEConfig:
+def load_section(config: ConfigLike, overridden: Collection[str] = ()) -> MoEConfig:
+    """`MoEConfig.load`. Keys that the layers set for themselves may stand at the top level, for the script to read."""
+    if isinstance(config, MoEConfig):
+        return config
+    whole = read_ds_config(config)
+    for key in whole:
+        if key != SECTION and _resembles_section(str(key)):
+            raise ValueError(f"The ds_config has a section {key!r}. The nearest valid name is {SECTION!r}.")
+    if whole and all(key in MoEConfig.model_fields for key in whole):
+        raise ValueError(f'These keys belong inside a section: {{"{SECTION}": {{...}}}}. Found {list(whole)}.')
+    section = whole.get(SECTION)
+    loaded = section if isinstance(section, MoEConfig) else MoEConfig.parse({} if section is None else section)
+    loaded._check_outside(whole, overridden)
+    return loaded
+
+
+def find_config(config: ConfigLike | None, overridden: Collection[str] = ()) -> MoEConfig:
     """The section for a new layer. The engine never hands its config to a module, hence the command line."""
     if config is not None:
         origin = "the config argument"
@@ -205,7 +249,7 @@ def find_config(config: ConfigLike | None) -> MoEConfig:
         origin = f"{config if len(config) < 200 else 'the ds_config'}, named on the command line"
     else:
         config, origin = {}, "the defaults (no config argument, no --deepspeed_config)"
-    section = MoEConfig.load(config)
+    section = load_section(config, overridden)
     inform_once(f"{SECTION} settings come from {origin}")
     return section
 

@@ -3,14 +3,17 @@
 import base64
 import json
 import os
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import hjson
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as "surrogateescape" keeps it
+_SAVE = "Save the file as UTF-8."
 
 
 def read_ds_config(source: Source) -> dict[str, Any]:
@@ -20,7 +23,7 @@ def read_ds_config(source: Source) -> dict[str, Any]:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"A ds_config is a dict, a path, JSON text or base64, not {type(source).__name__}.")
     if isinstance(source, os.PathLike) or os.path.exists(source):
-        return _parse(_decode(Path(source).read_bytes()), os.fspath(source))
+        return _parse(_read(Path(source)), os.fspath(source))
     text = source if "{" in source else _from_base64(source)
     if "{" not in text:
         raise FileNotFoundError(f"The ds_config {source!r} is no existing file, nor JSON text, nor base64 of it.")
@@ -38,6 +41,14 @@ def named_on_command_line(argv: Sequence[str]) -> str | None:
     return values.get("--deepspeed_config") or (trainer if is_config else None)
 
 
+def entries(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every value in nested sections and lists, with the keys that lead to it."""
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else ()
+    for key, item in items:
+        yield (*keys, str(key)), item
+        yield from entries(item, (*keys, str(key)))
+
+
 def _from_base64(text: str) -> str:
     try:
         return base64.urlsafe_b64decode(text).decode()
@@ -45,11 +56,13 @@ def _from_base64(text: str) -> str:
         return ""
 
 
-def _decode(data: bytes) -> str:
+def _read(path: Path) -> str:
+    """Bytes that are not UTF-8 are kept, since only parsing tells whether they are in a comment."""
+    data = path.read_bytes()
     try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        return data.decode(json.detect_encoding(data), errors="surrogateescape")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not valid text: {error}. {_SAVE}") from None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -62,10 +75,15 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse(text: str, origin: str) -> dict[str, Any]:
     if not text.strip():
         raise ValueError(f"{origin} is empty.")
+    stray = _STRAY_BYTE.search(text)
     try:
         config = hjson.loads(text.replace("\r\n", "\n").replace("\r", "\n"), object_pairs_hook=_without_duplicates)
     except (ValueError, IndexError) as error:
-        raise ValueError(f"{origin} is not a valid ds_config: {error}") from None
+        hint = f". It also has bytes that are not UTF-8. {_SAVE}" if stray else ""
+        raise ValueError(f"{origin} is not a valid ds_config: {error}{hint}") from None
     if not isinstance(config, dict):
         raise ValueError(f"{origin} is not a valid ds_config: it must be one JSON object.")
+    for keys, value in entries(config) if stray else ():
+        if _STRAY_BYTE.search(keys[-1]) or (isinstance(value, str) and _STRAY_BYTE.search(value)):
+            raise ValueError(f"{origin} has bytes that are not UTF-8 in {'.'.join(keys)!r}. {_SAVE}")
     return config

@@ -10,6 +10,7 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu import dispatch
+from ds_moe_npu.checks import check_eager
 from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
 from ds_moe_npu.engine import attach, ownership
 from ds_moe_npu.experts import NPUExperts, SwiGLU
@@ -64,7 +65,7 @@ class NPUMoE(MoE):
         shared_mlp: nn.Module | None = None,
     ) -> None:
         arguments = {key: value for key, value in locals().items() if key in MOE_ARGUMENTS and value is not FROM_CONFIG}
-        settings = find_config(config).for_layer(arguments)
+        settings = find_config(config, arguments).for_layer(arguments)
         _check_modules(expert, shared_mlp)
         super().__init__(expert=expert, **{key: getattr(settings, key) for key in MOE_ARGUMENTS} | {"use_tutel": False})
         self.adopt(settings, arguments)
@@ -132,6 +133,7 @@ class NPUMoE(MoE):
         """
         routed = self.deepspeed_moe
         with routed.core.errors_shared(routed.gate.wg.weight.device):
+            check_eager(hidden_states)
             mask = _read_mask(hidden_states, used_token, routed.gate.wg.in_features)
         if mask is not None:
             hidden_states = hidden_states.masked_fill(~mask, 0)

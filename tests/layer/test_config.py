@@ -7,8 +7,10 @@ import sys
 
 import pytest
 import torch
+from deepspeed.moe.layer import MoE
 
-from ds_moe_npu import MoEConfig, NPUMoE
+from ds_moe_npu import MoEConfig, NPUExperts, NPUMoE, convert
+from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.log import inform_once, logger
 from tests.support.layers import HIDDEN, Gated
 
@@ -23,6 +25,7 @@ FILES = {
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "comments": TEXT.replace('"k"', '// two\n/* choices */ # each\n"k"').encode(),
     "latin-1 comment": TEXT.replace('"k"', '// größer\n"k"').encode("latin-1"),
+    "gbk comment": TEXT.replace('"k"', '/* 专家 */ # 数量乗\n"k"').encode("gbk"),
     "trailing comma": TEXT.replace('"torch"', '"torch",').encode(),
     "quoted number": TEXT.replace('"num_experts": 8', '"num_experts": "8"').encode(),
     "whole float": TEXT.replace('"num_experts": 8', '"num_experts": 8.0').encode(),
@@ -49,6 +52,11 @@ def test_other_forms_read_the_same(config):
         ({"npu_moe": {}}, "nearest valid name"),
         ({"moe_nup": {}}, "nearest valid name"),
         ({"num_experts": 8}, "belong inside a section"),
+        ({"train_batch_size": 8, "num_experts": 8, "ep_size": 2}, r"Found \['num_experts', 'ep_size'\] at the top"),
+        ({"moe_npu": {"k": 2}, "router": {"score": "sigmoid"}}, r"Found \['router'\] at the top"),
+        ({"fp16": {"moe_npu": {"num_experts": 8}}}, "has fp16.moe_npu. Move"),
+        ({"moe_npu": {"score": "sigmoid"}}, "moe_npu.score is in the wrong place. .* in moe_npu.router"),
+        ({"moe_npu": {"router": {"k": 2}}}, "moe_npu.router.k is in the wrong place"),
         ({"moe_npu": [1]}, "should be an object"),
         ({"moe_npu": {"k": 0}}, "moe_npu.k is 0, but it should be greater than or equal to 1"),
         ({"moe_npu": {"k": True}}, "moe_npu.k is True, but it should be a number"),
@@ -64,6 +72,50 @@ def test_other_forms_read_the_same(config):
 def test_bad_config_is_named(config, message):
     with pytest.raises(ValueError, match=message):
         MoEConfig.load(config)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"hidden_size": 4096, "intermediate_size": 11008, "backend": "nccl", "schedule": {"warmup": 5}},
+        {"moe": {"num_experts": 4, "ep_size": 2}, "compile": {"backend": "torch"}, "router": {"port": 80}},
+        {"num_experts": 8, "ep_size": 1, "wandb": {"project": "moe_npu"}, "levels": {"moe_npu": "info"}},
+    ],
+)
+def test_like_named_keys_of_others_are_left_alone(others):
+    assert MoEConfig.load({**WHOLE, **others}) == EXPECTED
+
+
+def test_top_level_keys_that_the_script_passes_on_are_not_lost():
+    config = {"train_batch_size": 8, "num_experts": 8, "k": 2}
+    with pytest.raises(ValueError, match=r"Found \['k'\] at the top"):
+        NPUMoE(HIDDEN, Gated(), num_experts=8, config=config)
+    assert NPUMoE(HIDDEN, Gated(), num_experts=8, k=2, config=config).num_experts == 8
+    assert convert(MoE(HIDDEN, Gated(), num_experts=8, k=2), config).deepspeed_moe.gate.k == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "encoding"),
+    [
+        ({"csv_monitor": {"output_path": "日志"}}, "gbk"),
+        ({"tags": ["größer"]}, "cp1252"),
+        ({"größer": {}}, "cp1252"),
+        ({"name": "表"}, "shift_jis"),  # its second byte is a backslash
+    ],
+)
+def test_no_code_page_is_guessed(tmp_path, config, encoding):
+    path, text = tmp_path / "ds_config.json", json.dumps(config, ensure_ascii=False)
+    for readable in ("utf-8", "utf-16"):
+        path.write_text(text, readable)
+        assert read_ds_config(path) == config
+    path.write_text(text, encoding)
+    with pytest.raises(ValueError, match=r"ds_config\.json .* Save the file as UTF-8"):
+        read_ds_config(path)
+
+
+def test_too_many_experts_are_refused_before_they_are_copied():
+    with pytest.raises(ValueError, match="num_local_experts is 16385, but it should be from 1 to 16384"):
+        NPUExperts(torch.nn.Identity(), 16385)
 
 
 def test_missing_or_empty_file_is_named(tmp_path):

@@ -97,7 +97,7 @@ def test_config_is_read_as_people_save_it(encoding, tmp_path):
 
 def test_config_in_a_code_page_is_refused_with_the_cause(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"name": "modèle", **QWEN}, ensure_ascii=False), "cp1252")
-    with pytest.raises(ValueError, match="is not valid JSON: 'utf-8' codec"):
+    with pytest.raises(ValueError, match=r"is not valid JSON: 'utf-8' codec.* save the file as UTF-8"):
         model.read_shape(tmp_path, 5)
 
 
