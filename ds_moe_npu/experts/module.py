@@ -11,7 +11,8 @@ from ds_moe_npu.autograd.mlp import GroupedExperts
 from ds_moe_npu.autograd.order import hold_gradients
 from ds_moe_npu.autograd.unfused import unfused_mlp
 from ds_moe_npu.backends import backend_for
-from ds_moe_npu.checks import compute_dtype, read_counts
+from ds_moe_npu.checks import check_eager, compute_dtype, read_counts
+from ds_moe_npu.config import MOST_EXPERTS
 from ds_moe_npu.dispatch import LocalExperts
 from ds_moe_npu.experts.loop import run_one_by_one
 from ds_moe_npu.experts.recognise import Recognition, has_hooks
@@ -31,8 +32,8 @@ class NPUExperts(Experts):
     """
 
     def __init__(self, expert: nn.Module, num_local_experts: int = 1, expert_group_name: str | None = None) -> None:
-        if num_local_experts < 1:
-            raise ValueError(f"num_local_experts is {num_local_experts}, but it should be at least 1.")
+        if not 1 <= num_local_experts <= MOST_EXPERTS:
+            raise ValueError(f"num_local_experts is {num_local_experts}, but it should be from 1 to {MOST_EXPERTS}.")
         super().__init__(expert, num_local_experts, expert_group_name)
         self.adopt(expert_group_name)
 
@@ -51,6 +52,7 @@ class NPUExperts(Experts):
             inputs: [N, H] sorted by expert if `tokens_per_expert` is given; else DeepSpeed's padded [W, e, C, H].
             tokens_per_expert: e counts that add up to N.
         """
+        check_eager(inputs, parameters=self.parameters())
         count, grouped = self.num_local_experts, self._grouped()
         if isinstance(grouped, str):
             _one_by_one(grouped).log()
@@ -77,7 +79,8 @@ class NPUExperts(Experts):
             return "a hook is registered for all modules"
         known = self._recognised.get(self.training)
         if known is None or not known.holds(self.deepspeed_experts, busy):
-            known = self._recognised[self.training] = Recognition(self.deepspeed_experts)
+            probes = 1 if known is None else known.probes + 1
+            known = self._recognised[self.training] = Recognition(self.deepspeed_experts, probes)
         if isinstance(grouped := known.result, str):
             return grouped
         step = len(grouped.leaves) // self.num_local_experts

@@ -1,24 +1,26 @@
 """Telling whether expert modules are a usual MLP, from what they compute and not from their names."""
 
-import copy
 import functools
 import inspect
-import random
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain, product
-from typing import NamedTuple
+from itertools import product
+from typing import NamedTuple, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ds_moe_npu.autograd.mlp import GroupedExperts
 from ds_moe_npu.backends.values import ELEMENTWISE, MLP, Activation, Projection
+from ds_moe_npu.checks import check_eager
 from ds_moe_npu.experts.probe import NotAnMLP, Probe
+from ds_moe_npu.experts.randomness import no_random_numbers
 from ds_moe_npu.experts.snapshot import HOOKS, Snapshot
+from ds_moe_npu.experts.twin import twin_of
 from ds_moe_npu.intercept import replaced
+from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TORCH
 
+_TOO_MANY_PROBES = 20
 # An expert may ask for its dtype, or whether gradients are on, and act on the answer.
 _CONDITIONS = list(product((torch.float32, torch.bfloat16, torch.float16), (True, False)))
 _named: dict[int, tuple[Snapshot, str | None]] = {}
@@ -42,8 +44,14 @@ def has_hooks(module: nn.Module) -> bool:
 class Recognition:
     """What `recognise` makes of a list of experts, for as long as they stay as they are."""
 
-    def __init__(self, experts: nn.ModuleList) -> None:
-        self.result = recognise(list(experts))
+    def __init__(self, experts: nn.ModuleList, probes: int) -> None:
+        """`probes` counts this examination and the earlier ones."""
+        self.result, self.probes = recognise(list(experts)), probes
+        if probes == _TOO_MANY_PROBES and not isinstance(self.result, str):
+            warn_once(
+                "something that the experts hold keeps changing, and each change has them examined again, which is "
+                "slow. Give them, and the closures in them, the values that they need in place of a live object."
+            )
         self._all, self._each = Snapshot(experts), [Snapshot(expert) for expert in experts]
 
     def holds(self, experts: nn.ModuleList, busy: Collection[int] | None) -> bool:
@@ -55,12 +63,16 @@ class Recognition:
         return all(experts._modules.get(str(i)) is self._each[i].root and self._each[i].holds() for i in busy)
 
 
+@torch.compiler.disable
 def recognise(experts: Sequence[nn.Module]) -> GroupedExperts | str:
     """The experts as one grouped MLP, or the reason why they have to run one by one."""
+    check_eager()  # what those tools do to the probe would be remembered as the experts' fault
     forms: list[_Form] = []
     for index, expert in enumerate(experts):
         try:
-            forms.append(_form(expert))
+            # Selective checkpointing, for one, would hand the probe's results to the recomputation.
+            with TORCH.get("_disable_current_modes")():
+                forms.append(_form(expert))
         except NotAnMLP as refusal:
             return f"expert {index} {refusal}"
         if forms[-1].outline() != forms[0].outline():
@@ -82,6 +94,8 @@ def recognise(experts: Sequence[nn.Module]) -> GroupedExperts | str:
 def _form(expert: nn.Module) -> _Form:
     if any(has_hooks(module) for module in expert.modules()):
         raise NotAnMLP("has a hook")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in expert.modules()):
+        raise NotAnMLP("has TorchScript")
     first, *others = map(_form_of, _probes(expert))
     if any(other.identity() != first.identity() for other in others):
         raise NotAnMLP("depends on its dtype or on whether gradients are on")
@@ -104,31 +118,34 @@ def _form_of(probe: Probe) -> _Form:
 def _probes(expert: nn.Module) -> list[Probe]:
     """Probe a copy that shares the weights, and leave no trace in the expert or in any random stream."""
     probes: list[Probe] = []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    refusals: list[str] = []  # the expert may catch the exception
+
+    def refuse(reason: str) -> NoReturn:
+        refusals.append(reason)
+        raise NotAnMLP(reason)
+
     try:
-        twin = copy.deepcopy(expert, {id(tensor): tensor for tensor in chain(expert.parameters(), expert.buffers())})
+        twin = twin_of(expert, refuse)
         before = Snapshot(twin)
         # Hooks of our own keep the probe's tensors away from activation checkpointing.
         drop = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
         # A ZeRO-3 engine anywhere in the process replaces `linear` with an equivalent that the probe cannot see into.
         plain_linear = functools.partial(replaced, nn.functional, "linear", TORCH.get("_nn").linear)
-        for dtype, gradients in _CONDITIONS:
-            if dtype == torch.float32 or any(probe.read_dtype for probe in probes):
-                with torch.inference_mode(False), torch.set_grad_enabled(gradients), drop, plain_linear():
-                    probes.append(Probe(expert.parameters(), dtype))
-                    probes[-1].run(twin)
+        with torch.inference_mode(False), drop, plain_linear(), no_random_numbers(refuse):
+            for dtype, gradients in _CONDITIONS:
+                if dtype == torch.float32 or any(probe.read_dtype for probe in probes):
+                    with torch.set_grad_enabled(gradients):
+                        probes.append(Probe(expert.parameters(), dtype))
+                        probes[-1].run(twin)
         if not before.holds():
-            raise NotAnMLP("changes its own attributes")
-        if random.getstate() != python_state or not all(map(np.array_equal, np.random.get_state(), numpy_state)):
-            raise NotAnMLP("draws random numbers")
-    except NotAnMLP:
-        raise
+            refuse("changes its own attributes")
+    except NotAnMLP as refusal:
+        refusals.append(str(refusal))
     except Exception as error:
-        refusal = probes[-1].refusal if probes else None
-        raise NotAnMLP(refusal or f"could not be examined ({type(error).__name__}: {error})") from error
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        refused = probes[-1].refusal if probes else None
+        refusals.append(refused or f"could not be examined ({type(error).__name__}: {error})")
+    if refusals:
+        raise NotAnMLP(refusals[0])
     return probes
 
 
