@@ -16,6 +16,7 @@ from ds_moe_npu.backends import choose
 from ds_moe_npu.clock import Clock
 from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import Batch, Link, LocalExperts
+from ds_moe_npu.dispatch.lockstep import Lockstep
 from ds_moe_npu.dispatch.plan import PARTS, make_plan
 from ds_moe_npu.dispatch.wire import Wire
 
@@ -27,7 +28,7 @@ class ReplayedLink(Link):
 
     def __init__(self, size: int) -> None:
         self.group, self.label, self.size, self.rank = self, "planning", size, size // 2  # type: ignore[assignment]
-        self.table = torch.empty(0, 0)
+        self.table, self.lockstep = torch.empty(0, 0), Lockstep("planning")
 
     def gather(self, message: Tensor) -> Tensor:
         if self.table.shape[1] != message.shape[0]:

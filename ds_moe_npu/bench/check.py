@@ -25,9 +25,9 @@ def reference(workload: Workload) -> list[Tensor]:
         dist.broadcast(both, source)
         tokens = both[0].detach().requires_grad_(training)
         ids, weights = route(tokens, router, case.shape.k)
-        output = torch.zeros_like(tokens)
+        output, ids = torch.zeros_like(tokens), ids.cpu()  # one wait for the device, and not one for each expert
         for expert, first, second in zip(workload.experts, gate_up.unbind(), down.unbind(), strict=True):
-            rows, slots = torch.where(ids == expert)
+            rows, slots = (index.to(tokens.device) for index in torch.where(ids == expert))
             gate, up = (tokens[rows] @ first.T).chunk(2, dim=1)
             output.index_add_(0, rows, weights[rows, slots, None] * ((functional.silu(gate) * up) @ second.T))
         sums = [output.detach()]

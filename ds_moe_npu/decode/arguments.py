@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.backends import DTYPES
-from ds_moe_npu.checks import check_indices, check_shape
+from ds_moe_npu.checks import check_eager, check_indices, check_shape
 from ds_moe_npu.decode.call import ALGORITHMS, LARGEST_SIZE, Call, LocalTerms, RankRoles, check_choice, read_size
 
 
@@ -58,6 +58,7 @@ def _call(ranks: int, tokens: int, k: int, hidden: int, dtype: torch.dtype, int8
 
 def check_tensors(device_type: str, **tensors: Any) -> None:
     """Those that are given are tensors on the buffer's device, and need no gradient."""
+    check_eager(*tensors.values())
     for name, tensor in tensors.items():
         if tensor is None:
             continue

@@ -46,7 +46,7 @@ class MoeDistributeBuffer:
         link = Link(new_group, "MoeDistributeBuffer")
         members = dist.get_process_group_ranks(new_group)
         if members == self._members:
-            del self.exchange  # first, so that the new one can take over its memory
+            vars(self).pop("exchange", None)  # first, so that the new one can take over its memory
         self.exchange, self._members = open_exchange(link), members
         self.group, self.rank_id, self.world_size = new_group, link.rank, link.size
         self.group_name = self.exchange.group_name

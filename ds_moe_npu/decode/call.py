@@ -67,6 +67,7 @@ class Call(NamedTuple):
     zero: int = 0
     copy: int = 0
     const: int = 0
+    layer: int = 0  # its number in the group, if a layer makes the call
 
     @property
     def id_limit(self) -> int:

@@ -37,6 +37,14 @@ class Exchange(ABC):
     def share(self, notice: Notice) -> list[Notice]:
         """Every rank's notice."""
 
+    @abstractmethod
+    def enter_step(self, notice: Notice) -> list[Notice]:
+        """`share` at the start of a model step. It also mends what an interrupted step has left."""
+
+    @abstractmethod
+    def abandon_step(self) -> None:
+        """This rank will make no more of this step's calls."""
+
     def refusal(self, call: Call) -> str:
         """Why a layer cannot make such a call, or "". It is the same on all ranks."""
         return ""

@@ -40,6 +40,7 @@ _FIELDS = (
     "the dtype",
     "the use of int8",
     "the largest batch (with unequal batches, global_bs is the largest times the number of ranks)",
+    "which layer they are in",
 )
 
 
@@ -50,7 +51,8 @@ def notice(kind: Kind, *values: int) -> Notice:
 @functools.lru_cache(maxsize=1024)
 def notice_of(kind: Kind, call: Call) -> Notice:
     sizes = call.hidden, call.k, call.zero, call.copy, call.const
-    return notice(kind, *call.roles[1:], *sizes, DTYPES.index(call.dtype), int(call.int8), call.most_tokens)
+    form = DTYPES.index(call.dtype), int(call.int8)
+    return notice(kind, *call.roles[1:], *sizes, *form, call.most_tokens, call.layer)
 
 
 def digest(*values: object) -> int:

@@ -29,10 +29,10 @@ class DecodingLink(Link):
         super().__init__(link.group, link.label)
         self._exchange = exchange
 
-    def gather(self, message: Tensor) -> Tensor:
+    def next_message(self) -> int:
         with _naming(self.label):
             self._exchange.announce_ordinary()
-        return super().gather(message)
+        return super().next_message()
 
 
 class Decoder(NamedTuple):
@@ -45,11 +45,10 @@ class Decoder(NamedTuple):
 
     def run(self, batch: Batch, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Outcome]:
         exchange, quantize = self.exchange, self.settings.quantize
-        # Experts that run one by one see the tokens as they are, and autocast does the rest.
-        x = batch.tokens if batch.experts.grouped is None else batch.tokens.to(batch.experts.dtype)
+        x = batch.tokens.to(batch.experts.dtype)  # on every rank, though its experts may run one by one
         roles = RankRoles(link.size, batch.experts.number * link.size)
-        call = Call(roles, self.most_tokens, x.shape[1], batch.ids.shape[1], x.dtype, quantize)
-        back = call._replace(dtype=batch.experts.dtype, int8=False)
+        call = Call(roles, self.most_tokens, x.shape[1], batch.ids.shape[1], x.dtype, quantize, layer=batch.layer)
+        back = call._replace(int8=False)
         if reason := self._refusal(call) or self._refusal(back):
             # The advice is for the largest step that may come, so that following it once is enough.
             reason = self._refusal(call._replace(most_tokens=self.settings.max_tokens_per_rank)) or reason
@@ -114,7 +113,8 @@ def _run_experts(
     total = sum(sizes)
     results = rows if rows.dtype == batch.experts.dtype else torch.empty_like(rows, dtype=batch.experts.dtype)
     if total:
-        results[:total] = batch.outputs(inputs(total), sizes)
+        # Experts that run one by one get the tokens' own dtype, and autocast does the rest.
+        results[:total] = batch.outputs(inputs(total).to(batch.tokens.dtype if grouped is None else dtype), sizes)
     return results
 
 

@@ -50,6 +50,7 @@ def decoding(model: nn.Module, num_tokens: int) -> Iterator[None]:
         _read_count(num_tokens)
     with contextlib.ExitStack() as stack:
         for layers in groups.values():
+            stack.enter_context(_abandoning(layers[0].link.group))
             for layer, schedule in zip(layers, _agree(layers, num_tokens), strict=True):
                 stack.enter_context(_scheduled(layer, schedule))
         yield
@@ -59,7 +60,7 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
     """The schedule of each layer of one group, from values that all its ranks have seen."""
     link = Link(layers[0].link.group, "decoding")
     exchange, was_plain = _exchanges.get(link.group) or (open_exchange(link, plain=True), None)
-    with failure_shared(exchange.share):
+    with failure_shared(exchange.enter_step):
         num_tokens = _read_count(num_tokens)
     settings = [layer.core.settings for layer in layers]
     plain = any(each.backend == "torch" for each in settings)
@@ -69,7 +70,7 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
     limits = digest(
         [each.decode and (each.decode.max_tokens_per_rank, each.decode.quantize) for each in settings], plain
     )
-    notices = exchange.share(notice(Kind.STEP, num_tokens, modes, limits))
+    notices = exchange.enter_step(notice(Kind.STEP, num_tokens, modes, limits))
     check_kinds(link, notices)
     _, tokens, all_modes, all_limits, *_ = zip(*notices, strict=True)
 
@@ -92,6 +93,16 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
                 exchange, was_plain = _exchanges[link.group] = open_exchange(link, plain), plain
             schedules.append(Decoder(exchange, num_tokens, max(*tokens, 1), decode))
     return schedules
+
+
+@contextlib.contextmanager
+def _abandoning(group: dist.ProcessGroup) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if group in _exchanges:
+            _exchanges[group][0].abandon_step()
+        raise
 
 
 @contextlib.contextmanager

@@ -23,9 +23,19 @@ from ds_moe_npu.dispatch.link import Link
 _FIRST_ROOM = 2048
 _room: "weakref.WeakKeyDictionary[torch.distributed.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
+OPERATORS = (
+    "decoding",
+    "opening the decode buffer",
+    "an MoE layer",
+    "all2all_grouped_matmul",
+    "grouped_matmul_all2all",
+)
+
 
 class Header(NamedTuple):
+    checksum: int = 0  # of the exchanges since the last message; filled in as it is sent
     failed: int = 0
+    operator: int = 0  # an index into OPERATORS
     layer: int = 0
     experts: int = 0
     hidden: int = 0
@@ -43,7 +53,9 @@ class Header(NamedTuple):
     release: int = 0  # of the fused operators
 
 
+_NAMES = {"operator": OPERATORS, "input_dtype": FLOATS, "output_dtype": FLOATS}
 _MUST_AGREE = {
+    "operator": "what they are running",
     "experts": "the number of experts",
     "hidden": "the hidden size",
     "k": "k",
@@ -68,9 +80,9 @@ def gather_counts(link: Link, header: Header, counts: Tensor) -> tuple[np.ndarra
     """All ranks' headers [W, fields] and int32 `counts` [W, n], on the host. Trust the counts after `agree` only."""
     fields = len(header)
     if counts.shape[0] > _room.get(link.group, _FIRST_ROOM):
-        agree(link, _gather(link, header, counts[:0]).cpu().numpy()[:, :fields])
+        agree(link, _in_step(link, _gather(link, header, counts[:0]))[:, :fields])
         _room[link.group] = counts.shape[0]
-    table = _gather(link, header, counts).cpu().numpy()
+    table = _in_step(link, _gather(link, header, counts))
     return table[:, :fields], table[:, fields : fields + counts.shape[0]]
 
 
@@ -82,7 +94,7 @@ def agree(link: Link, headers: np.ndarray) -> Agreement:
     for field, what in _MUST_AGREE.items():
         values = column[field]
         if (differs := values != values[0]).any():
-            one, other = (FLOATS[v] if "dtype" in field else v for v in (values[0], values[differs.argmax()]))
+            one, other = (_NAMES[field][v] if field in _NAMES else v for v in (values[0], values[differs.argmax()]))
             raise ValueError(
                 f"{link.label}: the ranks disagree on {what}: {one} on {link.first(~differs)}, {other} on "
                 f"{link.first(differs)}. Build and call it the same way on all of them."
@@ -112,11 +124,26 @@ def errors_shared(link: Link | None, device: torch.device) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=256)
-def _frame(header: Header, padding: int, device: torch.device) -> tuple[Tensor, ...]:
+def _frame(header: tuple[int, ...], padding: int, device: torch.device) -> tuple[Tensor, ...]:
     """What stands before and after the counts."""
     return to_device(np.array(header + (0,) * padding, np.int32), device).split([len(header), padding])
 
 
 def _gather(link: Link, header: Header, counts: Tensor) -> Tensor:
-    before, after = _frame(header, _room.get(link.group, _FIRST_ROOM) - counts.shape[0], counts.device)
-    return link.gather(torch.cat([before, counts, after]))
+    # Not part of the cached frame: under selective checkpointing, a recomputation must not run more operators.
+    checksum = counts.new_full((1,), link.next_message())
+    before, after = _frame(header[1:], _room.get(link.group, _FIRST_ROOM) - counts.shape[0], counts.device)
+    return link.gather(torch.cat([checksum, before, counts, after]))
+
+
+def _in_step(link: Link, messages: Tensor) -> np.ndarray:
+    """The messages on the host, unless they show that the exchanges before them were not paired rightly."""
+    table = messages.cpu().numpy()
+    checksums = table[:, Header._fields.index("checksum")]
+    if (differs := checksums != checksums[0]).any():
+        raise RuntimeError(
+            f"{link.label}: the ranks have been out of step. Since their last forward pass, {link.first(~differs)} and "
+            f"{link.first(differs)} have run different backward passes, or decoded different layers, or done so in "
+            "different orders. What those gave is wrong. Run them alike on all ranks, and resume from a checkpoint."
+        )
+    return table

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ds_moe_npu.backends import choose
-from ds_moe_npu.checks import check_indices, check_shape, compute_dtype
+from ds_moe_npu.checks import check_eager, check_indices, check_shape, compute_dtype
 from ds_moe_npu.clock import Clock
 from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch.agreement import errors_shared
 from ds_moe_npu.dispatch.batch import Batch, LocalExperts
 from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.recomputation import RowCounts
 from ds_moe_npu.dispatch.schedule import Outcome, predict, run
 from ds_moe_npu.dispatch.tally import Tally
 from ds_moe_npu.private import DEEPSPEED
@@ -42,6 +43,7 @@ class ExpertParallel:
         self.number = 0
         self.outcome: Outcome | None = None  # of the last forward pass
         self.tally = Tally()
+        self.row_counts = RowCounts()
         self.decoder: Schedule | None = None  # set while the ranks have agreed to decode
         self.decoder_link: Link | None = None  # takes the group's place if that schedule exchanges no counts
 
@@ -83,6 +85,7 @@ class ExpertParallel:
             self.time_moe, self.gate_time = totals["moe"], totals["route"]
             self.time_falltoall, self.time_salltoall = totals["plan"] + totals["dispatch"], totals["combine"]
 
+    @torch.compiler.disable  # it would break the graph at every kernel, count and collective
     def __call__(
         self,
         tokens: Tensor,
@@ -110,6 +113,7 @@ class ExpertParallel:
         with self.timing() if clock is None else contextlib.nullcontext(clock) as clock:
             weight = None if experts.mlp is None else experts.mlp.down.weight[0]
             with errors_shared(link, (tokens if weight is None else weight).device):
+                check_eager(tokens, weights, parameters=experts.parameters)
                 _check_routes(tokens, ids, weights, "H" if weight is None else len(weight))
                 experts = experts._replace(dtype=compute_dtype(tokens, weight))
                 backend, _ = choose(tokens.device.type, self.settings.backend, experts.dtype)
@@ -120,7 +124,7 @@ class ExpertParallel:
             if self.decoder is not None and link is not None and not training and not torch.is_grad_enabled():
                 output, self.outcome = self.decoder(batch, link, meanwhile)
             else:
-                output, self.outcome = run(batch, link, meanwhile)
+                output, self.outcome = run(batch, link, meanwhile, self.row_counts)
         if training:
             self.tally.add(torch.from_numpy(self.outcome.load) if load is None else load, self.outcome.bytes_sent)
         return output

@@ -30,7 +30,7 @@ class Crossing(NamedTuple):
     def to_experts(self, routed: Product, shared: Product | None) -> tuple[Tensor, Tensor | None, Tensor]:
         """Exchange, then multiply: the product, the shared product, and the expert rows."""
         if self.fused is not None:
-            with self.link.naming_failures():
+            with self.link.starting():
                 return self.fused.exchange_then_matmul(self.link.group, self.counts, routed, shared)
         arriving = self.link.exchange(routed.rows, self._by_rank(self.counts.source), self._by_rank(self.counts.expert))
         shared_output = shared.plain() if shared else None
@@ -42,7 +42,7 @@ class Crossing(NamedTuple):
     ) -> tuple[Tensor, Tensor | None]:
         """Multiply, then exchange: the product and the shared product."""
         if self.fused is not None:
-            with self.link.naming_failures():
+            with self.link.starting():
                 outputs = self.fused.matmul_then_exchange(self.link.group, self.counts, routed, shared)
             meanwhile()
             return outputs

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ds_moe_npu.backends.values import count_bins, to_device
 from ds_moe_npu.checks import FLOATS
-from ds_moe_npu.dispatch.agreement import Agreement, Header, agree, gather_counts
+from ds_moe_npu.dispatch.agreement import OPERATORS, Agreement, Header, agree, errors_shared, gather_counts
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.placement import ExpertPlacement
@@ -32,6 +32,7 @@ class ExchangePlan(NamedTuple):
     slots_sent: np.ndarray  # [parts, W, e]
     slots_received: np.ndarray  # [parts, W, e]
     slots_between: np.ndarray  # [W, W]: that each rank has for each rank
+    digest: bytes  # of all ranks' counts
     agreement: Agreement
 
 
@@ -48,6 +49,7 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
     settings, backend, me = batch.settings, batch.backend, link.rank
     experts, ranks = placement = ExpertPlacement(link.size * batch.experts.number, link.size)
     header = Header(
+        operator=OPERATORS.index("an MoE layer"),
         layer=batch.layer,
         experts=experts,
         hidden=batch.tokens.shape[1],
@@ -63,15 +65,17 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
         fusable=fusable,
         release=backend.fused_exchange.release() if fusable and backend.fused_exchange else 0,
     )
-    ids = batch.ids.clamp(-_SHIFT, experts).int()
-    destinations = _destinations(ids, placement)
     # One histogram for all: each part has a bin for each expert, and then one for each rank.
     parts, expert_bins = settings.chunks or PARTS, experts + _SPARE_BINS
     part_bins = expert_bins + ranks + _SPARE_BINS
-    starts = by_part(len(ids), parts, part_bins, (_SHIFT, expert_bins + _SHIFT), ids.device)
-    counts = count_bins((torch.stack([ids, destinations]) + starts).long(), parts * part_bins)
+    with errors_shared(link, batch.ids.device):
+        ids = batch.ids.clamp(-_SHIFT, experts).int()
+        destinations = _destinations(ids, placement)
+        starts = by_part(len(ids), parts, part_bins, (_SHIFT, expert_bins + _SHIFT), ids.device)
+        counts = count_bins((torch.stack([ids, destinations]) + starts).long(), parts * part_bins)
 
     headers, table = gather_counts(link, header, counts)
+    digest = np.einsum("sn,n->s", table, _mixers(table.shape[1])).tobytes()
     agreement = agree(link, headers)
     table = table.reshape(ranks, parts, part_bins)
     if (bad := table[:, :, [0, expert_bins - 1]].sum(axis=(1, 2))).any():
@@ -80,7 +84,7 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
     tokens = table[:, :, expert_bins + _SHIFT : -1]
     mine = tokens[me], tokens[:, :, me].T, slots[me], slots[:, :, me].transpose(1, 0, 2)
     between = np.einsum("spre->sr", slots).astype(np.int64)
-    return ExchangePlan(placement, ids, destinations, mine[0], mine[1], mine[2], mine[3], between, agreement)
+    return ExchangePlan(placement, ids, destinations, mine[0], mine[1], mine[2], mine[3], between, digest, agreement)
 
 
 @functools.lru_cache(maxsize=16)
@@ -91,6 +95,12 @@ def by_part(tokens: int, parts: int, step: int, starts: tuple[int, ...], device:
     """
     offsets = np.add.outer(starts, np.arange(tokens) * parts // max(tokens, 1) * step)
     return to_device(offsets[:, :, None].astype(np.int32), device)
+
+
+@functools.cache
+def _mixers(count: int) -> np.ndarray:
+    """Factors for a checksum. At hundreds of ranks, a hash of the bytes would take longer than the whole plan."""
+    return np.random.default_rng(0).integers(2**31, size=count, dtype=np.int32)
 
 
 def _destinations(ids: Tensor, placement: ExpertPlacement) -> Tensor:

@@ -15,6 +15,7 @@ from ds_moe_npu.dispatch.blocking import run_blocking
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.pipeline import run_pipelined
 from ds_moe_npu.dispatch.plan import ExchangePlan, count_locally, make_plan
+from ds_moe_npu.dispatch.recomputation import RowCounts
 from ds_moe_npu.dispatch.wire import Wire
 from ds_moe_npu.log import Fallback
 
@@ -44,19 +45,42 @@ def predict(settings: MoEConfig, ranks: int, grouped: bool) -> Outcome:
     return Outcome(_PIPELINED)
 
 
-def run(batch: Batch, link: Link | None, meanwhile: Callable[[], None] = lambda: None) -> tuple[Tensor, Outcome]:
+def run(
+    batch: Batch, link: Link | None, meanwhile: Callable[[], None] = lambda: None, earlier: RowCounts | None = None
+) -> tuple[Tensor, Outcome]:
     """Each token's weighted sum of its experts' outputs, [T, H]. `meanwhile` is called once, as tokens travel."""
     outcome = predict(batch.settings, link.size if link else 1, batch.experts.grouped is not None)
     if link is None:
-        load, keys = count_locally(batch), batch.ids.to(torch.int32, copy=True)  # the caller may reuse its own
-        keys = keys if load.sum() == keys.numel() else keys_of(keys, len(load))
-        output = batch.compute(Piece(batch.tokens, keys, batch.weights, load.tolist()))
-        meanwhile()
-        return output, outcome._replace(load=load)
+        load = count_locally(batch)
+        if earlier and batch.needs_grad():
+            earlier.add(load.tobytes(), "MoE layer")
+        return _run_locally(batch, load, meanwhile), outcome._replace(load=load)
 
     with batch.clock.phase("plan"):
         not_fused = fused.refusal(batch, link)
         plan = make_plan(batch, link, fusable=not_fused == "")
+    if earlier and plan.agreement.needs_grad:
+        earlier.add(plan.digest, link.label)
+
+    def once_all_is_sent() -> None:
+        link.owes = False
+        meanwhile()
+
+    with link.committed():
+        return _run_planned(batch, link, plan, outcome, not_fused, once_all_is_sent)
+
+
+def _run_locally(batch: Batch, load: np.ndarray, meanwhile: Callable[[], None]) -> Tensor:
+    keys = batch.ids.to(torch.int32, copy=True)  # the caller may reuse its own
+    keys = keys if load.sum() == keys.numel() else keys_of(keys, len(load))
+    output = batch.compute(Piece(batch.tokens, keys, batch.weights, load.tolist()))
+    meanwhile()
+    return output
+
+
+def _run_planned(
+    batch: Batch, link: Link, plan: ExchangePlan, outcome: Outcome, not_fused: str | None, meanwhile: Callable[[], None]
+) -> tuple[Tensor, Outcome]:
     least, load = plan.agreement.least, plan.slots_sent.sum(axis=0).ravel()
     if least.grouped:
         batch = batch._replace(tokens=batch.tokens.to(batch.experts.dtype))

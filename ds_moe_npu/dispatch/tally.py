@@ -3,17 +3,12 @@
 import torch
 from torch import Tensor
 
+from ds_moe_npu.dispatch.recomputation import is_recomputation
 from ds_moe_npu.log import warn_once
-from ds_moe_npu.private import TORCH
 
 # A fresh gate drops about a fifth of the tokens at the default capacity, and soon less.
 _HEAVY_SHARE = 0.25
 _PASSES_PER_LOOK = 50
-
-
-def is_recomputation() -> bool:
-    """Whether this forward pass runs inside a backward pass, as under every kind of activation checkpointing."""
-    return TORCH.get("_current_graph_task_id")() != -1
 
 
 def warn_if_heavy(share_dropped: float) -> None:

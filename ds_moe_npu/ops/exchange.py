@@ -15,8 +15,8 @@ from torch.distributed import ProcessGroup
 from ds_moe_npu.backends import choose
 from ds_moe_npu.backends.fused import Counts
 from ds_moe_npu.backends.values import Groups, to_device
-from ds_moe_npu.checks import FLOATS, check_shape, compute_dtype, read_counts
-from ds_moe_npu.dispatch.agreement import Header, agree, errors_shared, gather_counts
+from ds_moe_npu.checks import FLOATS, check_eager, check_shape, compute_dtype, read_counts
+from ds_moe_npu.dispatch.agreement import OPERATORS, Header, agree, errors_shared, gather_counts
 from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.log import Fallback
@@ -80,6 +80,7 @@ def _run(
     name = "all2all_grouped_matmul" if exchange_first else "grouped_matmul_all2all"
     link = Link(group, name)
     with errors_shared(link, inputs.device):
+        check_eager(inputs, weights, shared_inputs, shared_weight)
         check_shape("weights", weights, "e", "in", "out")
         local, *widths = weights.shape
         sent = read_counts("send_counts", send_counts, link.size * local)
@@ -93,6 +94,7 @@ def _run(
 
     counts = Counts(tuple(sent), tuple(received)) if exchange_first else Counts(tuple(received), tuple(sent))
     header = Header(
+        operator=OPERATORS.index(name),
         experts=link.size * local,
         hidden=widths[0],
         output_width=widths[1],
@@ -114,9 +116,10 @@ def _run(
             fused = None
 
     sizes = np.reshape(counts.expert, (link.size, local)).sum(axis=0).tolist()
-    crossing = Crossing(backend, link, counts, Groups.from_host(sizes, inputs.device), fused)
-    arguments = (*tensors, None, None)[:4]
-    output, shared_output = ExchangeMatmul.apply(crossing, exchange_first, False, agreement.anchor(), *arguments)
+    with link.committed():
+        crossing = Crossing(backend, link, counts, Groups.from_host(sizes, inputs.device), fused)
+        arguments = (*tensors, None, None)[:4]
+        output, shared_output = ExchangeMatmul.apply(crossing, exchange_first, False, agreement.anchor(), *arguments)
     return output if shared_output is None else (output, shared_output)
 
 

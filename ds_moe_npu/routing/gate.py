@@ -54,7 +54,9 @@ class Gate(TopKGate):
             first = probabilities.argmax(dim=1, keepdim=True)
             if self.training and self.top2_2nd_expert_sampling:
                 logits = logits + gumbel_rsample(logits.shape, device=logits.device)
-            second = logits.scatter(1, first, -torch.inf).argmax(dim=1, keepdim=True)
+            # Clamped, or a token whose other logits are all -inf would choose the first again.
+            others = logits.clamp(min=torch.finfo(logits.dtype).min).scatter_(1, first, -torch.inf)
+            second = others.argmax(dim=1, keepdim=True)
             return torch.cat([first, second], dim=1), None
         scores = probabilities
         if self.training and self.noisy_gate_policy == "RSample":

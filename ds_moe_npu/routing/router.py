@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ds_moe_npu.backends.values import count_ids
 from ds_moe_npu.config import RouterConfig
-from ds_moe_npu.dispatch.tally import is_recomputation
+from ds_moe_npu.dispatch.recomputation import is_recomputation
 from ds_moe_npu.routing.gate import Gate
 from ds_moe_npu.routing.routes import Routing, balancing_loss, masked
 

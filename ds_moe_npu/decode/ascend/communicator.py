@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ds_moe_npu.backends.ascend.communicator import communicator_name
 from ds_moe_npu.decode.host.collectives import Collectives
 from ds_moe_npu.decode.notice import Kind, digest, notice
+from ds_moe_npu.dispatch.timeout import inherit_timeout
 from ds_moe_npu.private import TORCH
 
 _DEFAULT_BUFFER_MIB = 200
@@ -43,6 +44,7 @@ def acquire(collectives: Collectives, owner: object) -> Communicator:
         while _groups_joined() < max(joined):
             dist.new_group([dist.get_rank()], backend=backend, use_local_synchronization=True)
         own = dist.new_group(members, backend=backend, use_local_synchronization=True)
+        inherit_timeout(own, group)
         found = Communicator(communicator_name(own), members, min(buffers))
     weakref.finalize(owner, idle.append, found)
     return found

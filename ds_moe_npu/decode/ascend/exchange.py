@@ -40,6 +40,12 @@ class AscendExchange(Exchange):
     def share(self, notice: Notice) -> list[Notice]:
         return self._collectives.share(notice)
 
+    def enter_step(self, notice: Notice) -> list[Notice]:
+        return self._collectives.enter_step(notice)
+
+    def abandon_step(self) -> None:
+        self._collectives.abandon_step()
+
     def errors_shared(self) -> contextlib.AbstractContextManager[None]:
         """The operators exchange no notices. A rank whose input is bad raises, and its peers time out."""
         return contextlib.nullcontext()
@@ -48,6 +54,7 @@ class AscendExchange(Exchange):
         return refusal(self._chip, self._release, call, self._buffer_mib)
 
     def prepare(self, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tokens:
+        self.link.lockstep.note(call.layer)  # the next step's entry shows whether all ranks were in this layer
         rows = call.most_tokens
         ids = _padded(ids.int(), rows, -1)
         return Tokens(_padded(x, rows, 1), ids.clamp(min=0), ids != -1, _padded(weights, rows), prepared=True)

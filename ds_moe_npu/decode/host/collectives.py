@@ -22,9 +22,20 @@ class Collectives(Transport):
 
     def __init__(self, link: Link, device: torch.device) -> None:
         self.link, self.device = link, device
+        self._abandoned = False
 
     def share(self, notice: Notice) -> list[Notice]:
         return self._gather(notice, [0] * (1 + self.link.size))[0]
+
+    def enter_step(self, notice: Notice) -> list[Notice]:
+        abandoned, self._abandoned = self._abandoned, False
+        notices = self.share(notice)
+        # Ranks that were still in the abandoned step raise on seeing this notice, and come to the next one.
+        late = abandoned and any(each[0] in (Kind.DISPATCH, Kind.COMBINE) for each in notices)
+        return self.share(notice) if late else notices
+
+    def abandon_step(self) -> None:
+        self._abandoned = True
 
     def dispatch(self, call: Call, outbound: Outbound) -> None:
         ranks, targets = self.link.size, outbound.targets.reshape(-1)
@@ -34,11 +45,13 @@ class Collectives(Transport):
         received = self._counts(notice_of(Kind.DISPATCH, call), sent, outbound.waits)
 
         # Each row travels as bytes, followed by its expert's number and its scale.
-        picked = self._here(slots if outbound.per_slot else slots // outbound.targets.shape[1])
-        columns = [outbound.rows[picked], self._here(experts.astype(np.int32))[:, None]]
-        if outbound.scales is not None:
-            columns.append(outbound.scales[picked, None])
-        message = self.link.exchange(torch.cat([as_bytes(part) for part in columns], dim=1), sent, received).wait()
+        with self.link.committed():
+            picked = self._here(slots if outbound.per_slot else slots // outbound.targets.shape[1])
+            columns = [outbound.rows[picked], self._here(experts.astype(np.int32))[:, None]]
+            if outbound.scales is not None:
+                columns.append(outbound.scales[picked, None])
+            transfer = self.link.exchange(torch.cat([as_bytes(part) for part in columns], dim=1), sent, received)
+        message = transfer.wait()
         width = call.hidden * outbound.rows.element_size()
 
         runs = from_bytes(message[:, width : width + 4], torch.int32).cpu().numpy()[:, 0] * ranks
@@ -53,9 +66,11 @@ class Collectives(Transport):
         ranks, targets, lengths = self.link.size, inbound.targets.reshape(-1), inbound.lengths
         sent = lengths.sum(axis=0).tolist()
         received = self._counts(notice_of(Kind.COMBINE, call), sent, inbound.waits)
-        sources = np.repeat(np.arange(lengths.size) % ranks, lengths.reshape(-1))
-        rows = inbound.rows.index_select(0, self._here(sources.argsort(kind="stable")))
-        rows = self.link.exchange(rows, sent, received).wait()
+        with self.link.committed():
+            sources = np.repeat(np.arange(lengths.size) % ranks, lengths.reshape(-1))
+            rows = inbound.rows.index_select(0, self._here(sources.argsort(kind="stable")))
+            transfer = self.link.exchange(rows, sent, received)
+        rows = transfer.wait()
 
         slots = _by_target(targets)
         if np.bincount(call.roles.targets.rank_of(targets[slots]), minlength=ranks).tolist() != received:
@@ -86,8 +101,10 @@ class Collectives(Transport):
         message = self._here(np.array([*mine, *counts], np.int32))
         layers, table = agreement.gather_counts(self.link, agreement.Header(), message)
         notices = [
-            notice(Kind.FAILED if layer[0] else Kind.ORDINARY) if any(layer) else row
-            for layer, row in zip(layers.tolist(), table[:, :LENGTH].tolist(), strict=True)
+            notice(Kind.FAILED if header.failed else Kind.ORDINARY) if header.failed or header.operator else row
+            for header, row in zip(
+                map(agreement.Header._make, layers.tolist()), table[:, :LENGTH].tolist(), strict=True
+            )
         ]
         return notices, table[:, LENGTH:]
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_moe_npu.checks import in_memory
 from ds_moe_npu.decode import arithmetic, slots
 from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
 from ds_moe_npu.decode.exchange import Exchange, Unavailable
@@ -31,8 +32,9 @@ class HostExchange(Exchange):
         with self.errors_shared():
             targets = slots.targets_of(call, rank, tokens.ids, tokens.mask)
             rows, scales = arithmetic.outgoing_rows(call, tokens)
+            rows, scales = in_memory(rows), None if scales is None else in_memory(scales)
             capacity = call.capacity(rank)
-            expanded = rows.new_empty(capacity, call.hidden)
+            expanded = in_memory(rows.new_empty(capacity, call.hidden))
             expanded_scales = torch.ones(capacity, dtype=torch.float32, device=device)
         ends = np.empty(call.roles.experts_on(rank) * ranks, np.int32)
         per_slot = tokens.smoothing is not None
@@ -53,11 +55,19 @@ class HostExchange(Exchange):
             rows = results.rows[: int(ends[-1])].contiguous()
             rows = arithmetic.pack_blocks(rows) if call.int8 else rows
             addend = arithmetic.local_sum(call, results)
-        inbound = Inbound(targets, rows, ends, lengths, results.weights, addend, results.waits)
+            rows, weights = in_memory(rows), in_memory(results.weights)
+            addend = None if addend is None else in_memory(addend)
+        inbound = Inbound(targets, rows, ends, lengths, weights, addend, results.waits)
         return self._carry(lambda transport: transport.combine(call, inbound))
 
     def share(self, notice: Notice) -> list[Notice]:
         return self._carry(lambda transport: transport.share(notice))
+
+    def enter_step(self, notice: Notice) -> list[Notice]:
+        return self._carry(lambda transport: transport.enter_step(notice))
+
+    def abandon_step(self) -> None:
+        self._transport.abandon_step()
 
     def announce_ordinary(self) -> None:
         # The collectives' notice is itself a count message, so their peers see the ordinary one.

@@ -16,7 +16,7 @@ from ds_moe_npu.dispatch import Link
 
 
 class SharedMemory(Transport):
-    """The extension takes bare addresses, of tensors that `slots.py` and `arguments.py` have checked."""
+    """The extension takes bare addresses, of tensors that `HostExchange` has checked with `in_memory`."""
 
     name = "shared memory"
 
@@ -24,6 +24,7 @@ class SharedMemory(Transport):
         self.link = link
         self._windows: Any = None
         self._capacity = -1  # bytes of one message
+        self._close: Callable[[], object] = lambda: None
         self._broken = ""
 
     def share(self, notice: Notice) -> list[Notice]:
@@ -31,6 +32,27 @@ class SharedMemory(Transport):
             self._open(0)
         self._exchange(self._windows.announce, notice)
         return self._windows.headers()
+
+    def enter_step(self, notice: Notice) -> list[Notice]:
+        if self._broken:
+            self.abandon_step()
+        try:
+            return self._share_twice(notice)
+        except RuntimeError as error:
+            if not isinstance(error.__cause__, ProcessLookupError):
+                raise
+        self.abandon_step()  # as that peer has. If it has died, opening new windows says so
+        return self._share_twice(notice)
+
+    def _share_twice(self, notice: Notice) -> list[Notice]:
+        """A rank that was interrupted as it waited here has left its notice behind, but cannot have left two."""
+        notices = self.share(notice)
+        return self.share(notice) if all(each[0] == Kind.STEP for each in notices) else notices
+
+    def abandon_step(self) -> None:
+        """Peers that wait for this rank raise, and all open new windows for their next step."""
+        self._close()
+        self._windows, self._capacity, self.window_bytes, self._broken = None, -1, 0, ""
 
     def dispatch(self, call: Call, outbound: Outbound) -> None:
         notice = self._make_room(Kind.DISPATCH, call)
@@ -81,7 +103,7 @@ class SharedMemory(Transport):
     def _open(self, capacity: int) -> None:
         # The old windows go first, since the new ones may need their memory.
         self._windows, self._capacity, self.window_bytes = None, -1, 0
-        self._windows, self.window_bytes = open_windows(self.link, capacity)
+        self._windows, self.window_bytes, self._close = open_windows(self.link, capacity)
         self._capacity = capacity
 
     def _exchange(self, function: Callable[..., bool], *arguments: Any) -> bool:
@@ -91,7 +113,8 @@ class SharedMemory(Transport):
         try:
             return function(*arguments)
         except ProcessLookupError as error:
-            self._broken = f"rank {link.global_rank(error.args[0])} has died, or has dropped its buffer"
+            self._broken = f"rank {link.global_rank(error.args[0])} has died, left the step or dropped its buffer"
+            raise RuntimeError(f"{link.label}: {self._broken}.") from error
         except TimeoutError as error:
             self._broken = (
                 f"rank {link.global_rank(error.args[0])} did not answer within the group's timeout of "

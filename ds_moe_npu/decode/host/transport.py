@@ -48,6 +48,12 @@ class Transport(ABC):
         """Every rank's notice. It pairs with a peer's `dispatch` or `combine` too, which then raises."""
 
     @abstractmethod
+    def enter_step(self, notice: Notice) -> list[Notice]: ...
+
+    @abstractmethod
+    def abandon_step(self) -> None: ...
+
+    @abstractmethod
     def dispatch(self, call: Call, outbound: Outbound) -> None: ...
 
     @abstractmethod

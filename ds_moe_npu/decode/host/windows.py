@@ -19,10 +19,11 @@ import torch
 
 from ds_moe_npu.decode.exchange import Unavailable
 from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch.agreement import OPERATORS, Header, agree, gather_counts
+from ds_moe_npu.dispatch.timeout import timeout_of
 from ds_moe_npu.log import inform_once, warn_once
 from ds_moe_npu.op_builder.jit import BuildError
 from ds_moe_npu.op_builder.window import WindowBuilder
-from ds_moe_npu.private import TORCH
 
 FOLDER = "/dev/shm"
 # A rank that has a core to itself spins for this long before it sleeps, since being woken takes tens of microseconds.
@@ -30,8 +31,11 @@ SPIN_S = 300e-6
 _MESSAGE_BYTES = 1024
 
 
-def open_windows(link: Link, capacity: int) -> tuple[Any, int]:
-    """The extension's `Windows`, for messages of up to `capacity` bytes, and one window's size. A collective."""
+def open_windows(link: Link, capacity: int) -> tuple[Any, int, Callable[[], object]]:
+    """A collective. Gives the extension's `Windows`, for messages of up to `capacity` bytes, and one window's size.
+
+    After a call of the third result, the peers take this rank for gone.
+    """
     hosts = _on_all_ranks(link, _host)
     if any(host != hosts[0] for host in hosts):
         reason = "the ranks are not all on one host, in one container and under one user"
@@ -64,16 +68,11 @@ def open_windows(link: Link, capacity: int) -> tuple[Any, int]:
 
         owners = _on_all_ranks(link, create)
         _on_all_ranks(link, attach)
-        weakref.finalize(windows, closing.pop_all().close)
-    return windows, size
+        return windows, size, weakref.finalize(windows, closing.pop_all().close)
 
 
 def timeout_s(link: Link) -> float:
-    """The group's own timeout."""
-    backend = TORCH.get("_get_backend", link.group)(torch.device("cpu"))
-    options = getattr(backend, "options", None)
-    timeout = torch.distributed.default_pg_timeout if options is None else TORCH.get("_timeout", options)
-    return timeout.total_seconds()
+    return timeout_of(link.group).total_seconds()
 
 
 def _on_all_ranks(link: Link, step: Callable[[], Any]) -> list[Any]:
@@ -82,8 +81,10 @@ def _on_all_ranks(link: Link, step: Callable[[], Any]) -> list[Any]:
         message = json.dumps(["", step()])
     except (OSError, RuntimeError) as error:
         message = json.dumps([str(error).partition("\n")[0].rstrip(".").encode("ascii", "replace").decode()[:480], 0])
-    padded = torch.frombuffer(bytearray(message.encode().ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
-    replies = [json.loads(row.tobytes()) for row in link.gather(padded).numpy()]
+    padded = torch.frombuffer(bytearray(message.encode().ljust(_MESSAGE_BYTES)), dtype=torch.int32)
+    headers, table = gather_counts(link, Header(operator=OPERATORS.index("opening the decode buffer")), padded)
+    agree(link, headers)
+    replies = [json.loads(row.tobytes()) for row in table]
     for rank, (problem, _) in enumerate(replies):
         if problem:
             reason = f"on rank {link.global_rank(rank)}, {problem}"

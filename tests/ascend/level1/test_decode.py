@@ -127,6 +127,20 @@ def test_update_ctx_takes_up_an_idle_communicator_but_never_one_in_use(ranks, re
     assert ranks(3, _moving_often, release) == [2, 2, 1]
 
 
+def _moving_again():
+    with on_chip("A2"):
+        buffer = MoeDistributeBuffer(dist.group.WORLD)
+        failing = mock.patch.object(dist, "get_process_group_ranks", side_effect=[[0, 1], RuntimeError("timed out")])
+        with failing, pytest.raises(RuntimeError, match="timed out"):
+            buffer.update_ctx(dist.group.WORLD)
+        buffer.update_ctx(dist.group.WORLD)
+        round_trip(buffer, Case(hidden=64))
+
+
+def test_update_ctx_that_has_failed_can_be_tried_again(ranks):
+    ranks(2, _moving_again)
+
+
 def _buffer_size(chip):
     case = Case(tokens=48, hidden=4096, per_rank=8, k=4, mask=1)
     shape = (2, case.tokens, case.hidden, 16, case.k)
@@ -243,6 +257,38 @@ def _layers(chip):
 
 def test_layers_decode_without_waiting_for_the_device(ranks, chip):
     ranks(2, _layers, chip)
+
+
+def _other_layers():
+    step._exchanges.clear()
+    layers = torch.nn.ModuleList(layer_of(expert=lambda: Gated(64), hidden=64).bfloat16() for _ in range(2))
+    x = torch.randn(5, 64).bfloat16() / 8
+    with on_chip("A2"), torch.no_grad():
+        with decoding(layers, 5):
+            layers[rank()](x)
+        with pytest.raises(RuntimeError, match="decoded different layers"), decoding(layers, 5):
+            pass
+        assert decoded(layers[0], x, tolerance=4e-2).startswith("decode buffer over Ascend's")
+
+
+def test_ranks_in_different_layers_raise_on_entering_the_next_step(ranks):
+    ranks(2, _other_layers)
+
+
+def _watched_under_autocast():
+    step._exchanges.clear()
+    layer, seen = layer_of(expert=lambda: Gated(64), hidden=64), set()
+    if rank() == 1:
+        for expert in layer.deepspeed_moe.experts.deepspeed_experts:
+            expert.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+    x = torch.randn(5, 64, generator=torch.Generator().manual_seed(rank())) / 8
+    with on_chip("A2"), torch.no_grad(), torch.autocast("cpu"):
+        assert decoded(layer, x, tolerance=4e-2).startswith("decode buffer over Ascend's")
+    return seen
+
+
+def test_ranks_decode_together_under_autocast_though_one_runs_its_experts_one_by_one(ranks):
+    assert ranks(2, _watched_under_autocast) == [set(), {torch.float32}]
 
 
 class Launches(TorchDispatchMode):

@@ -1,0 +1,32 @@
+"""The benchmark's workload, contenders and value check, on the device."""
+
+import pytest
+import torch.distributed as dist
+
+from ds_moe_npu.bench import check, contenders
+from ds_moe_npu.bench.cases import OURS, VENDOR, Case, Shape
+from ds_moe_npu.bench.measure import _first_step
+from ds_moe_npu.bench.workload import Workload
+from tests.ascend.level3.device import computing
+from tests.support import accelerator
+
+
+@computing
+def _agreement():
+    case = Case("tiny", Shape(tokens=12, hidden=32, width=16, experts=4, k=2), ranks=dist.get_world_size())
+    workload = Workload.make(case, accelerator.device(), dist.get_rank())
+    expected = check.reference(workload)
+
+    def agrees(layer):
+        difference = check.largest_difference(_first_step(layer, workload)[0], expected)
+        return difference.item() <= check.TOLERANCE[case.dtype]
+
+    ours, vendor = (contenders.build(name, workload) for name in (OURS, VENDOR))
+    right = agrees(ours), agrees(vendor)
+    vendor.down_proj.data[0].mul_(1.25)
+    return *right, agrees(vendor)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_check_passes_right_contenders_and_fails_one_with_a_wrong_expert(ranks, world):
+    assert ranks(world, _agreement) == [(True, True, False)] * world
