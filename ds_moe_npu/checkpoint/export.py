@@ -61,7 +61,7 @@ def _masters(model: SavedModel) -> dict[str, Stored]:
     """The master copy of each weight that has one, under every name of a tied weight."""
     optimizer = open_optimizer(model, masters_only=True)
     parameters = {} if optimizer is None else optimizer.parameters
-    masters = {name: parameter.master for name, parameter in parameters.items() if parameter.master is not None}
+    masters = {name: own.master for name, own in parameters.items() if own.master is not None and name in model.weights}
     by_kind = defaultdict(list)
     for name in masters:
         by_kind[model.weights[name].shape, (ExpertKey.parse(name) or ())[:2]].append(name)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,8 +24,11 @@ def groups_at(model: SavedModel, groups: list[SavedGroup], ep_size: int) -> list
     if len({group.ep_size for group in groups if group.options.get("moe")}) > 1:
         raise ValueError(f"{model.folder} has layers of different ep_size, which reshard does not support.")
     for name in (name for group in groups for name in group.names[0]):
-        if ExpertKey.parse(name) and name not in model.weights:
-            raise ValueError(f"{model.folder} has optimizer state for {name}, but not that weight.")
+        if ExpertKey.parse(name) and name not in model.shapes:
+            raise ValueError(
+                f"The optimizer in {model.folder} holds {name}, but the checkpoint has neither that weight nor its "
+                "shape. Load it and save it again with this release, which records the shape."
+            )
     runs, low, high = _undo_cuts(model, groups)
     result: list[tuple[int, SavedGroup]] = []
     is_certain = True
@@ -78,7 +82,7 @@ def _check_uniform(model: SavedModel, by_rank: list[list[str]]) -> None:
 
 def _undo_cuts(model: SavedModel, groups: list[SavedGroup]) -> tuple[list[list[int]], int, int]:
     """The runs of groups that were one before DeepSpeed cut them, and the bounds of the size that it cut them at."""
-    position = {name: index for index, name in enumerate(model.weights)}
+    position = {name: index for index, name in enumerate(model.shapes)}
 
     def continues(before: SavedGroup, after: SavedGroup) -> bool:
         if not (after.options.get("moe") and after.options == before.options and before.names[0] and after.names[0]):
@@ -86,7 +90,7 @@ def _undo_cuts(model: SavedModel, groups: list[SavedGroup]) -> tuple[list[list[i
         return position[before.names[0][-1]] < position[after.names[0][0]]
 
     def size(names: Sequence[str]) -> int:
-        return sum(model.weights[name].numel for name in names)
+        return sum(math.prod(model.shapes[name]) for name in names)
 
     # The limit that two neighbours must have exceeded, if a cut is what parted them.
     joints = {
@@ -113,7 +117,7 @@ def _undo_cuts(model: SavedModel, groups: list[SavedGroup]) -> tuple[list[list[i
 
 
 def _cut(model: SavedModel, names: list[str], limit: int) -> list[list[str]]:
-    stand_ins = [torch.empty(model.weights[name].shape, device="meta") for name in names]
+    stand_ins = [torch.empty(model.shapes[name], device="meta") for name in names]
     for stand_in in stand_ins:
         vars(stand_in).update(allreduce=False, group_name="experts")
     pending = iter(names)

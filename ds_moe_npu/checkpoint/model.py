@@ -1,5 +1,6 @@
 """The model's part of a checkpoint: finding it, refusing other layouts, and listing its weights."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 
 from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE, ExpertKey, expert_file
+from ds_moe_npu.checkpoint.pending import PENDING, is_half_moved
 from ds_moe_npu.checkpoint.reader import read
+from ds_moe_npu.checkpoint.record import MisfitError, check_belongs, record_of
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.dispatch import ExpertPlacement
 
@@ -31,6 +34,23 @@ class SavedModel:
     weights: dict[str, Stored]  # every expert under its global number
     num_experts: dict[str, int]  # by the layer's prefix, in module order
     expert_files: list[Path]
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the weights, and of the frozen experts that were left out. An expert's are in its own order."""
+        record = record_of(self.state)
+        recorded = {
+            str(ExpertKey(layer, number, weight)): shape
+            for layer, expert in ((record and record.experts) or {}).items()
+            for number in range(self.num_experts[layer])
+            for weight, shape in expert.items()
+        }
+        saved = {name: weight.shape for name, weight in self.weights.items() if isinstance(weight, Stored)}
+        return saved if recorded.keys() <= saved.keys() else recorded | saved
+
+    def read(self, name: str, *keys: str) -> dict[str, Any]:
+        """Another file of the checkpoint, which must be of the same save."""
+        return _read_own(self.folder / name, self.state, *keys)
 
     def global_name(self, name: str, ep_rank: int, ep_size: int) -> str:
         """The name in `weights` of what that rank calls `name`."""
@@ -78,6 +98,11 @@ class SavedModel:
 def open_model(root: Path, tag: str | None) -> SavedModel:
     """Check every file that holds weights. `root` is what `save_checkpoint` was given, or one tag's folder in it."""
     folder, tag = _locate(root, tag)
+    if is_half_moved(folder):
+        raise ValueError(
+            f"The save of {folder} was cut short while its files were moved in. Move the rest up from "
+            f"{folder / PENDING}, as load_checkpoint would."
+        )
     for pattern, layout in _OTHER_LAYOUTS.items():
         if any(folder.glob(pattern)):
             raise ValueError(f"{folder} was saved with {layout}, which is not supported.")
@@ -88,29 +113,38 @@ def open_model(root: Path, tag: str | None) -> SavedModel:
     frozen = state.get("frozen_param_fragments") or {}
     weights = {name: value for name, value in frozen.items() if not ExpertKey.parse(name)} | state["module"]
     num_experts: dict[str, int] = {}
-    files = []
+    files, record = [], record_of(state)
     for index, count in enumerate(state["num_experts"]):
         paths = [folder / expert_file(index, number) for number in range(count)]
-        layer, experts = _read_layer(paths)
+        layer, experts = _read_layer(paths, state)
+        if layer is None and record and record.experts:
+            layer = list(record.experts)[index]
         if layer in num_experts:
-            raise ValueError(f"{paths[0]} holds an expert of {layer!r}, as an earlier layer's file does.")
+            raise MisfitError(f"{paths[0]} holds an expert of {layer!r}, as an earlier layer's file does.")
         num_experts[f"<layer {index}>" if layer is None else layer] = count
         weights |= experts
         files += paths
     return SavedModel(folder, tag, state, weights, num_experts, files)
 
 
-def _read_layer(paths: list[Path]) -> tuple[str | None, dict[str, Stored]]:
+def _read_own(path: Path, model_state: dict[str, Any], *keys: str) -> dict[str, Any]:
+    state = read(path, *keys)
+    check_belongs(path, state, model_state)
+    return state
+
+
+def _read_layer(paths: list[Path], model_state: dict[str, Any]) -> tuple[str | None, dict[str, Stored]]:
     """A layer's prefix and its experts' weights. It has none if they were frozen and left out of the checkpoint."""
     # DeepSpeed puts a dot before the keys of a layer that is the whole model.
-    experts = [{str(name).removeprefix("."): value for name, value in read(path).items()} for path in paths]
+    states = (_read_own(path, model_state) for path in paths)
+    experts = [{str(name).removeprefix("."): value for name, value in state.items()} for state in states]
     if not any(experts):
         return None, {}
     layer = None
     for number, (path, expert) in enumerate(zip(paths, experts, strict=True)):
         owner, *others = {_owner(name) for name in expert} or {None}
         if owner is None or others or owner[1] != number or layer not in (None, owner[0]):
-            raise ValueError(f"{path} does not hold the weights of this layer's expert {number}.")
+            raise MisfitError(f"{path} does not hold the weights of this layer's expert {number}.")
         layer = owner[0]
     return layer, {name: value for expert in experts for name, value in expert.items()}
 

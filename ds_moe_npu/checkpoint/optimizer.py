@@ -28,6 +28,12 @@ class Parameter(NamedTuple):
     state: State  # the optimizer's, such as Adam's moments and step
 
 
+class SavedFile(NamedTuple):
+    name: str
+    ep_rank: int  # of the rank that loads it
+    content: State
+
+
 class SavedOptimizer(abc.ABC):
     """One way in which DeepSpeed lays out optimizer state."""
 
@@ -36,8 +42,8 @@ class SavedOptimizer(abc.ABC):
     parameters: dict[str, Parameter]  # by global name
 
     @abc.abstractmethod
-    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
-        """The name and content of each file that a job with these groups and sizes would have saved."""
+    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
+        """The files that a job with these groups and sizes would have saved."""
 
     @abc.abstractmethod
     def file_count(self, ep_size: int, world_size: int) -> int: ...

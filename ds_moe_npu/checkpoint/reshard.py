@@ -1,5 +1,6 @@
 """A checkpoint as a job with another `ep_size` and world size would have saved it."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from ds_moe_npu.checkpoint.groups import groups_at
 from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import open_model
 from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE
+from ds_moe_npu.checkpoint.optimizer import SavedFile, State
 from ds_moe_npu.checkpoint.output import check_output, staged
+from ds_moe_npu.checkpoint.record import Record, record_of
 from ds_moe_npu.checkpoint.writers import write_torch
 from ds_moe_npu.schedulers import follow_groups
 
@@ -48,10 +51,8 @@ def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str 
     with staged(output) as root, tqdm(total=total, desc="reshard", unit="file") as bar:
         folder = root / model.tag
         folder.mkdir(parents=True, exist_ok=True)
-        write_torch(folder / MODEL_FILE, state)
-        bar.update()
-        for name, content in files:
-            write_torch(folder / name, content)
+        for file in itertools.chain([SavedFile(MODEL_FILE, 0, state)], files):
+            write_torch(folder / file.name, _with_record(file, record_of(model.state), ep_size))
             bar.update()
         # Expert files go by global numbers, whatever the layout.
         for path in model.expert_files:
@@ -59,3 +60,12 @@ def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str 
             bar.update()
         (root / "latest").write_text(model.tag)
     return f"Wrote {model.tag} to {output}, for ep_size {ep_size} and world size {world_size}."
+
+
+def _with_record(file: SavedFile, source: Record | None, ep_size: int) -> State:
+    """The expert files are copied, so the others stay of the same save, or stay without a record."""
+    if source is None:
+        return file.content
+    placement = [place and (ep_size, file.ep_rank) for place in source.placement or ()]
+    record = source._replace(file=file.name, placement=placement)
+    return record._replace(experts=source.experts if file.name == MODEL_FILE else None).put_on(file.content)

@@ -9,6 +9,7 @@ from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import NAMES_KEY, unpartitioned_file
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
+    SavedFile,
     SavedGroup,
     SavedOptimizer,
     State,
@@ -17,7 +18,8 @@ from ds_moe_npu.checkpoint.optimizer import (
     options_of,
     torch_state_dict,
 )
-from ds_moe_npu.checkpoint.reader import read
+from ds_moe_npu.checkpoint.record import MisfitError, OtherValuesError, check_archive_name, record_of
+from ds_moe_npu.checkpoint.stored import Stored
 
 # The wrapper for DeepSpeed's FusedAdam has one flat master copy per group; the other has one per parameter.
 _WRAPPED, _FLAT, _SEPARATE = "optimizer_state_dict", "fp32_groups_flat", "fp32_groups"
@@ -35,13 +37,16 @@ class Unpartitioned(SavedOptimizer):
         names = []
         for ep_rank in range(ep_size):
             path = model.folder / unpartitioned_file(ep_rank)
-            saved = read(path, "optimizer")["optimizer"] if ep_rank else first
+            saved = model.read(path.name, "optimizer")["optimizer"] if ep_rank else first
+            check_archive_name(path)
             if (
                 not isinstance(saved, dict)
                 or saved.keys() != first.keys()
                 or len(_groups(saved)) != len(_groups(first))
             ):
                 raise ValueError(f"{path} does not hold the same optimizer as the other ranks' files.")
+            if record_of(model.state) is None and _steps(saved) != _steps(first):
+                raise MisfitError(f"{path} is of step {_steps(saved)}, but the first rank's of step {_steps(first)}.")
             names.append(self._read_rank(saved, ep_rank, ep_size))
         self.groups = [
             SavedGroup(options_of(group), [own[index] for own in names]) for index, group in enumerate(_groups(first))
@@ -61,7 +66,9 @@ class Unpartitioned(SavedOptimizer):
             names = Identifier(self.model, ep_rank, ep_size, _FLAT in saved).names(groups)
         for local, (_, parameters) in zip(names, groups, strict=True):
             own = [self.model.global_name(name, ep_rank, ep_size) for name in local]
-            if has_masters(saved) and (absent := [name for name in own if name not in self.model.weights]):
+            # Frozen weights may have been left out. We drop no others, but then a flat group cannot be cut up.
+            absent = [name for name in own if name not in self.model.weights]
+            if absent and has_masters(saved) and (_FLAT in saved or record_of(self.model.state) is None):
                 raise ValueError(f"{self.model.folder} has optimizer state for {absent[0]}, but not that weight.")
             if _FLAT in saved:
                 ends = itertools.accumulate((self.model.weights[name].numel for name in own), initial=0)
@@ -71,15 +78,19 @@ class Unpartitioned(SavedOptimizer):
                 if name in self.parameters:
                     continue
                 self.parameters[name] = parameter
-                if parameter.master is not None and not self.model.rounds_to(parameter.master, name):
+                if name in absent or parameter.master is None:
+                    continue
+                if not self.model.rounds_to(parameter.master, name):
                     path = self.model.folder / unpartitioned_file(ep_rank)
-                    raise ValueError(f"{path} does not belong to the checkpoint's weights: they differ at {name}.")
+                    raise OtherValuesError(
+                        f"{path} does not belong to the checkpoint's weights: they differ at {name}."
+                    )
         return names
 
     def file_count(self, ep_size: int, world_size: int) -> int:
         return ep_size
 
-    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
+    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
         for ep_rank in range(ep_size):
             held = [self.held(group.names[0], ep_rank, ep_size) for group in groups]
             masters: State = {}
@@ -95,11 +106,17 @@ class Unpartitioned(SavedOptimizer):
                 ]
             )
             saved = self._template | ({_WRAPPED: saved, **masters} if masters else saved)
-            yield unpartitioned_file(ep_rank), {"optimizer": saved}
+            yield SavedFile(unpartitioned_file(ep_rank), ep_rank, {"optimizer": saved})
 
 
 def _groups(saved: State) -> list[dict[str, Any]]:
     return saved.get(_WRAPPED, saved)["param_groups"]
+
+
+def _steps(saved: State) -> int:
+    """How often the optimizer has stepped, if it counts that."""
+    counts = [state.get("step", 0) for state in saved.get(_WRAPPED, saved)["state"].values()]
+    return int(max((count.head(1).item() if isinstance(count, Stored) else count for count in counts), default=0))
 
 
 def _ep_size(model: SavedModel, first: State) -> int:
@@ -108,4 +125,6 @@ def _ep_size(model: SavedModel, first: State) -> int:
         raise ValueError(f"{model.folder} has layers of different ep_size, which is not supported at ZeRO stage 0.")
     if sizes and (size := sizes.pop()).isdigit():
         return int(size)
+    if (record := record_of(model.state)) and (recorded := [place[0] for place in record.placement or () if place]):
+        return max(recorded)
     return len(list(model.folder.glob(unpartitioned_file(0).replace("_0_", "_*_"))))

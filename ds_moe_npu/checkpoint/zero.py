@@ -12,6 +12,7 @@ from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import zero_file
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
+    SavedFile,
     SavedGroup,
     SavedOptimizer,
     State,
@@ -21,7 +22,7 @@ from ds_moe_npu.checkpoint.optimizer import (
     options_of,
     torch_state_dict,
 )
-from ds_moe_npu.checkpoint.reader import read
+from ds_moe_npu.checkpoint.record import OtherValuesError
 from ds_moe_npu.log import logger
 
 _MASTERS, _BASE, _FRAGMENTS = "single_partition_of_fp32_groups", "base_optimizer_state", "param_slice_mappings"
@@ -48,10 +49,11 @@ class _Settings(NamedTuple):
 
 
 class Partitioned(SavedOptimizer):
-    def __init__(self, model: SavedModel, prefix: str) -> None:
+    def __init__(self, model: SavedModel, prefix: str, data_first: bool = False) -> None:
+        """`data_first` is what to take for use_data_before_expert_parallelism, if the files leave that open."""
         self.model, self._prefix = model, prefix
-        paths = (model.folder / zero_file(rank, prefix) for rank in range(model.state["dp_world_size"]))
-        files = [read(path, "optimizer_state_dict") for path in paths]
+        names = (zero_file(rank, prefix) for rank in range(model.state["dp_world_size"]))
+        files = [model.read(name, "optimizer_state_dict") for name in names]
         self._template, self._ranks = files[0], [file["optimizer_state_dict"] for file in files]
         for rank, saved in enumerate(self._ranks):
             if any(key not in saved for key in (_MASTERS, _BASE, _FRAGMENTS, "partition_count")) or (
@@ -61,16 +63,20 @@ class Partitioned(SavedOptimizer):
         # The bf16 optimizer saves no stage. It keeps the padding in its master weights, and reorders nothing.
         self._is_zero = "zero_stage" in self._ranks[0]
         mismatches = []
-        for settings in self._possible_settings():
+        for settings in self._possible_settings(data_first):
             self._settings = settings
             if (mismatch := self._unflatten()) is None:
                 return
             mismatches.append(mismatch)
-        raise ValueError(
+        raise OtherValuesError(
             f"The optimizer files in {model.folder} do not belong to its weights: they differ at {mismatches[0]}."
         )
 
-    def _possible_settings(self) -> list[_Settings]:
+    @property
+    def data_first(self) -> bool:
+        return self._settings.use_data_before_expert_parallelism
+
+    def _possible_settings(self, likely: bool) -> list[_Settings]:
         config = self._template.get("ds_config")
         if isinstance(config, dict):
             zero = config.get("zero_optimization")
@@ -79,7 +85,7 @@ class Partitioned(SavedOptimizer):
             return [_Settings(bool(config.get(data_first)), *(bool(zero.get(key)) for key in others))]
         # DeepSpeed saves only the path of a ds_config file. The weights show which settings fit.
         aligned = any(any(group) for saved in self._ranks for group in saved.get(_PADDINGS, ()))
-        return [_Settings(first, second, aligned) for first, second in itertools.product((False, True), repeat=2)]
+        return [_Settings(first, second, aligned) for first in (likely, not likely) for second in (False, True)]
 
     def _unflatten(self) -> str | None:
         """Find the groups and parameters. Returns the name of a weight that its master copy contradicts, if any."""
@@ -120,7 +126,7 @@ class Partitioned(SavedOptimizer):
     def file_count(self, ep_size: int, world_size: int) -> int:
         return world_size
 
-    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[tuple[str, State]]:
+    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
         if not isinstance(self._ranks[0][_BASE], dict):
             raise ValueError(f"{self.model.folder} was saved with elastic_checkpoint, which reshard does not support.")
         for saved in self._ranks:
@@ -129,9 +135,9 @@ class Partitioned(SavedOptimizer):
                     raise ValueError(f"The optimizer's state ({', '.join(state)}) is not one value per weight.")
         if not isinstance(self._template.get("ds_config"), dict):
             logger.info("The checkpoint does not hold its ds_config. Writing for %s.", self._settings._asdict())
-        return self._files(groups, world_size)
+        return self._files(groups, ep_size, world_size)
 
-    def _files(self, groups: list[SavedGroup], world_size: int) -> Iterator[tuple[str, State]]:
+    def _files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
         shares: list[list[State]] = [[] for _ in range(world_size)]
         for group in groups:
             for ep_rank in range(group.ep_size):
@@ -141,7 +147,8 @@ class Partitioned(SavedOptimizer):
         for rank, own in enumerate(shares):
             saved = self._ranks[0] | {key: [share[key] for share in own] for key in own[0] if key in self._ranks[0]}
             saved[_BASE] = torch_state_dict(saved[_BASE])
-            yield zero_file(rank, self._prefix), self._template | {"optimizer_state_dict": saved}
+            ep_rank = rank * ep_size // world_size if self.data_first else rank % ep_size
+            yield SavedFile(zero_file(rank, self._prefix), ep_rank, self._template | {"optimizer_state_dict": saved})
 
     def _shares(self, group: SavedGroup, ep_rank: int, partitions: int) -> Iterator[State]:
         """For each partition of the group, its entry in the lists of a rank's file."""

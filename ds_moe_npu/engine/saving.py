@@ -1,29 +1,47 @@
 """Corrections to how an engine saves and loads expert weights."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from deepspeed.moe.layer import MoE
+from deepspeed import DeepSpeedEngine
 from deepspeed.moe.utils import is_moe_param
 
 from ds_moe_npu.checkpoint.names import NAMES_KEY, ExpertKey
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import ties
+from ds_moe_npu.engine import fitting, ties
 from ds_moe_npu.engine.optimizer import is_converted
+from ds_moe_npu.engine.parallelism import is_pipeline
+from ds_moe_npu.engine.refusals import obstacle_to_saving
+from ds_moe_npu.engine.savers import refuse_share
 from ds_moe_npu.engine.wrapping import confirm
+from ds_moe_npu.engine.writing import save_whole
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import DEEPSPEED
 
 State = dict[str, Any]
+_LATE_CHECK = "_moe_npu_late_check"
 
 
 def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Add what export and reshard would otherwise have to infer: the ds_config, and at stage 0 the names."""
+    if engine.has_moe_layers and (obstacle := obstacle_to_saving(engine, fitting.layers_of(engine).values())):
+        raise ValueError(obstacle)
     optimizer = engine.optimizer
-    if at_risk := any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values()):
+    at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
+    if at_risk and engine.has_moe_layers:
         DEEPSPEED.get("_get_non_moe_state_dict", engine)  # before anything is written
+
+    def verify() -> None:
+        if engine.has_moe_layers:
+            confirm(engine, "_save_moe_checkpoint", vital=False)
+            if engine.global_rank == 0:
+                confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
+
+    given = _arguments(DeepSpeedEngine.save_checkpoint, args, kwargs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(engine, "config", DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))))
         if optimizer is not None and not engine.zero_optimization() and not hasattr(optimizer, "bf16_groups"):
@@ -32,11 +50,22 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
             for index, (group, weights) in enumerate(zip(groups, held, strict=True)):
                 names = [engine.param_names.get(w, f"<group {index}, parameter {n}>") for n, w in enumerate(weights)]
                 stack.enter_context(replaced(group, NAMES_KEY, names))
+        if given["save_dir"] and not is_pipeline(engine):
+            root, tag = Path(given["save_dir"]), given["tag"]
+            tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+            return save_whole(
+                engine, lambda latest: save(**given | {"save_latest": latest}), root, tag, given["save_latest"], verify
+            )
         result = save(*args, **kwargs)
-    confirm(engine, "_save_moe_checkpoint", vital=False)
-    if engine.global_rank == 0:
-        confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
+    verify()
     return result
+
+
+def _arguments(method: Callable[..., Any], args: tuple[Any, ...], kwargs: State) -> State:
+    """By name, with the defaults. A subclass's method may take further keywords."""
+    _, *parameters = inspect.signature(method).parameters.values()
+    defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def _save_experts(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
@@ -72,28 +101,26 @@ def _dense_state(_engine: Any, _stock: Callable[..., State], full_state_dict: St
 
 def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Gathering instead would hang the scripts that call this on rank 0 alone, which DeepSpeed tolerates.
-    for layer in engine.module.modules():
-        if isinstance(layer, MoE) and layer.num_local_experts < layer.num_experts:
-            raise RuntimeError(
-                f"save_16bit_model would write only rank 0's {layer.num_local_experts} of {layer.num_experts} experts. "
-                "Call engine.save_checkpoint(DIR) and run `ds_moe_npu export DIR OUT_DIR` or, for a Hugging Face "
-                "model, call ds_moe_npu.hf.save_pretrained(model, path) on all ranks."
-            )
+    refuse_share("save_16bit_model", engine.module)
     return save(*args, **kwargs)
 
 
 def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = load(*args, **kwargs)
-    if result[0] is not None and not engine.load_universal_checkpoint():
+    if engine.load_universal_checkpoint():
+        return load(*args, **kwargs)
+    given = _arguments(DeepSpeedEngine.load_checkpoint, args, kwargs)
+    moments = given["load_optimizer_states"] and not given["load_module_only"]
+    check = functools.partial(fitting.check, engine, Path(given["load_dir"]), given["tag"], moments=moments)
+    late = None
+    if not is_pipeline(engine):
+        check(masters=moments)
+        # Whether ZeRO's master weights are loaded without the moments depends on the release.
+        late = None if moments else functools.partial(check, masters=True)
+    with replaced(engine, _LATE_CHECK, late):
+        result = load(*args, **kwargs)
+    if result[0] is not None and engine.has_moe_layers:
         frozen = any(is_moe_param(weight) and not weight.requires_grad for weight in engine.module.parameters())
         confirm(engine, "load_module_state_dict", vital=frozen or bool(ties.layers(engine.module)))
-        given = inspect.signature(load).bind(*args, **kwargs).arguments
-        if (
-            engine.zero_optimization()
-            and given.get("load_optimizer_states", True)
-            and not given.get("load_module_only")
-        ):
-            confirm(engine, "_get_all_zero_checkpoint_state_dicts", vital=False)
     return result
 
 
@@ -112,24 +139,23 @@ def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args
 
 
 def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) -> Any:
-    """At another `ep_size` a partition can have the same size, and would be taken for that of other experts."""
+    if late := vars(engine).get(_LATE_CHECK):
+        late()
     states = read(paths)
-    saved = next(state for state in states if state is not None).get("partition_count")
-    needed = getattr(engine.optimizer, "partition_count", saved)
-    if saved != needed and not engine.zero_elastic_checkpoint():
-        raise ValueError(
-            f"The checkpoint's parameter groups are split over {saved} ranks, but this job's over {needed}. After a "
-            "change of ep_size or world size, run `ds_moe_npu reshard` on it, or load it with load_module_only=True."
-        )
+    if is_pipeline(engine) and not engine.zero_elastic_checkpoint():
+        fitting.check_split(engine, next(state for state in states if state is not None))
     return states
 
 
-WRAPPERS: dict[str, Callable[..., Any]] = {
+# Under ZeRO-3 the engine has no expert files.
+WHOLE_WRAPPERS: dict[str, Callable[..., Any]] = {
     "save_checkpoint": _save_checkpoint,
+    "load_checkpoint": _load_checkpoint,
+    "_get_all_zero_checkpoint_state_dicts": _read_partitions,
+}
+WRAPPERS: dict[str, Callable[..., Any]] = WHOLE_WRAPPERS | {
     "_save_moe_checkpoint": _save_experts,
     "_get_non_moe_state_dict": _dense_state,
     "save_16bit_model": _save_16bit_model,
-    "load_checkpoint": _load_checkpoint,
     "load_module_state_dict": _load_module,
-    "_get_all_zero_checkpoint_state_dicts": _read_partitions,
 }

@@ -1,7 +1,6 @@
 """Writing the files of a Hugging Face folder."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,7 +12,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ds_moe_npu.checkpoint.writers import safetensors_head
 
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+# The files that hold a model, whichever of them an earlier save wrote. transformers prefers a single file to an index.
+WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def write_in_pieces(path: Path, tensors: Mapping[str, Tensor], pieces: Iterable[tuple[str, int, Tensor]]) -> None:
@@ -30,9 +30,9 @@ def write_in_pieces(path: Path, tensors: Mapping[str, Tensor], pieces: Iterable[
             file.write(values.contiguous().view(torch.uint8).numpy().data)
 
 
-def publish(staging: Path, folder: Path) -> None:
-    """Number and index the weight files in `staging`, and move all that is there over the model in `folder`."""
-    files = sorted(staging.glob("*.safetensors"))
+def write_index(folder: Path) -> None:
+    """Number the weight files in `folder`, and list their tensors."""
+    files = sorted(folder.glob("*.safetensors"))
     weight_map, size = {}, 0
     for number, file in enumerate(files, start=1):
         name = f"model-{number:05}-of-{len(files):05}.safetensors"
@@ -42,10 +42,4 @@ def publish(staging: Path, folder: Path) -> None:
             size += file.stat().st_size - 8 - int.from_bytes(raw.read(8), "little")
         file.replace(folder / name)
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-    (staging / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-    for file in list(staging.iterdir()):
-        os.replace(file, folder / file.name)
-    # transformers would prefer an earlier model.safetensors to the index.
-    for file in list(folder.iterdir()):
-        if _WEIGHT_FILE.fullmatch(file.name) and file.name not in weight_map.values():
-            file.unlink()
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -40,6 +40,10 @@ class Request(NamedTuple):
         if isinstance(config, MoEConfig):
             return cls(config, False, False)
         whole = read_ds_config(config)
+        if isinstance(autoep := whole.get("expert_parallel"), dict) and autoep.get("enabled"):
+            raise ValueError(
+                "AutoEP (expert_parallel.enabled) would share out the experts too. Use moe_npu.ep_size alone."
+            )
         zero = whole.get("zero_optimization")
         zero3 = isinstance(zero, dict) and zero.get("stage") in (3, "3")
         return cls(MoEConfig.load(whole), zero3, bool(whole.get(DATA_FIRST)))

@@ -1,38 +1,38 @@
-"""Saving a converted model as an ordinary Hugging Face folder. The experts reach rank 0 one at a time."""
+"""Saving a converted model as an ordinary Hugging Face folder, which is replaced in one step."""
 
 import contextlib
 import copy
 import functools
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import deepspeed
-import torch
-import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
+from ds_moe_npu.checkpoint.output import replacing
+from ds_moe_npu.checkpoint.together import Meet, together
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.huggingface.folder import publish, write_in_pieces
+from ds_moe_npu.huggingface.folder import WEIGHT_FILE, write_in_pieces, write_index
+from ds_moe_npu.huggingface.gather import Arrival, experts_on_rank_0, is_rank_0, own_experts
 from ds_moe_npu.huggingface.layout import layout_of
 from ds_moe_npu.huggingface.ties import refuse_ties
+from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TRANSFORMERS
 
 ADVICE = "Call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
-Arrival = tuple[str, int, Tensor]  # a weight's name, the expert's number, and the values
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a folder that plain transformers opens. All ranks call this, and rank 0 writes.
 
-    PEFT adapters are merged into what is written; the model itself does not change. If the writing fails, all ranks
-    raise, and a model that was in the folder before is still there.
+    PEFT adapters are merged into what is written; the model itself does not change. If any rank fails, all raise.
+    Whenever the job fails or is killed, the folder holds either its earlier model or this one.
 
     Args:
         model: a transformers model, or the engine or the `PeftModel` around one.
@@ -40,19 +40,17 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     model = _unwrap(model)
     for block in blocks(model).values():
         block.join()
-    writes = not dist.is_initialized() or dist.get_rank() == 0
     partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
-    state = _gathered_state(model, writes) if partitioned else None
-    layers = {at: _bring_to_rank_0(model, block) for at, block in blocks(model).items()}
-    with _outcome_shared(path):
-        try:
-            if writes:
-                _write(model, Path(path), state, layers)
-        finally:
-            # The other ranks send here. After a failure rank 0 still receives, so that none of them is left waiting.
-            for arrivals in layers.values():
-                for _ in arrivals:
-                    pass
+    with together(f"save the model to {path}") as meet:
+        state = _gathered_state(model, meet) if partitioned else None
+        with _new_model(model, Path(path), state) if is_rank_0() else contextlib.nullcontext() as staging:
+            for number, (at, block) in enumerate(blocks(model).items()):
+                with experts_on_rank_0(model, block, meet) as arrivals:
+                    if staging:
+                        _write_layer(model, at, arrivals, staging, number)
+                    for _ in arrivals:  # the other ranks send here
+                        pass
+            meet()
 
 
 def guard_saving(model: Any) -> None:
@@ -63,16 +61,21 @@ def guard_saving(model: Any) -> None:
 def _save_alone(
     model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
 ) -> None:
+    writes = is_main_process and is_rank_0()
     if TRANSFORMERS.get("_hf_peft_config_loaded", model):  # Only the adapters are written, and every rank has them.
-        type(model).save_pretrained(model, save_directory, is_main_process, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if writes and not kwargs.get("push_to_hub"):
+                save_directory = stack.enter_context(replacing(Path(save_directory), ADAPTER_SAFE_WEIGHTS_NAME.__eq__))
+            type(model).save_pretrained(model, save_directory, is_main_process, **kwargs)
     elif any(block.ep_size > 1 for block in blocks(model).values()) or any(kwargs.values()):
         raise RuntimeError(
             f"model.save_pretrained cannot write a converted model's experts. {ADVICE}, or give Trainer a "
             "ds_moe_npu.hf.MoECallback. Nothing has been written."
         )
-    elif is_main_process and (not dist.is_initialized() or dist.get_rank() == 0):
-        layers = {at: _own_experts(model, block) for at, block in blocks(model).items()}
-        _write(model, Path(save_directory), None, layers)
+    elif writes:
+        with _new_model(model, Path(save_directory), None) as staging:
+            for number, (at, block) in enumerate(blocks(model).items()):
+                _write_layer(model, at, own_experts(model, block), staging, number)
 
 
 def _unwrap(model: Any) -> PreTrainedModel:
@@ -86,8 +89,8 @@ def _unwrap(model: Any) -> PreTrainedModel:
     return model
 
 
-def _gathered_state(model: nn.Module, keep: bool) -> dict[str, Tensor]:
-    """The state dict under ZeRO-3, where all ranks call this. Only a rank that is to `keep` it gets the parameters."""
+def _gathered_state(model: nn.Module, meet: Meet) -> dict[str, Tensor]:
+    """The state dict under ZeRO-3, where all ranks call this. Only rank 0 gets the parameters."""
     if lora.has_wrappers(model):
         raise ValueError(
             "Adapters cannot be merged under ZeRO-3. Save them with trainer.save_model(), and merge them with PEFT."
@@ -95,78 +98,35 @@ def _gathered_state(model: nn.Module, keep: bool) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     whole = {}
     for parameter in model.parameters():
+        meet()
         with deepspeed.zero.GatheredParameters([parameter]):
-            if keep:
+            if is_rank_0():
                 whole[parameter] = parameter.detach().to("cpu", copy=True)
     return {key: whole.get(value, value) for key, value in state.items()}
 
 
-def _write(model: Any, folder: Path, state: dict[str, Tensor] | None, layers: dict[str, Iterator[Arrival]]) -> None:
-    if layers:
+@contextlib.contextmanager
+def _new_model(model: Any, folder: Path, state: dict[str, Tensor] | None) -> Iterator[Path]:
+    """A hidden folder that lacks only the converted experts. If the block ends well, it replaces the model."""
+    if blocks(model):
         refuse_ties(model)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
+    if (folder / ADAPTER_CONFIG_NAME).exists():
+        warn_once(f"{folder} also holds an adapter, which transformers will add to the saved model. Keep them apart.")
+    with replacing(folder, WEIGHT_FILE.fullmatch) as staging:
         plain = copy.copy(model)
         plain._hf_peft_config_loaded = False
         state = state or lora.merged_dense_state(model)
-        type(model).save_pretrained(plain, staging, state_dict=state, max_shard_size="5GB")
-        for number, (at, arrivals) in enumerate(layers.items()):
-            _write_layer(model, at, arrivals, Path(staging, f"routed-{number:05}.safetensors"))
-        publish(Path(staging), folder)
+        type(model).save_pretrained(plain, str(staging), state_dict=state, max_shard_size="5GB")
+        yield staging
+        write_index(staging)
 
 
-def _write_layer(model: Any, at: str, arrivals: Iterator[Arrival], file: Path) -> None:
+def _write_layer(model: Any, at: str, arrivals: Iterator[Arrival], folder: Path, number: int) -> None:
     block = model.get_submodule(at)
     layouts = {
         name: layout_of(model, f"{lora.plain_path(at)}.{name}", stack.detach().to(weights[0].dtype))
         for (name, weights), stack in zip(block.weights().items(), block.form.parameters(), strict=True)
     }
     tensors = {key: tensor for layout in layouts.values() for key, tensor in layout.tensors.items()}
-    pieces = (piece for name, number, weight in arrivals for piece in layouts[name].pieces(number, weight.cpu()))
-    write_in_pieces(file, tensors, pieces)
-
-
-def _own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
-    updates = lora.pending_updates(model, block)
-    for name in block.weights():
-        for number, weight in block.local_weights(name).items():
-            for update in updates:
-                if update.name == name:
-                    weight = weight.addmm(update.left[number], update.right[number], alpha=update.scale)
-            yield name, number, weight.detach()
-
-
-def _bring_to_rank_0(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
-    """Yields every expert on rank 0 and nothing elsewhere. The ranks of its group must all run it to the end."""
-    ranks, device = block.group_ranks, get_accelerator().current_device_name()
-    if block.ep_size == 1 or ranks[0] != 0:
-        if ranks[0] == 0:
-            yield from _own_experts(model, block)
-        return
-    group = block.core.group
-    for name, number, weight in _own_experts(model, block):
-        if block.ep_rank > 0:
-            dist.send(weight.contiguous().to(device), 0, group)
-            continue
-        yield name, number, weight
-        for index, rank in enumerate(ranks[1:], start=1):
-            received = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-            dist.recv(received, rank, group)
-            yield name, block.placement.held_by(index)[block.placement.local_id(number)], received
-
-
-@contextlib.contextmanager
-def _outcome_shared(path: str | os.PathLike[str]) -> Iterator[None]:
-    """The ranks leave together, and if rank 0 has failed they all raise."""
-    if not dist.is_initialized():
-        yield
-        return
-    failure = [""]
-    try:
-        yield
-    except Exception as error:
-        dist.broadcast_object_list([f"{type(error).__name__}: {error}"], src=0)
-        raise
-    dist.broadcast_object_list(failure, src=0)
-    if failure[0]:
-        raise RuntimeError(f"Rank 0 could not save the model to {path}. {failure[0]}")
+    pieces = (piece for name, expert, weight in arrivals for piece in layouts[name].pieces(expert, weight.cpu()))
+    write_in_pieces(folder / f"routed-{number:05}.safetensors", tensors, pieces)

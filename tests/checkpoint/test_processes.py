@@ -1,9 +1,6 @@
 """The commands as processes of their own: killed half way, and measured."""
 
 import itertools
-import os
-import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,64 +9,21 @@ import torch
 from ds_moe_npu.checkpoint import export, reshard  # noqa: F401 (so that imports are not counted as moments)
 from ds_moe_npu.checkpoint.names import MODEL_FILE, NAMES_KEY, ExpertKey, expert_file, unpartitioned_file
 from tests.checkpoint.jobs import contents, succeed
-from tests.support.ranks import CONTEXT
+from tests.support.faults import in_a_process, interrupted
 
 both_commands = pytest.mark.parametrize(
     "how", [("export",), ("reshard", "--ep-size", 1, "--world-size", 1)], ids=["export", "reshard"]
 )
 
 
-def in_a_process(function, *args):
-    ours, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=_report, args=(theirs, function, *args))
-    process.start()
-    try:
-        assert ours.poll(200), "the process gave no result"
-        passed, result = ours.recv()
-    finally:
-        process.kill()
-        process.join()
-    assert passed, result
-    return result
-
-
-def _report(connection, function, *args):
-    try:
-        connection.send((True, function(*args)))
-    except BaseException as error:
-        connection.send((False, repr(error)))
-
-
-def run_until_killed(arguments, moment):
-    """SIGKILL the command just before its n-th change of the file system. Returns whether it got that far."""
-    if pid := os.fork():
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        assert status in (0, -signal.SIGKILL)
-        return status != 0
-    moments = itertools.count()
-
-    def watch(event, details):
-        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
-        if (writes or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir")) and next(moments) == moment:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    try:
-        signal.alarm(100)
-        sys.addaudithook(watch)
-        succeed(*arguments)
-        os._exit(0)
-    finally:
-        os._exit(1)
-
-
-def kill_at_every_moment(how, checkpoint, root):
+def stop_at_every_moment(fault, how, checkpoint, root):
     before = contents(checkpoint)
     succeed(*how, checkpoint, root / "whole")
     outcomes = []
     for moment in itertools.count():
         final = root / str(moment) / "out"
         final.parent.mkdir()
-        if not run_until_killed((*how, checkpoint, final), moment):
+        if not interrupted(fault, moment, root, succeed, *how, checkpoint, final):
             return outcomes
         assert contents(checkpoint) == before
         outcomes.append(final.exists())
@@ -80,9 +34,10 @@ def kill_at_every_moment(how, checkpoint, root):
 
 
 @both_commands
-def test_killed_command_leaves_the_input_whole_and_the_output_complete_or_absent(checkpoint, tmp_path, how):
-    appeared = in_a_process(kill_at_every_moment, how, checkpoint, tmp_path)
-    assert appeared == sorted(appeared)
+@pytest.mark.parametrize("fault", ["kill", "error"])
+def test_stopped_command_leaves_the_input_whole_and_the_output_complete_or_absent(checkpoint, tmp_path, how, fault):
+    appeared = in_a_process(stop_at_every_moment, fault, how, checkpoint, tmp_path)
+    assert fault == "error" or appeared == sorted(appeared)  # Some errors do no harm.
     assert appeared.count(False) >= 5
     assert appeared[-1]
 

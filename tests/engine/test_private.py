@@ -109,9 +109,7 @@ def save_unseen(folder, remove):
     with renamed("_get_non_moe_state_dict", remove=remove) as message:
         engine = start(model_of("converted"), ds_config(2))
         train(engine, steps=1)
-        with (
-            pytest.raises(RuntimeError, match=message) if remove or not engine.global_rank else contextlib.nullcontext()
-        ):
+        with pytest.raises(RuntimeError, match=message):
             engine.save_checkpoint(folder)
 
 
@@ -119,7 +117,8 @@ def save_unseen(folder, remove):
 def test_a_save_that_could_lose_shared_experts_raises(ranks, tmp_path, remove):
     pytest.importorskip("transformers")
     ranks(2, save_unseen, str(tmp_path), remove)
-    assert (tmp_path / "latest").exists() != remove
+    assert not (tmp_path / "latest").exists()
+    assert not list(tmp_path.rglob("*.pt"))
 
 
 def configure_unseen():

@@ -6,6 +6,8 @@ from tests.support.accelerator import backend_names
 SWEEPS = [
     ("checkpoint/test_round_trip.py", "test_export_and_reshard_keep_the_run", ["[zero0]", "[zero2]"]),
     ("checkpoint/test_processes.py", "test_", []),
+    ("checkpoint/test_interrupted.py", "test_", []),
+    ("checkpoint/test_misfits.py", "test_", ["files_that_do_not_belong_are_refused[0-ours]"]),
     ("decode/test_layers.py", "test_every_form_of_layer", ["-2]"]),
     ("decode/test_options.py", "test_random_mixes", ["[2]"]),
     ("decode/test_windows.py", "test_ten_thousand_round_trips", []),
@@ -15,6 +17,7 @@ SWEEPS = [
     ("engine/test_training.py", "test_tensor_parallelism_matches_stock", ["[True-2-1]"]),
     ("engine/test_training.py", "test_update_does_not_depend_on_ep_size", []),
     ("hf/test_files.py", "test_no_rank_needs_room", []),
+    ("hf/test_interrupted.py", "test_folder_is_the_old", []),
     ("hf/test_trainer.py", "test_trainer_", ["resumes[False]"]),
     ("hf/test_training.py", "test_every_family_trains", ["[2-2-2]"]),
     ("hf/test_training.py", "test_zero3_runs", []),

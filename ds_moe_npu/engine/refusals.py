@@ -1,0 +1,95 @@
+"""The engine's settings under which a model with our layers would not train as it does without them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
+
+from ds_moe_npu.engine.optimizer import is_converted
+from ds_moe_npu.engine.parallelism import is_ulysses, tensor_parallel_size
+from ds_moe_npu.log import warn_once
+from ds_moe_npu.private import DEEPSPEED
+
+_DATA_FIRST = "use_data_before_expert_parallelism"
+_ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
+
+
+def check(engine: Any, layers: Sequence[MoE]) -> None:
+    for setting, harm, cure in _conflicts(engine, layers):
+        raise ValueError(f"ds_moe_npu does not support {setting} for this model: {harm}. {cure}.")
+    if obstacle := obstacle_to_saving(engine, layers):
+        warn_once(obstacle)
+
+
+def obstacle_to_saving(engine: Any, layers: Collection[MoE]) -> str | None:
+    """Training itself is right, so only `save_checkpoint` raises this."""
+    slices, ranks = (
+        tensor_parallel_size(engine.mpu),
+        dist.get_world_size() // bwc_pipeline_parallel_world_size(engine.mpu),
+    )
+    data_first = _ds_config(engine).get(_DATA_FIRST)
+    # The first replica writes an expert under its own slice's number, and every replica looks for it under its own.
+    replicated = (layer for layer in layers if layer.ep_size < ranks and not layer.enable_expert_tensor_parallelism)
+    if slices > 1 and any(layer.ep_size % slices or data_first for layer in replicated):
+        return (
+            "With this tensor-parallel mpu, DeepSpeed would write a checkpoint that it cannot load, so save_checkpoint "
+            f"is refused. Make each ep_size a multiple of {slices}, and leave {_DATA_FIRST} off."
+        )
+    return None
+
+
+def _ds_config(engine: Any) -> dict[str, Any]:
+    return DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))
+
+
+def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, str]]:
+    shared_out = any(layer.ep_size > 1 for layer in layers)
+    if engine.autotp_size() > 1 and (shared_out or any(map(is_converted, layers))):
+        yield (
+            "AutoTP (tensor_parallel.autotp_size)",
+            "the gradient norm would be too large, and saving would write rank 0's slices",
+            "Remove it, and share out the experts with moe_npu.ep_size",
+        )
+    trained = [layer for layer in layers if any(w.requires_grad for w in layer.deepspeed_moe.experts.parameters())]
+    if tensor_parallel_size(engine.mpu) > 1 and any(map(is_converted, trained)):
+        yield (
+            "a tensor-parallel mpu",
+            "the experts' gradients would count each token several times",
+            "Pass no mpu, or freeze the experts",
+        )
+    if (
+        is_ulysses(engine.mpu)
+        and engine.mpu.get_sequence_parallel_world_size() > 1
+        and trained
+        and not engine.zero_optimization()
+    ):
+        yield (
+            "a sequence-parallel mpu at ZeRO stage 0",
+            "the experts' gradients would be too small",
+            "Use stage 1 or 2",
+        )
+    config = _ds_config(engine)
+    if any(layer.ep_size > 1 for layer in trained):
+        mixing = "it would average different experts' gradients"
+        if isinstance(zero := config.get("zero_optimization"), dict) and zero.get("zenflow") is not None:
+            yield "zero_optimization.zenflow", mixing, "Use offload_optimizer alone"
+        if engine.zero_optimization() and (config.get("compile") or {}).get("deepcompile"):
+            yield "compile.deepcompile", mixing, "Turn it off"
+        if str(engine.optimizer_name()).lower() in _ONE_BIT:
+            yield f"the optimizer {engine.optimizer_name()}", mixing, "Use Adam"
+    is_replicated = any(1 < layer.ep_size < dist.get_world_size() for layer in layers)
+    if is_replicated and engine.zero_elastic_checkpoint() and config.get(_DATA_FIRST):
+        yield (
+            "elastic_checkpoint with use_data_before_expert_parallelism",
+            "a resumed rank would get another rank's experts",
+            "Turn elastic_checkpoint off: `ds_moe_npu reshard` does its job",
+        )
+    writer = (config.get("checkpoint") or {}).get("writer") or {}
+    if shared_out and str(writer.get("data_parallel")).lower() in ("machine", "socket"):
+        yield (
+            f"checkpoint.writer.data_parallel {writer['data_parallel']!r}",
+            "DeepSpeed cannot divide the experts' files that way",
+            'Use "replica"',
+        )

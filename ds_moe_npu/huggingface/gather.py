@@ -1,0 +1,74 @@
+"""Bringing a converted model's experts to rank 0, one weight at a time."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from ds_moe_npu.checkpoint.together import Meet
+from ds_moe_npu.huggingface import lora
+from ds_moe_npu.huggingface.block import ParallelExperts
+
+Arrival = tuple[str, int, Tensor]  # a weight's name, the expert's number, and the values, which hold until the next
+
+
+@contextlib.contextmanager
+def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> Iterator[Iterator[Arrival]]:
+    """Gives all experts on rank 0, and none elsewhere. All ranks enter, and run what they get to its end.
+
+    A rank that raises still sends or receives the rest of the layer, so that none is left waiting. That needs no
+    more memory, since the buffers exist before the ranks set out.
+    """
+    ranks = block.group_ranks
+    if ranks[0] != 0 or len(ranks) == 1:
+        meet()
+        yield own_experts(model, block) if is_rank_0() else iter(())
+        return
+    device, weights = get_accelerator().current_device_name(), block.weights()
+    buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in weights.items()}
+    peers = ranks[1:] if block.ep_rank == 0 else [0]
+    pending = deque((buffers[name], peer) for name, own in weights.items() for _ in own for peer in peers)
+    move: Any = dist.recv if block.ep_rank == 0 else dist.send
+
+    def move_next() -> None:
+        move(*pending[0], block.core.group)
+        pending.popleft()
+
+    def arrivals() -> Iterator[Arrival]:
+        for name, number, weight in own_experts(model, block):
+            if block.ep_rank > 0:
+                buffers[name].copy_(weight)
+                move_next()
+                continue
+            yield name, number, weight
+            for index in range(1, len(ranks)):
+                move_next()
+                yield name, block.placement.held_by(index)[block.placement.local_id(number)], buffers[name]
+
+    meet()
+    try:
+        yield arrivals()
+    except Exception:
+        for buffer, peer in pending:
+            with contextlib.suppress(RuntimeError):  # that rank is gone
+                move(buffer, peer, block.core.group)
+        raise
+
+
+def is_rank_0() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
+    updates = lora.pending_updates(model, block)
+    for name in block.weights():
+        for number, weight in block.local_weights(name).items():
+            for update in updates:
+                if update.name == name:
+                    weight = weight.addmm(update.left[number], update.right[number], alpha=update.scale)
+            yield name, number, weight.detach()
