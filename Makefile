@@ -13,12 +13,12 @@ OLDEST := .venv-oldest
 # conda-forge's torch finds its headers through CONDA_PREFIX.
 OLDEST_PYTHON := CONDA_PREFIX='$(abspath $(OLDEST))' DS_ACCELERATOR=cpu $(OLDEST)/bin/python
 OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/layer/test_routing_edges.py tests/engine \
-	tests/layer/test_schedules.py tests/kernels tests/ops
+	tests/layer/test_schedules.py tests/layer/test_lockstep.py tests/kernels tests/ops
 TORCH27 := .venv-torch27
 TORCH27_PYTHON := CONDA_PREFIX='$(abspath $(TORCH27))' $(TORCH27)/bin/python
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
 
-.PHONY: demo test test-ascend test-ascend-oldest test-builds test-oldest quick lint torch
+.PHONY: demo test test-ascend test-ascend-oldest test-builds test-matrix test-oldest quick lint torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
@@ -27,7 +27,7 @@ demo: $(VENV)/.demo-installed
 
 # ARGS goes to pytest: make test ARGS="-k checkpoint"
 test: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest -m "not builds" $(ARGS)
+	$(BIN)/python -m pytest -m "not builds and not matrix" $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-ascend)
 
 # The Ascend back end against the real torch_npu wheel, which goes into .cache/: make test-ascend ARGS="level1 -k matmul"
@@ -38,10 +38,14 @@ test-ascend: $(VENV)/.dev-installed
 test-builds: $(VENV)/.dev-installed
 	$(BIN)/python -m pytest -m builds -rsfE tests/kernels $(ARGS)
 
+# DeepSpeed's settings, each against the same model without our layers: make test-matrix ARGS="-k offload"
+test-matrix: $(VENV)/.dev-installed
+	$(BIN)/python -m pytest -m matrix tests/engine $(ARGS)
+
 # Python 3.10, torch 2.7.1 and DeepSpeed 0.16.9; needs micromamba. ARGS goes to pytest: make test-oldest ARGS="-k resume"
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST_PYTHON) -m ds_moe_npu build
-	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m "not builds" -rsfE $(OLDEST_TESTS) $(ARGS)
+	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m "not builds and not matrix" -rsfE $(OLDEST_TESTS) $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-ascend-oldest)
 
 # Levels 2 and 3 on torch and torch_npu 2.7.1; needs micromamba. ARGS goes to pytest.
@@ -94,7 +98,7 @@ $(OLDEST)/.created: tests/oldest/constraints.txt
 	touch $@
 
 $(OLDEST)/.installed: $(OLDEST)/.created pyproject.toml setup.py
-	$(OLDEST_PYTHON) -m pip install --constraint tests/oldest/constraints.txt --editable . hypothesis pytest pytest-timeout
+	$(OLDEST_PYTHON) -m pip install --constraint tests/oldest/constraints.txt --editable . hypothesis pytest pytest-timeout safetensors
 	touch $@
 
 # transformers needs Python 3.11, so the oldest environment will not do. conda-forge's builds after the one that ends

@@ -12,7 +12,8 @@ from torch import nn
 
 from ds_moe_npu.config import divisors_in_words
 from ds_moe_npu.dispatch import cores
-from ds_moe_npu.engine import optimizer, ownership, saving, steps, ties
+from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
+from ds_moe_npu.engine import optimizer, ownership, refusals, saving, steps, ties
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
 from ds_moe_npu.intercept import calling
 from ds_moe_npu.log import inform_once
@@ -47,9 +48,13 @@ def take_part(engine: Any) -> None:
         if converted := next(filter(optimizer.is_converted, layers), None):
             late = "This model was converted for ZeRO stage 0, 1 or 2. Convert it with the ds_config that has stage 3."
             raise ValueError(zero3_refusal(converted.ep_size) if converted.ep_size > 1 else late)
+        wrap(engine, saving.WHOLE_WRAPPERS)
     elif layers:
+        refusals.check(engine, layers)
         ties.check(engine.module)
         wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
+    if groups.mpu is None:  # else the group is the user's own
+        inherit_timeout(DEEPSPEED.get("_get_sequence_data_parallel_group")())
     steps.watch(engine)
     for _, module, core in cores(engine.module):
         if not isinstance(module, MOELayer):  # the engine finds those itself
@@ -69,8 +74,11 @@ def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
             f"Use {divisors_in_words(ranks)}."
         )
     layer.deepspeed_moe.experts.tag()
-    MoE.set_deepspeed_parallelism(layer, data_first)
+    with for_new_groups():
+        MoE.set_deepspeed_parallelism(layer, data_first)
     group = DEEPSPEED.get("_get_expert_parallel_group_dict")()[layer.expert_group_name]
+    inherit_timeout(group)
+    inherit_timeout(DEEPSPEED.get("_get_expert_data_parallel_group_dict")()[layer.expert_group_name])
     ownership.settle(layer, dist.get_rank(group))
     return group
 

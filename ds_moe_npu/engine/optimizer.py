@@ -3,6 +3,7 @@
 Checkpoints store optimizer state group by group, so groups that work as they are stay as they are.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_gr
 from torch import nn
 
 from ds_moe_npu.intercept import replaced
+from ds_moe_npu.log import inform_once
 from ds_moe_npu.schedulers import replace_groups
 
 ParamGroup = dict[str, Any]
@@ -65,7 +67,13 @@ def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> An
             raise ValueError("All parameters of the optimizer are frozen.")
         replace_groups(optimizer, [groups[index] for index in kept], engine.client_lr_scheduler)
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-    with replaced(engine, "has_moe_layers", any(map(is_moe_param, trained))):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(engine, "has_moe_layers", any(map(is_moe_param, trained))))
+        # Without either, ZeRO would average different experts' gradients. They change how it reduces, and not what.
+        for key in ("contiguous_gradients", "reduce_scatter") if engine.has_moe_layers else ():
+            if not getattr(engine, f"zero_{key}")():
+                inform_once(f"zero_optimization.{key} is turned on, since the experts' gradients need it")
+                stack.enter_context(replaced(engine, f"zero_{key}", lambda: True))
         return partition(optimizer)
 
 

@@ -11,18 +11,22 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu.dispatch import ExpertPlacement
+from ds_moe_npu.engine import savers
+from ds_moe_npu.engine.torch_wrappers import Guard
 
 _MARK = "ds_moe_npu_first_expert"
 
 
 def watch(layer: MoE) -> None:
     """Mark the layer's state dicts and check those that it loads, from now on."""
+    savers.guard()
     experts = layer.deepspeed_moe.experts
     if "_first_held" not in vars(experts):
         # The first global numbers of the experts whose weights are here, and of those that should be. None: unknown.
         experts._first_held = experts._first_own = None
         experts.register_state_dict_post_hook(_mark)
         experts.register_load_state_dict_pre_hook(_read_marks)
+        experts._guard = Guard() if layer.ep_size > 1 else None
 
 
 def settle(layer: MoE, ep_rank: int) -> None:
@@ -35,6 +39,7 @@ def settle(layer: MoE, ep_rank: int) -> None:
 
 
 def _mark(experts: Any, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    savers.guard()  # for a library that has been imported since
     if experts._first_held is None:
         return
     for name in _own_keys(experts, prefix):

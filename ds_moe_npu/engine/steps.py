@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from deepspeed import PipelineEngine
+from deepspeed.moe.layer import MoE
 from deepspeed.utils.timer import FORWARD_GLOBAL_TIMER
 
+from ds_moe_npu.engine.gradients import seen_whole, skips_so_far
 from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.engine.stats import monitor_events, read_stats
 from ds_moe_npu.engine.wrapping import confirm, wrap
@@ -22,6 +24,7 @@ _DEFAULT_INTERVAL = 10
 class Watched:
     routers: list[Router]  # those that have a balancing bias
     has_converted: bool
+    layers: list[MoE]
     interval: int  # optimizer steps between reports to the monitor
 
 
@@ -41,15 +44,18 @@ def watch(engine: Any) -> None:
             routers.append(router)
     # accelerate sets it to infinity.
     interval = every if isinstance(every := engine.steps_per_print(), int) and every > 0 else _DEFAULT_INTERVAL
-    vars(engine)["_moe_npu_steps"] = Watched(routers, any(map(is_converted, modules)), interval)
+    layers = [module for module in modules if isinstance(module, MoE)]
+    vars(engine)["_moe_npu_steps"] = Watched(routers, any(map(is_converted, modules)), layers, interval)
     outer = "train_batch" if isinstance(engine, PipelineEngine) else "step"
     wrap(engine, {"_take_model_step": _take_step, outer: _check_step})
 
 
 def _take_step(engine: Any, take_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    watched, skipped, group = of(engine), engine.skipped_steps, engine.seq_data_parallel_group
-    take_step(*args, **kwargs)
-    if watched.routers and engine.skipped_steps == skipped:  # else it overflowed in fp16
+    watched, group = of(engine), engine.seq_data_parallel_group
+    skips = skips_so_far(engine) if watched.routers else None
+    with seen_whole(engine, watched.layers):
+        take_step(*args, **kwargs)
+    if skips is not None and skips_so_far(engine) <= skips:
         _move_biases(watched.routers, group)
     for router in watched.routers:
         router.step_load = 0

@@ -5,15 +5,15 @@ Experts that are tensor-parallel themselves need every token on every rank of th
 
 from deepspeed.moe.mappings import drop_tokens, gather_tokens
 from deepspeed.utils import groups
-from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 from torch import Tensor
 from torch.nn import functional
 
+from ds_moe_npu.engine.parallelism import tensor_parallel_size
 from ds_moe_npu.private import DEEPSPEED
 
 
 def _shares() -> int:
-    shares = bwc_tensor_model_parallel_world_size(groups.mpu)
+    shares = tensor_parallel_size(groups.mpu)
     return 1 if shares == 1 or DEEPSPEED.get("_get_expert_model_parallel_world_size")() > 1 else shares
 
 

@@ -1,0 +1,103 @@
+"""The gradient norm, where DeepSpeed leaves experts out of it or takes one rank's for all."""
+
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import is_moe_param
+from deepspeed.runtime.utils import is_model_parallel_parameter
+from torch import Tensor
+
+from ds_moe_npu.engine.parallelism import is_pipeline, tensor_parallel_size
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.log import warn_once
+from ds_moe_npu.private import DEEPSPEED
+
+Replacement = tuple[object, str, Any]  # an attribute, and its value during the step
+
+
+@contextlib.contextmanager
+def seen_whole(engine: Any, layers: Sequence[MoE]) -> Iterator[None]:
+    """An optimizer step inside clips, or is skipped, according to the gradients of all ranks' experts."""
+    with contextlib.ExitStack() as stack:
+        if layers:
+            for owner, name, value in (_under_zero if engine.zero_optimization() else _at_stage_0)(engine, layers):
+                stack.enter_context(replaced(owner, name, value))
+        yield
+
+
+def _under_zero(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
+    """Of unmarked weights, ZeRO counts the first tensor-parallel rank's alone. But all have partitions of experts."""
+    if tensor_parallel_size(engine.mpu) > 1:
+        for layer in layers:
+            if not layer.enable_expert_tensor_parallelism:
+                yield from ((weight, "model_parallel", True) for weight in layer.deepspeed_moe.experts.parameters())
+
+
+def _at_stage_0(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
+    optimizer = engine.optimizer
+    in_16_bits = hasattr(optimizer, "fp16_groups")  # in bf16 too
+    if is_pipeline(engine):
+        if engine.gradient_clipping() or _scaler_of(engine) is not None:
+            warn_once(
+                "in a pipeline at ZeRO stage 0, DeepSpeed may clip or skip a step without regard to other ranks' "
+                "experts. Use stage 1."
+            )
+    elif in_16_bits:
+        norm = _norm(engine, (weight for group in optimizer.fp16_groups for weight in group)).item()
+        home = inspect.getmodule(DEEPSPEED.get("unscale_and_clip_grads", optimizer))
+        DEEPSPEED.get("get_global_norm", home)
+        yield home, "get_global_norm", lambda norm_list: norm
+    elif any(layer.ep_size > 1 for layer in layers):
+        if _scaler_of(engine) is not None:
+            _share_overflow(engine)
+        yield engine, "clip_fp32_gradients", lambda: _clip(engine)
+
+
+def skips_so_far(engine: Any) -> tuple[int, float]:
+    """A value that grows with each step that is skipped for an overflow, and with no other."""
+    scaler = _scaler_of(engine)
+    return engine.skipped_steps, 0 if scaler is None else -scaler.get_scale()
+
+
+def _scaler_of(engine: Any) -> torch.amp.GradScaler | None:
+    """Under fp16 autocast at stage 0 this skips steps, and the engine does not count them."""
+    return getattr(engine, "torch_autocast_z0_gradscaler", None)
+
+
+def _norm(engine: Any, weights: Iterable[Any]) -> Tensor:
+    """A collective of all ranks. Each adds its part for every weight that it has a copy of."""
+    squares = [torch.zeros((), device=engine.device)]
+    for weight in weights:
+        if weight.grad is not None:
+            values = weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad
+            norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+            squares.append(norm.float().square() / _copies(engine, weight))
+    dist.all_reduce(total := torch.stack(squares).sum())
+    return total.sqrt()
+
+
+def _copies(engine: Any, weight: Any) -> int:
+    if is_moe_param(weight):
+        return dist.get_world_size(engine.expert_data_parallel_group[weight.group_name])
+    if is_model_parallel_parameter(weight):
+        return engine.seq_dp_world_size
+    return dist.get_world_size()
+
+
+def _clip(engine: Any) -> None:
+    factor = (engine.gradient_clipping() / (_norm(engine, engine.module.parameters()) + 1e-6)).clamp(max=1)
+    for weight in engine.module.parameters():
+        if weight.grad is not None:
+            weight.grad.mul_(factor)
+
+
+def _share_overflow(engine: Any) -> None:
+    """The scaler looks at this rank's gradients alone. So if any rank's have overflowed, each gets one that has."""
+    weights = [weight for group in engine.optimizer.param_groups for weight in group["params"]]
+    factor = torch.where(_norm(engine, weights).isfinite(), 1, torch.nan)
+    next(weight.grad for weight in weights if weight.grad is not None).mul_(factor)
