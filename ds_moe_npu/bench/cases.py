@@ -7,8 +7,8 @@ from typing import Any
 OURS, BLOCKING, FUSED = "ds_moe_npu", "ds_moe_npu blocking", "ds_moe_npu fused"
 STOCK, AUTOEP, TRANSFORMERS, VENDOR = "stock", "AutoEP", "transformers", "vendor's sequence"
 
-# The yardstick is a product of two square matrices of this size.
-DENSE, DENSE_SIZE = "dense", 2048
+# The yardstick is a product of two square matrices.
+DENSE = "dense"
 
 
 def pipelined(chunks: int) -> str:

@@ -14,10 +14,12 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ds_moe_npu.bench import check, contenders, link
-from ds_moe_npu.bench.cases import DENSE, DENSE_SIZE, OURS
+from ds_moe_npu.bench.cases import DENSE, OURS
 from ds_moe_npu.bench.workload import Workload
 
 DECODE_REPEATS = 8  # times as many, since these calls take milliseconds
+DENSE_SIZES = (128, 256, 512, 1024, 2048)
+DENSE_LIMIT_S = 1.0
 
 # Told whose turn begins, or None between turns, so that a rank's death can be laid at a contender's door.
 Announce = Callable[[str | None], object]
@@ -48,9 +50,9 @@ def measure_case(
     # The hidden share is a small difference of three times, so all of them have to take turns.
     unlimited = {f"{name} on loopback": name for name in layers if case.slow_link and name in case.settings}
     calls.update({alias: calls[name] for alias, name in unlimited.items()})
+    dense_size = None
     if not case.tuning:
-        matrix = torch.randn(DENSE_SIZE, DENSE_SIZE).to(workload.tokens)
-        calls[DENSE] = functools.partial(torch.mm, matrix, matrix)
+        dense_size, calls[DENSE] = _yardstick(workload.tokens)
     seconds = median_seconds(calls, repeats, unlimited, announce)
     for alias, name in unlimited.items():
         figures[name]["loopback_ms"] = 1000 * seconds[alias]
@@ -61,7 +63,8 @@ def measure_case(
         "repeats": repeats,
         "imbalance": workload.imbalance(),
         "explain": layers[OURS].explain() if OURS in layers else "",
-        "dense_gflops": None if case.tuning else 2 * DENSE_SIZE**3 / seconds[DENSE] / 1e9,
+        "dense_size": dense_size,
+        "dense_gflops": dense_size and 2 * dense_size**3 / seconds[DENSE] / 1e9,
         "contenders": figures,
     }
 
@@ -105,6 +108,19 @@ def median_seconds(
                 barrier()
     announce(None)
     return {name: statistics.median(_largest_of_ranks(torch.tensor(times))) for name, times in samples.items()}
+
+
+def _yardstick(like: Tensor) -> tuple[int, Callable[[], object]]:
+    """The largest square product that is expected to take under `DENSE_LIMIT_S`, and its size. All ranks agree on it.
+
+    On a processor without bf16 instructions, `torch.mm` takes a hundred times as long in bf16 as in fp32.
+    """
+    for size in DENSE_SIZES:
+        matrix = torch.randn(size, size).to(like)
+        product = functools.partial(torch.mm, matrix, matrix)
+        if size == DENSE_SIZES[-1] or 8 * median_seconds({DENSE: product}, 3)[DENSE] > DENSE_LIMIT_S:
+            break
+    return size, product
 
 
 def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[str, Any]) -> dict[str, Any]:

@@ -35,11 +35,12 @@ def _details(case: Figures) -> Iterator[str]:
         yield f"{case['name']}: not run: {warm['not_run']}"
         return
     sizes = ", ".join(f"{name} {size}" for name, size in case["shape"].items())
+    dense = warm["dense_gflops"]
     yield f"{case['name']}: {sizes}; {case['dtype']}; {'forward' if case['decode'] else 'forward and backward'}"
     yield (
         f"  {case['ranks']} x {warm['threads']} ranks x threads; median of {warm['repeats']}; "
         f"busiest expert {warm['imbalance']:.1f} times the mean"
-        + (f"; dense {warm['dense_gflops']:.0f} GFLOP/s per rank" if warm["dense_gflops"] else "")
+        + (f"; dense {dense:.0f} GFLOP/s per rank at size {warm['dense_size']}" if dense else "")
     )
     ran = {name: figures for name, figures in warm["contenders"].items() if "not_run" not in figures}
     cold = default.get("contenders", {})

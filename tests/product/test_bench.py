@@ -8,6 +8,7 @@ import re
 import runpy
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def timed(dense_gflops=100, **milliseconds):
     figures = {name: {"not_run": "absent"} for name in PEERS}
     for name, ms in milliseconds.items():
         figures[name] = {"ms": ms, "saved_mib": ms / 10, "difference": 0.0, "agrees": True}
-    rest = {"threads": 1, "repeats": 3, "imbalance": 1.0, "explain": ""}
+    rest = {"threads": 1, "repeats": 3, "imbalance": 1.0, "explain": "", "dense_size": 512}
     return {"dense_gflops": dense_gflops, "contenders": figures, **rest}
 
 
@@ -55,7 +56,28 @@ def test_ratios_are_against_the_fastest_peer_that_ran():
     assert row["warm"]["contenders"][OURS]["share_of_dense"] == pytest.approx(0.9)
     text = table.render(results)
     assert f"{TRANSFORMERS}: not run: absent" in text
+    assert "dense 2 GFLOP/s per rank at size 512" in text
     assert text.splitlines()[-1].split() == ["x", "2", "of", "3", AUTOEP, "1.50", "4.00", "90%", "0.67"]
+
+
+def measured_at(gflops):
+    """The yardstick's figures on a machine whose clock only `torch.mm` moves."""
+    clock = [0.0]
+
+    def product(left, right):
+        clock[0] += 2 * left.numel() * right.size(1) / gflops / 1e9
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(measure, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+        patch.setattr(torch, "mm", product)
+        workload = Workload.make(Case("x", TINY), accelerator.device())
+        measured = measure.measure_case(workload, 1, dict.fromkeys([OURS, *PEERS], "-"))
+    return measured["dense_size"], measured["dense_gflops"]
+
+
+@pytest.mark.parametrize(("gflops", "size"), [(1, 512), (10, 1024), (100, 2048), (1e5, 2048)])
+def test_yardstick_shrinks_where_its_product_is_slow(ranks, gflops, size):
+    assert ranks(1, measured_at, gflops) == [(size, pytest.approx(gflops))]
 
 
 def test_hidden_share_and_cost_of_overlap():
