@@ -1,5 +1,6 @@
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -38,11 +39,14 @@ def test_installed_wheel_trains_on_the_users_text_outside_the_checkout(wheel, tm
 
     script = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "train_lm.py"
     with script.open("a") as file:
-        file.write("print('imported', sys.modules['ds_moe_npu.op_builder.jit'].CSRC)\n")
+        # Into a file for each rank: what two ranks print at the same moment gets mixed.
+        file.write("sources = str(sys.modules['ds_moe_npu.op_builder.jit'].CSRC)\n")
+        file.write("Path('sources' + os.environ['RANK']).write_text(sources)\n")
     text = "Über allen Gipfeln ist Ruh. " * 20
     (tmp_path / "poem.txt").write_text(text, encoding="utf-8")
     printed = train(tmp_path, "--steps", 8, "--data", "poem.txt", script=script, PYTHONPATH=site)
-    assert f"imported {site}" in printed
+    for rank in range(2):
+        assert Path((tmp_path / f"sources{rank}").read_text()).is_relative_to(site)
     assert f"training on {len(text.encode())} bytes" in printed
     assert "sample:\nÜber allen" in printed
     assert losses(printed)[8] < 0.7 * losses(printed)[1]
