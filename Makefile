@@ -14,11 +14,18 @@ OLDEST := .venv-oldest
 OLDEST_PYTHON := CONDA_PREFIX='$(abspath $(OLDEST))' DS_ACCELERATOR=cpu $(OLDEST)/bin/python
 OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/layer/test_routing_edges.py tests/engine \
 	tests/layer/test_schedules.py tests/layer/test_lockstep.py tests/kernels tests/ops
+ORDINARY := "not builds and not matrix and not tools"
 TORCH27 := .venv-torch27
 TORCH27_PYTHON := CONDA_PREFIX='$(abspath $(TORCH27))' $(TORCH27)/bin/python
+# Each tool brings its own pins. LLaMA-Factory keeps that of DeepSpeed outside its metadata, and TRL has none.
+TOOLS := llamafactory swift trl
+PIP_llamafactory := llamafactory==0.9.5 'deepspeed<=0.18.4'
+PIP_swift := ms-swift==4.6.0 $(shell grep ^deepspeed constraints.txt)
+PIP_trl := trl==1.20.0 $(shell grep -E '^(deepspeed|transformers|peft)' constraints.txt)
+CONDA_llamafactory := 'torchvision=0.22.*' 'torchaudio=2.7.*'
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
 
-.PHONY: demo test test-ascend test-ascend-oldest test-builds test-matrix test-oldest quick lint torch
+.PHONY: demo finetune test test-ascend test-ascend-oldest test-builds test-matrix test-oldest test-tools quick lint tools torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
@@ -27,7 +34,7 @@ demo: $(VENV)/.demo-installed
 
 # ARGS goes to pytest: make test ARGS="-k checkpoint"
 test: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest -m "not builds and not matrix" $(ARGS)
+	$(BIN)/python -m pytest -m $(ORDINARY) $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-ascend)
 
 # The Ascend back end against the real torch_npu wheel, which goes into .cache/: make test-ascend ARGS="level1 -k matmul"
@@ -45,12 +52,16 @@ test-matrix: $(VENV)/.dev-installed
 # Python 3.10, torch 2.7.1 and DeepSpeed 0.16.9; needs micromamba. ARGS goes to pytest: make test-oldest ARGS="-k resume"
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST_PYTHON) -m ds_moe_npu build
-	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m "not builds and not matrix" -rsfE $(OLDEST_TESTS) $(ARGS)
+	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m $(ORDINARY) -rsfE $(OLDEST_TESTS) $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-ascend-oldest)
 
 # Levels 2 and 3 on torch and torch_npu 2.7.1; needs micromamba. ARGS goes to pytest.
 test-ascend-oldest: $(TORCH27)/.installed
 	$(TORCH27_PYTHON) -m tests.ascend level2 level3 $(ARGS)
+
+# LLaMA-Factory, ms-swift and TRL, and all of transformers' MoE types; needs micromamba: make test-tools ARGS="-k swift"
+test-tools: tools
+	$(BIN)/python -m pytest -m tools tests/tools $(ARGS)
 
 quick: $(VENV)/.dev-installed
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
@@ -61,6 +72,8 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	find op_builder/csrc tests/kernels \( -name '*.cpp' -o -name '*.h' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+tools: $(TOOLS:%=.venv-%/.installed)
 
 torch: $(VENV)/.torch-$(TORCH_BUILD)
 
@@ -90,7 +103,7 @@ define create-with-torch27
 		"which is not on PATH. Install micromamba and run it again." >&2; exit 1; }
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix '$(abspath $(@D))' --override-channels --channel conda-forge \
-		python=$(1) 'pytorch=2.7.1=cpu_generic*$(2)' pybind11=2.13.6 pip
+		python=$(1) 'pytorch=2.7.1=cpu_generic*$(2)' pybind11=2.13.6 pip $(3)
 endef
 
 $(OLDEST)/.created: tests/oldest/constraints.txt
@@ -110,4 +123,11 @@ $(TORCH27)/.created:
 $(TORCH27)/.installed: $(TORCH27)/.created constraints.txt pyproject.toml setup.py
 	sed 's/^torch==.*/torch==2.7.1/' constraints.txt > $(@D)/constraints.txt
 	$(TORCH27_PYTHON) -m pip install --constraint $(@D)/constraints.txt --editable '.[hf]' pytest pytest-timeout
+	touch $@
+
+# PyPI's torchvision, which LLaMA-Factory needs, does not import beside torch's CPU build. uv takes seconds where pip
+# takes minutes.
+$(TOOLS:%=.venv-%/.installed): .venv-%/.installed: constraints.txt pyproject.toml setup.py | $(VENV)/.dev-installed
+	$(call create-with-torch27,3.11,_2,$(CONDA_$*))
+	DS_ACCELERATOR=cpu $(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[hf]' $(PIP_$*) pytest pytest-timeout
 	touch $@

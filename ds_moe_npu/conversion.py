@@ -32,8 +32,7 @@ def convert(model: Model, config: ConfigLike) -> Model:
         from ds_moe_npu.huggingface.convert import convert_experts  # transformers is optional
 
         convert_experts(model, config, alone=not layers)
-    # One stage of a pipeline may have no MoE layer while others do.
-    elif not layers and not hasattr(model, "forward_funcs"):
+    elif not is_convertible(model):
         raise ValueError(
             f"{type(model).__name__} has no MoE layer to convert: neither DeepSpeed's MoE, nor experts that use "
             "transformers' experts interface."
@@ -48,6 +47,12 @@ def convert(model: Model, config: ConfigLike) -> Model:
         if path:
             layer.deepspeed_moe.core.label = f"MoE layer {path!r}"
     return model
+
+
+def is_convertible(model: nn.Module) -> bool:
+    """Whether the model has experts, or is a stage of a pipeline, whose other stages may have some."""
+    has_experts = any(isinstance(module, MoE) or is_from_transformers(module) for module in model.modules())
+    return has_experts or hasattr(model, "forward_funcs")
 
 
 def _settings(path: str, layer: MoE, section: MoEConfig) -> tuple[MoEConfig, frozenset[str]]:

@@ -3,54 +3,15 @@
 Importing this module also makes `experts_implementation="ds_moe_npu"` available to every transformers model.
 """
 
-from typing import Any
-
 from deepspeed.accelerator import get_accelerator
-from transformers import Trainer, TrainerCallback
 
 from ds_moe_npu.backends import choose
-from ds_moe_npu.config import read_ds_config
-from ds_moe_npu.conversion import convert
-from ds_moe_npu.dispatch import cores
-from ds_moe_npu.engine import report_every
+from ds_moe_npu.callback import MoECallback
+from ds_moe_npu.enabling import enable
 from ds_moe_npu.huggingface.load import from_pretrained
 from ds_moe_npu.huggingface.save import save_pretrained
-from ds_moe_npu.huggingface.trainer import replace_save_model
-from ds_moe_npu.intercept import calling
 
-__all__ = ["MoECallback", "from_pretrained", "save_pretrained"]
+__all__ = ["MoECallback", "enable", "from_pretrained", "save_pretrained"]
 
 # Build now rather than in the first step, where the other ranks' collectives would be timing out.
 choose(get_accelerator().device_name())
-
-
-class MoECallback(TrainerCallback):
-    """Gives Trainer what `initialize` gives a hand-written loop. Pass it in `Trainer(callbacks=[...])`.
-
-    It converts the model with the `moe_npu` section of Trainer's ds_config, moves balancing biases and reports the
-    routing statistics after optimizer steps, and makes checkpoints and `save_model` write every expert.
-    """
-
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        convert(model, _ds_config(args))
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        config, trainer = _ds_config(args), calling(Trainer)
-        if trainer is None:
-            raise RuntimeError("MoECallback works only in transformers' Trainer and its subclasses.")
-        if not any(cores(model)):
-            raise RuntimeError(
-                "MoECallback came too late to convert this model. Pass it in Trainer(callbacks=[...]); with "
-                "model_init or add_callback, call ds_moe_npu.convert or hf.from_pretrained yourself."
-            )
-        convert(model, config)
-        # accelerate has overwritten the engine's steps_per_print with infinity.
-        interval = read_ds_config(args.deepspeed or {}).get("steps_per_print") or state.logging_steps
-        report_every(trainer.model_wrapped, interval)
-        replace_save_model(trainer, model)
-
-
-def _ds_config(args: Any) -> dict[str, Any]:
-    if args.deepspeed_plugin is None:
-        raise ValueError("MoECallback needs DeepSpeed. Set TrainingArguments(deepspeed=<your ds_config>).")
-    return args.deepspeed_plugin.deepspeed_config

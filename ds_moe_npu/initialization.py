@@ -1,6 +1,7 @@
 """`deepspeed.initialize`, for a model whose MoE layers are to be ours."""
 
 import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import deepspeed
@@ -18,12 +19,23 @@ def initialize(*positional: Any, **keywords: Any) -> tuple[Any, Any, Any, Any]:
 
     It first converts the model. The ds_config may be a dict, a path, JSON text or base64.
     """
-    call = inspect.signature(deepspeed.initialize).bind(*positional, **keywords).arguments
+    return initialize_with(deepspeed.initialize, positional, keywords)
+
+
+def initialize_with(
+    stock: Callable[..., Any],
+    positional: Sequence[Any],
+    keywords: Mapping[str, Any],
+    amend: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> tuple[Any, Any, Any, Any]:
+    """`initialize` around `stock`, which is DeepSpeed's. `amend` turns the caller's ds_config into the one to use."""
+    call = inspect.signature(stock).bind(*positional, **keywords).arguments
     if call.get("model") is None:
         raise ValueError("initialize needs a model.")
     args = call.get("args")
     in_args = {name: value for name in _ARGUMENTS if (value := getattr(args, name, None)) is not None}
-    config = call["config"] = _read_one(call.get("config"), call.pop("config_params", None), *in_args.values())
+    sources = call.get("config"), call.pop("config_params", None), *in_args.values()
+    config = call["config"] = amend(_read_one(*sources))
     model = convert(call["model"], config)
 
     # Under ZeRO, a function that builds the optimizer is given the finished groups.
@@ -34,7 +46,7 @@ def initialize(*positional: Any, **keywords: Any) -> tuple[Any, Any, Any, Any]:
     try:
         for name in in_args:
             setattr(args, name, None)
-        results = deepspeed.initialize(**call)
+        results = stock(**call)
     finally:
         for name, value in in_args.items():
             setattr(args, name, value)

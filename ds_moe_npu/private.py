@@ -27,6 +27,7 @@ class PrivateNames:
         tested: the oldest and the newest release. "2.13" stands for every 2.13.x.
         homes: for each module, or "module:Class", its private names, each with what needs it.
         since: for a name that we use only from some release on, that release.
+        refuses_older: whether the releases before the tested ones are known not to work.
     """
 
     def __init__(
@@ -35,7 +36,9 @@ class PrivateNames:
         tested: tuple[str, str],
         homes: dict[str, dict[str, str]],
         since: dict[str, str] | None = None,
+        refuses_older: bool = False,
     ) -> None:
+        self._refuses_older = refuses_older
         self.package, self.tested, self._since = package, tested, since or {}
         self.tested_range = " to ".join(dict.fromkeys(tested))
         self.advice = f"Install a tested release of {package}: {self.tested_range}."
@@ -45,11 +48,23 @@ class PrivateNames:
         """The name's value in its home, or on `owner`, which is usually an instance of that class."""
         home, _ = self.names[name]
         if self.untested:
+            self.refuse_too_old()
             warn_once(self.untested)
         try:
             return getattr(_home(home) if owner is None else owner, name)
         except (ImportError, AttributeError) as error:
             raise MissingNameError(self.lacks(name)) from error
+
+    def refuse_too_old(self) -> None:
+        if self._refuses_older and _numbers(self.version) < _numbers(self.tested[0]):
+            raise ImportError(
+                f"ds_moe_npu needs {self.package} {self.tested[0]} or later, but {self.version} is installed. "
+                f"{self.advice}"
+            )
+
+    def offers(self, name: str) -> bool:
+        """Whether the installed release is one in which we use this name."""
+        return _numbers(self._since.get(name, "0")) <= _numbers(self.version)
 
     def set(self, name: str, owner: object, value: object) -> None:
         self.get(name, owner)
@@ -70,8 +85,7 @@ class PrivateNames:
 
     def missing(self) -> list[str]:
         """The names that the installed release lacks. Imports their homes."""
-        used = (name for name in self.names if _numbers(self._since.get(name, "0")) <= _numbers(self.version))
-        return [name for name in used if not _defines(self.names[name][0], name)]
+        return [name for name in filter(self.offers, self.names) if not _defines(self.names[name][0], name)]
 
     @functools.cached_property
     def version(self) -> str:
@@ -186,7 +200,7 @@ TORCH = PrivateNames(
 
 TRANSFORMERS = PrivateNames(
     "transformers",
-    ("5.27", "5.27"),
+    ("5.6", "5.27"),
     {
         "transformers:PreTrainedConfig": {"_experts_implementation": "explain, and converting under ZeRO-3"},
         "transformers:PreTrainedModel": {
@@ -203,17 +217,23 @@ TRANSFORMERS = PrivateNames(
             "rename_source_key": "hf.from_pretrained",
             "revert_weight_conversion": "saving converted models",
         },
+        "transformers:GenerationMixin": {
+            "_extract_generation_mode_kwargs": "generating on ranks that finish at different steps",
+            "_has_unfinished_sequences": "generating on ranks that finish at different steps",
+        },
         "transformers.integrations.moe": {
             "_apply_gate": "running gated experts",
             "_default_apply_gate": "running gated experts",
             "_is_expert_parallel": "running under transformers' own expert parallelism",
         },
     },
+    since={"_is_expert_parallel": "5.19"},
+    refuses_older=True,
 )
 
 PEFT = PrivateNames(
     "peft",
-    ("0.22", "0.22"),
+    ("0.18", "0.22"),
     {
         "peft.tuners.lora": {"ParamWrapper": "LoRA on converted experts"},
         "peft.tuners.lora:ParamWrapper": {
@@ -226,4 +246,6 @@ PEFT = PrivateNames(
         },
         "peft.tuners.tuners_utils:BaseTuner": {"inject_adapter": "adding adapters to a converted model"},
     },
+    since={"get_delta_factors": "0.22"},
+    refuses_older=True,
 )

@@ -4,12 +4,14 @@ from ds_moe_npu.config.section import (
     MOE_ARGUMENTS,
     MOST_EXPERTS,
     RUNTIME_KEYS,
+    SECTION,
     ConfigLike,
     MoEConfig,
     RouterConfig,
     divisors_in_words,
     find_config,
     load_section,
+    read_with_section,
 )
 from ds_moe_npu.config.source import read_ds_config
 
@@ -17,6 +19,7 @@ __all__ = [
     "MOE_ARGUMENTS",
     "MOST_EXPERTS",
     "RUNTIME_KEYS",
+    "SECTION",
     "ConfigLike",
     "MoEConfig",
     "RouterConfig",
@@ -24,4 +27,5 @@ __all__ = [
     "find_config",
     "load_section",
     "read_ds_config",
+    "read_with_section",
 ]

@@ -241,6 +241,15 @@ def load_section(config: ConfigLike, overridden: Collection[str] = ()) -> MoECon
     return loaded
 
 
+def read_with_section(config: ConfigLike) -> dict[str, Any]:
+    """The whole ds_config, checked, where its only purpose is to bring the section."""
+    whole = {SECTION: config} if isinstance(config, MoEConfig) else read_ds_config(config)
+    load_section(whole, MOE_ARGUMENTS)
+    if whole.get(SECTION) is None:
+        raise ValueError(f'The ds_config has no {SECTION} section. Add one, such as "{SECTION}": {{"ep_size": 8}}.')
+    return whole
+
+
 def find_config(config: ConfigLike | None, overridden: Collection[str] = ()) -> MoEConfig:
     """The section for a new layer. The engine never hands its config to a module, hence the command line."""
     if config is not None:

@@ -1,10 +1,14 @@
-"""Models that use transformers' experts interface. This is the only package that imports transformers."""
+"""Models that use transformers' experts interface. Only this package and `callback` import transformers."""
 
-from torch.nn.modules.module import register_module_module_registration_hook
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from ds_moe_npu.private import TRANSFORMERS
 
-from ds_moe_npu.huggingface import lora
-from ds_moe_npu.huggingface.compute import IMPLEMENTATION, experts_forward
+TRANSFORMERS.refuse_too_old()  # before the imports that it would fail in
+
+from torch.nn.modules.module import register_module_module_registration_hook  # noqa: E402
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS  # noqa: E402
+
+from ds_moe_npu.huggingface import lora  # noqa: E402
+from ds_moe_npu.huggingface.compute import IMPLEMENTATION, experts_forward  # noqa: E402
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
 register_module_module_registration_hook(lora.on_registration)

@@ -59,6 +59,7 @@ class ParallelExperts(MoE):
         self.register_buffer("empty", torch.empty(0, device=next(original.parameters()).device), persistent=False)
         # The original without its weights. It stays outside the tree of modules, so that nothing converts it again.
         form = self.__dict__["form"] = copy.copy(original)
+        vars(form).pop("forward", None)  # A patch is bound to the original, and would keep its weights alive.
         stacks = ((name, original.get_parameter(name)) for name in weight_names(original))
         form._parameters = {name: nn.Parameter(stack.data.to("meta"), stack.requires_grad) for name, stack in stacks}
         self.train(original.training)

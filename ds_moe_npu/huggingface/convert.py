@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.integrations import moe
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
 from ds_moe_npu.dispatch import ExpertParallel
 from ds_moe_npu.engine import attach, zero3_refusal
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.recognise import has_hooks
-from ds_moe_npu.huggingface import lora
+from ds_moe_npu.huggingface import lora, patches
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.compute import IMPLEMENTATION, weight_names
+from ds_moe_npu.huggingface.generation import keep_in_step
 from ds_moe_npu.huggingface.request import Request
 from ds_moe_npu.huggingface.save import guard_saving
 from ds_moe_npu.huggingface.stand_in import LOADED
@@ -37,6 +37,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
     planned: dict[str, Any] = {}
     for path, module in found.items():
         if isinstance(module, ParallelExperts):
+            _check_forward(path, module.form)  # Its class may have been patched since.
             planned[path] = _new_settings(path, module, request)
         elif request.zero3:
             _check_forward(path, module)
@@ -57,6 +58,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
             module.core.settings, module.core.outcome = plan, None
         else:
             module.config._experts_implementation = IMPLEMENTATION
+            patches.override(module)
             module.core = ExpertParallel(plan, f"MoE layer {path!r}")
             module.set_deepspeed_parallelism = functools.partial(attach, module)
     finish(model)
@@ -86,6 +88,7 @@ def finish(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and blocks(module):
             guard_saving(module)
+            keep_in_step(module)
     lora.adopt_wrappers(model)
 
 
@@ -125,16 +128,11 @@ def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:
     return ValueError(f"The experts {path!r} ({type(module).__name__}) cannot be converted exactly: {reason}.")
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether the experts bypass transformers' choice of an implementation."""
-    return "forward" in vars(module) or getattr(type(module).forward, "__globals__", None) is not vars(moe)
-
-
 def _check_forward(path: str, module: Any) -> None:
-    if has_own_forward(module):
-        raise _refusal(path, module, "their forward is not that of transformers' experts interface")
     if missing := [name for name in weight_names(module) if not hasattr(module, name)]:
         raise _refusal(path, module, f"they have no {missing[0]}")
+    if objection := patches.objection(module):
+        raise _refusal(path, module, objection)
 
 
 def _check_weights(path: str, module: Any) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 from ds_moe_npu.dispatch import ExpertParallel
 from ds_moe_npu.huggingface import compute, lora
 from ds_moe_npu.huggingface.block import ParallelExperts
-from ds_moe_npu.huggingface.convert import has_own_forward
+from ds_moe_npu.huggingface.patches import has_own_forward
 from ds_moe_npu.private import TRANSFORMERS
 
 
@@ -15,7 +15,7 @@ def explain_experts(model: nn.Module, experts: Any) -> str:
     if isinstance(experts, ParallelExperts):
         return experts.explain(lora.pending_updates(model, experts))
     if has_own_forward(experts):
-        return "not on ds_moe_npu: the experts' forward has been replaced. Remove that patch, then convert the model."
+        return "not on ds_moe_npu: the experts' forward has been replaced. If the patch changes no result, convert."
     implementation = TRANSFORMERS.get("_experts_implementation", experts.config)
     if implementation != compute.IMPLEMENTATION:
         return (

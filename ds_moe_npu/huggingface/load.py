@@ -1,15 +1,21 @@
 """Loading a model of which this rank reads only its own experts."""
 
 import contextlib
+import contextvars
+import functools
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ds_moe_npu.config import ConfigLike
@@ -19,43 +25,97 @@ from ds_moe_npu.huggingface.convert import check_request, convert_experts, empty
 from ds_moe_npu.huggingface.layout import ExpertReader
 from ds_moe_npu.huggingface.request import Request
 from ds_moe_npu.huggingface.ties import refuse_declared_ties, refuse_ties
+from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TRANSFORMERS
 
 _HUB_ARGUMENTS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
-_REFUSED = ("distributed_config", "gguf_file", "output_loading_info", "quantization_config", "state_dict", "tp_plan")
+_REFUSED = ("distributed_config", "gguf_file", "quantization_config", "state_dict", "tp_plan")
+_loading = contextvars.ContextVar("loading", default=False)
 
 
-def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, **kwargs: Any) -> Any:
-    """A causal language model, converted. Each rank reads only its own experts, and needs no other rank to do so.
+def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_class: Any = None, **kwargs: Any) -> Any:
+    """A model, converted. Each rank reads only its own experts, and needs no other rank to do so.
 
     Args:
         path: a folder with safetensors files, or a model's name on the Hugging Face Hub.
         config: the ds_config, as anything that `MoEConfig.load` takes.
-        kwargs: for `AutoModelForCausalLM.from_pretrained`, such as `dtype`.
+        model_class: a model's class or an Auto class. By default `AutoModelForCausalLM` if that takes the model, and
+            otherwise the class that the folder names.
+        kwargs: for that class's `from_pretrained`, such as `dtype`.
     """
-    request = Request.read(config)
-    check_request(request)
-    if refused := [key for key in _REFUSED if kwargs.get(key)]:
-        raise ValueError(f"hf.from_pretrained does not take {refused[0]}. Load with transformers, then call convert.")
+    check_request(Request.read(config))
+    own = None
+    if model_class is None:
+        model_class, own = _classes(path, kwargs)
+    result = load(lambda: model_class.from_pretrained(path, **kwargs), path, config, kwargs)
+    model = result[0] if isinstance(result, tuple) else result
+    if not any(map(is_from_transformers, model.modules())):
+        raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface to convert.")
+    if own and not any(isinstance(part, own) for part in model.modules()):
+        warn_once(
+            f"{path} holds a {own.__name__}, but is loaded as a {type(model).__name__}. What only the former has, such "
+            f"as a vision tower or a head, is left out. Pass model_class={own.__name__} to keep and save it."
+        )
+    return result
+
+
+def _classes(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The class to load with, and the one that the folder names, if transformers has it."""
+    stored, _ = PreTrainedConfig.get_config_dict(path, **_hub_arguments(kwargs))
+    own = getattr(transformers, next(iter(stored.get("architectures") or ()), ""), None)
+    is_causal = stored.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored
+    return AutoModelForCausalLM if is_causal or own is None else own, own
+
+
+def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mapping[str, Any]) -> Any:
+    """The result of `stock`, a call of transformers' `from_pretrained`, with its experts converted if it has any.
+
+    Args:
+        path: what that call reads.
+        kwargs: its other arguments.
+    """
+    if _loading.get():  # `hf.from_pretrained` under `hf.enable`, whose own config counts
+        return stock()
     replacements: dict[nn.Module, ParallelExperts] = {}
 
+    @functools.cache
+    def request() -> Request:
+        """Checked once there are experts, so that no other model is refused."""
+        check_request(asked := Request.read(config))
+        if refused := [key for key in _REFUSED if kwargs.get(key)]:
+            raise ValueError(
+                f"Experts cannot be shared out while loading with {refused[0]}. Leave it out; or load without "
+                "hf.from_pretrained or hf.enable, and then call convert."
+            )
+        if is_deepspeed_zero3_enabled() and not asked.zero3:
+            raise ValueError("Trainer's ds_config has ZeRO-3, but ds_moe_npu's has not. Give both the same one.")
+        return asked
+
     def leave_experts_out(parent: nn.Module, name: str, child: nn.Module | None) -> Any:
-        if child is None or request.zero3:
+        if child is None:
             return None
-        if has_interface(child) and child not in replacements:
-            replacements[child] = empty_block(f"{type(parent).__name__}.{name}", child, request)
-        if isinstance(parent, PreTrainedModel):
+        if has_interface(child) and child not in replacements and not request().zero3:
+            replacements[child] = empty_block(f"{type(parent).__name__}.{name}", child, request())
+        if replacements and isinstance(parent, PreTrainedModel):
             _prepare_for_blocks(parent, name, replacements.get(child, child))
         return replacements.get(child)
 
     # transformers builds the model on the meta device, and reads only the weights for which it then has a Parameter.
-    with register_module_module_registration_hook(leave_experts_out):
-        model = AutoModelForCausalLM.from_pretrained(path, **kwargs)
-    if not any(map(is_from_transformers, model.modules())):
-        raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface to convert.")
-    if request.zero3:
+    token = _loading.set(True)
+    try:
+        with register_module_module_registration_hook(leave_experts_out):
+            result = stock()
+    finally:
+        _loading.reset(token)
+    model = result[0] if isinstance(result, tuple) else result
+    if blocks(model):
+        _read_experts(model, path, kwargs)
+    elif any(map(is_from_transformers, model.modules())):  # ZeRO-3 has partitioned them
         convert_experts(model, config, alone=True)
-        return model
+    return result
+
+
+def _read_experts(model: PreTrainedModel, path: Any, kwargs: Mapping[str, Any]) -> None:
     if TRANSFORMERS.get("_hf_peft_config_loaded", model):
         raise ValueError(f"{path} holds an adapter. Load its base model, then call peft.PeftModel.from_pretrained.")
     refuse_ties(model)
@@ -63,7 +123,6 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, **kwargs: 
     for at, block in blocks(model).items():
         _fill(model, at, block, reader)
     finish(model)
-    return model
 
 
 def _stacks(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -80,7 +139,8 @@ def _prepare_for_blocks(model: PreTrainedModel, name: str, child: nn.Module) -> 
     refuse_declared_ties(model, stacks)
     paths = (re.escape(stack.rpartition(".")[0] + ".") for stack in stacks)
     ignored = TRANSFORMERS.get("_keys_to_ignore_on_load_unexpected", model)
-    model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), *paths}
+    kind = set if isinstance(ignored, set) else list  # Later releases make a set of it once the model is built.
+    model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *paths])
 
 
 def _fill(model: PreTrainedModel, at: str, block: ParallelExperts, reader: ExpertReader) -> None:
@@ -90,16 +150,19 @@ def _fill(model: PreTrainedModel, at: str, block: ParallelExperts, reader: Exper
     block.fill(lambda name, number: reader.read(f"{at}.{name}", number).to(device), loaded=lambda _: True)
 
 
-def _weight_files(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> list[str]:
+def _hub_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
+
+
+def _weight_files(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> list[str]:
     """The files that transformers has just read from."""
-    hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
 
     def find(name: str) -> Any:
         if variant := kwargs.get("variant"):
             stem, _, suffix = name.rpartition(".")
             name = f"{stem}.{variant}.{suffix}"
         with contextlib.suppress(OSError):
-            return cached_file(path, name, **hub)
+            return cached_file(path, name, **_hub_arguments(kwargs))
 
     if single := find(SAFE_WEIGHTS_NAME):
         return [single]

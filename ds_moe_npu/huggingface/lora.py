@@ -52,8 +52,17 @@ class _OnBlock:
             self._add(self._updates([self.merged_adapters.pop()])[0], -1)
 
     def _updates(self: Any, adapters: Iterable[str]) -> list[LowRank]:
-        factors = PEFT.get("get_delta_factors", self)
+        factors = PEFT.get("get_delta_factors", self) if PEFT.offers("get_delta_factors") else self._older_factors
         return [LowRank(self.parameter_name, *factors(name)) for name in adapters if name in self.lora_A]
+
+    def _older_factors(self: Any, adapter: str) -> tuple[Tensor, Tensor, float]:
+        """For releases that give only the product. A's rows go expert by expert, and B's columns rank by rank."""
+        dtype, count = self.get_param().dtype, self.num_experts
+        a = self.lora_A[adapter].weight.to(dtype).unflatten(0, (count, -1))
+        b = self.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, count)).permute(2, 0, 1)
+        # 0.18 takes every stack for [experts, in, out].
+        left, right = (b, a) if getattr(self, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+        return left, right, self.scaling[adapter]
 
     @torch.no_grad()
     def _add(self: Any, update: LowRank, sign: int) -> None:

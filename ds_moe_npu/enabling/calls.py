@@ -1,0 +1,84 @@
+"""What the wrapped calls do. Each takes the enabled ds_config, the library's own function, and its arguments.
+
+transformers is imported only by the calls that come from it.
+"""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from ds_moe_npu.backends import choose
+from ds_moe_npu.config import SECTION, read_ds_config
+from ds_moe_npu.conversion import convert, is_convertible
+from ds_moe_npu.dispatch import cores
+from ds_moe_npu.enabling import environment
+from ds_moe_npu.initialization import initialize_with
+from ds_moe_npu.log import inform_once, warn_once
+
+_converted = False
+
+
+def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from ds_moe_npu.huggingface.load import load
+
+    path = args[1] if args[1:] else kwargs.get("pretrained_model_name_or_path")
+    result = load(lambda: stock(*args, **kwargs), path, config, kwargs)
+    _report(result[0] if isinstance(result, tuple) else result)
+    return result
+
+
+def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+    from ds_moe_npu.callback import MoECallback, ds_config_of
+
+    stock(self, *args, **kwargs)
+    if not is_convertible(self.model):
+        return _report_none(self.model)
+    if self.args.deepspeed_plugin is None:
+        raise ValueError(
+            f"ds_moe_npu is enabled, but this Trainer does not use DeepSpeed, which {type(self.model).__name__}'s "
+            "experts need. Give it the same ds_config, as its `deepspeed` argument."
+        )
+    convert(self.model, _with_section(config, ds_config_of(self.args)))
+    _report(self.model)
+    if not any(isinstance(callback, MoECallback) for callback in self.callback_handler.callbacks):
+        self.add_callback(MoECallback())
+
+
+def initialize(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    model = inspect.signature(stock).bind(*args, **kwargs).arguments.get("model")
+    if not isinstance(model, nn.Module) or not is_convertible(model):
+        _report_none(model)
+        return stock(*args, **kwargs)
+    results = initialize_with(stock, args, kwargs, lambda own: _with_section(config, own))
+    _report(model)
+    return results
+
+
+def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:
+    """A tool's own ds_config, such as ms-swift's `zero2`, gets the enabled section if it has none."""
+    return own if own.get(SECTION) is not None else own | {SECTION: read_ds_config(enabled)[SECTION]}
+
+
+def _report(model: nn.Module) -> None:
+    global _converted
+    if not (layers := [core.settings for _, _, core in cores(model)]):
+        return
+    _converted = True
+    environment.confirm()
+    # Build now rather than in the first step, where the other ranks' collectives would be timing out.
+    choose(get_accelerator().device_name())
+    # The same words whichever wrappers the model has by now, so that they are said once.
+    shares = dict.fromkeys(f"{each.num_experts // each.ep_size} of {each.num_experts}" for each in layers)
+    inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(shares)} experts")
+
+
+def _report_none(model: object) -> None:
+    if not _converted and os.environ.get("RANK", "0") == "0":
+        warn_once(
+            f"nothing was converted: {type(model).__name__} has neither DeepSpeed's MoE layers, nor experts that use "
+            "transformers' experts interface. It trains as it would without us."
+        )
