@@ -7,7 +7,7 @@ rules for both; they are applied here to stacks of one expert, so that no whole 
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,15 @@ def _expecting(model: Any, stack: Tensor) -> Any:
     view = copy.copy(model)
     view.get_parameter = lambda _name: stack
     return view
+
+
+def _stored_together(name: str, rules: Iterable[Any]) -> list[str]:
+    """This stack and any whose experts are stored in one list with its own, as in ERNIE-4.5-VL."""
+    for rule in rules:
+        for target in rule.target_patterns:
+            if len(rule.target_patterns) > 1 and "*" in rule.source_patterns[0] and name.endswith(f".{target}"):
+                return [name.removesuffix(target) + each for each in rule.target_patterns]
+    return [name]
 
 
 class ExpertReader:
@@ -47,7 +56,15 @@ class ExpertReader:
             if name in stacks:
                 self._sources[name][pattern].append(key)
         for name, stack in stacks.items():
+            self._share_out(name, len(stack))
             self._check_complete(name, len(stack))
+
+    def _share_out(self, name: str, count: int) -> None:
+        """The first of the stacks that are stored together has been given the tensors of them all."""
+        for pattern, keys in self._sources[name].items():
+            first, *others = _stored_together(name, [self._converters[pattern]] if pattern else [])
+            for other in reversed(others) if name == first else ():
+                self._sources[other][pattern], keys[-count:] = keys[-count:], []
 
     def _check_complete(self, name: str, count: int) -> None:
         if not self._sources[name]:
@@ -67,8 +84,9 @@ class ExpertReader:
             result = parts[None]
         else:
             rule = copy.deepcopy(self._converters[next(iter(parts))])
-            for pattern, part in parts.items():
-                rule.add_tensor(name, sources[pattern][0], pattern, part)
+            for _ in _stored_together(name, [rule]):  # The rule divides what it gets among these.
+                for pattern, part in parts.items():
+                    rule.add_tensor(name, sources[pattern][0], pattern, part)
             result = rule.convert(name, model=_expecting(self._model, stack[:1]), config=self._model.config)[name]
         if result.shape != stack[:1].shape:
             raise ValueError(
@@ -100,9 +118,12 @@ class StackLayout(NamedTuple):
 
 def layout_of(model: Any, name: str, stack: Tensor) -> StackLayout:
     """As transformers would store the meta tensor `stack`; or as it is in memory, which transformers opens too."""
+    together = _stored_together(name, TRANSFORMERS.get("get_model_conversion_mapping")(model))
+    first = together.index(name) * len(stack)
 
     def revert(weights: Tensor) -> dict[str, Tensor]:
-        return TRANSFORMERS.get("revert_weight_conversion")(_expecting(model, weights), {name: weights})
+        state = dict.fromkeys(together, weights[:0]) | {name: weights}
+        return TRANSFORMERS.get("revert_weight_conversion")(_expecting(model, weights), state)
 
     def numbered(key: str, number: int) -> str:
         return re.sub(r"^(.*)\.0\.", rf"\1.{number}.", key)
@@ -116,7 +137,9 @@ def layout_of(model: Any, name: str, stack: Tensor) -> StackLayout:
         return StackLayout(whole, lambda number, weight: rows(revert(weight[None]), number))
     if shapes == {numbered(key, number): part.shape for key, part in one.items() for number in range(len(stack))}:
         return StackLayout(
-            whole,
-            lambda number, weight: [(numbered(key, number), 0, part) for key, part in revert(weight[None]).items()],
+            {numbered(key, first + number): part for number in range(len(stack)) for key, part in one.items()},
+            lambda number, weight: [
+                (numbered(key, first + number), 0, part) for key, part in revert(weight[None]).items()
+            ],
         )
     return StackLayout({name: stack}, lambda number, weight: rows({name: weight}, number))
