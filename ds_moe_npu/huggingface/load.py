@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,8 @@ def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mappin
     finally:
         _loading.reset(token)
     model = result[0] if isinstance(result, tuple) else result
+    for module in model.modules():
+        vars(module).pop("post_init", None)  # if it has not been called
     if blocks(model):
         _read_experts(model, path, kwargs)
     elif any(map(is_from_transformers, model.modules())):  # ZeRO-3 has partitioned them
@@ -137,6 +139,18 @@ def _prepare_for_blocks(model: PreTrainedModel, name: str, child: nn.Module) -> 
         raise ValueError(f"{model.config.name_or_path} is quantized. Save it dequantized first, and load that.")
     stacks = _stacks(child, name)
     refuse_declared_ties(model, stacks)
+    _ignore_when_unused(model, stacks)
+    vars(model)["post_init"] = functools.partial(_post_init, model)
+
+
+def _post_init(model: PreTrainedModel) -> None:
+    """The last step of a model's `__init__`. Some, like Gemma 4, have replaced their list of ignored keys by then."""
+    del model.post_init
+    _ignore_when_unused(model, _stacks(model))
+    model.post_init()
+
+
+def _ignore_when_unused(model: PreTrainedModel, stacks: Iterable[str]) -> None:
     paths = (re.escape(stack.rpartition(".")[0] + ".") for stack in stacks)
     ignored = TRANSFORMERS.get("_keys_to_ignore_on_load_unexpected", model)
     kind = set if isinstance(ignored, set) else list  # Later releases make a set of it once the model is built.
