@@ -24,13 +24,17 @@ PIP_swift := ms-swift==4.6.0 $(shell grep ^deepspeed constraints.txt)
 PIP_trl := trl==1.20.0 $(shell grep -E '^(deepspeed|transformers|peft)' constraints.txt)
 CONDA_llamafactory := 'torchvision=0.22.*' 'torchaudio=2.7.*'
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
+TWO_CPU_RANKS = DS_ACCELERATOR=cpu $(BIN)/deepspeed --num_accelerators 2 --master_port $$($(BIN)/python -c '$(FREE_PORT)')
 
 .PHONY: demo finetune test test-ascend test-ascend-oldest test-builds test-matrix test-oldest test-tools quick lint tools torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
-	DS_ACCELERATOR=cpu $(BIN)/deepspeed --num_accelerators 2 --master_port $$($(BIN)/python -c '$(FREE_PORT)') \
-		examples/train_lm.py --deepspeed_config configs/cpu_ep2.json --steps 60 $(ARGS)
+	$(TWO_CPU_RANKS) examples/train_lm.py --deepspeed_config configs/cpu_ep2.json --steps 60 $(ARGS)
+
+# LoRA on the experts of a pretrained chat model, on two CPU ranks. The first run downloads 2.7 GB. ARGS as for demo.
+finetune: $(VENV)/.hf-installed
+	$(TWO_CPU_RANKS) examples/finetune_chat.py $(ARGS)
 
 # ARGS goes to pytest: make test ARGS="-k checkpoint"
 test: $(VENV)/.dev-installed
@@ -60,7 +64,7 @@ test-ascend-oldest: $(TORCH27)/.installed
 	$(TORCH27_PYTHON) -m tests.ascend level2 level3 $(ARGS)
 
 # LLaMA-Factory, ms-swift and TRL, and all of transformers' MoE types; needs micromamba: make test-tools ARGS="-k swift"
-test-tools: tools
+test-tools: $(VENV)/.dev-installed tools
 	$(BIN)/python -m pytest -m tools tests/tools $(ARGS)
 
 quick: $(VENV)/.dev-installed
@@ -93,9 +97,13 @@ $(VENV)/.demo-installed: $(VENV)/.torch-$(TORCH_BUILD) pyproject.toml setup.py
 	$(INSTALL) --editable '.[plot]'
 	touch $@
 
-$(VENV)/.dev-installed: $(VENV)/.demo-installed
-	$(INSTALL) --editable '.[plot,hf,dev]' accelerate peft
+$(VENV)/.hf-installed: $(VENV)/.demo-installed
+	$(INSTALL) --editable '.[plot,hf]'
 	touch $@
+
+$(VENV)/.dev-installed: $(VENV)/.demo-installed
+	$(INSTALL) --editable '.[plot,hf,dev]'
+	touch $(VENV)/.hf-installed $@
 
 # PyPI's torch 2.7.1 for x86-64 brings gigabytes of CUDA with it. pybind11 is the version that torch's wheels bundle.
 define create-with-torch27
@@ -103,15 +111,18 @@ define create-with-torch27
 		"which is not on PATH. Install micromamba and run it again." >&2; exit 1; }
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix '$(abspath $(@D))' --override-channels --channel conda-forge \
-		python=$(1) 'pytorch=2.7.1=cpu_generic*$(2)' pybind11=2.13.6 pip $(3)
+		python=$(1) 'pytorch=2.7.1=cpu_generic*$(2)' pybind11=2.13.6 pip uv $(3)
 endef
+
+# Into such an environment. uv takes seconds where pip takes minutes.
+UV_INSTALL = DS_ACCELERATOR=cpu $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 
 $(OLDEST)/.created: tests/oldest/constraints.txt
 	$(call create-with-torch27,3.10)
 	touch $@
 
 $(OLDEST)/.installed: $(OLDEST)/.created pyproject.toml setup.py
-	$(OLDEST_PYTHON) -m pip install --constraint tests/oldest/constraints.txt --editable . hypothesis pytest pytest-timeout safetensors
+	$(UV_INSTALL) --constraint tests/oldest/constraints.txt --editable . hypothesis pytest pytest-timeout safetensors
 	touch $@
 
 # transformers needs Python 3.11, so the oldest environment will not do. conda-forge's builds after the one that ends
@@ -122,12 +133,11 @@ $(TORCH27)/.created:
 
 $(TORCH27)/.installed: $(TORCH27)/.created constraints.txt pyproject.toml setup.py
 	sed 's/^torch==.*/torch==2.7.1/' constraints.txt > $(@D)/constraints.txt
-	$(TORCH27_PYTHON) -m pip install --constraint $(@D)/constraints.txt --editable '.[hf]' pytest pytest-timeout
+	$(UV_INSTALL) --constraint $(@D)/constraints.txt --editable '.[hf]' pytest pytest-timeout
 	touch $@
 
-# PyPI's torchvision, which LLaMA-Factory needs, does not import beside torch's CPU build. uv takes seconds where pip
-# takes minutes.
-$(TOOLS:%=.venv-%/.installed): .venv-%/.installed: constraints.txt pyproject.toml setup.py | $(VENV)/.dev-installed
+# PyPI's torchvision, which LLaMA-Factory needs, does not import beside torch's CPU build.
+$(TOOLS:%=.venv-%/.installed): .venv-%/.installed: constraints.txt pyproject.toml setup.py
 	$(call create-with-torch27,3.11,_2,$(CONDA_$*))
-	DS_ACCELERATOR=cpu $(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[hf]' $(PIP_$*) pytest pytest-timeout
+	$(UV_INSTALL) --editable '.[hf]' $(PIP_$*) pytest pytest-timeout
 	touch $@

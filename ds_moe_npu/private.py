@@ -55,8 +55,11 @@ class PrivateNames:
         except (ImportError, AttributeError) as error:
             raise MissingNameError(self.lacks(name)) from error
 
+    def is_before(self, release: str) -> bool:
+        return _numbers(self.version) < _numbers(release)
+
     def refuse_too_old(self) -> None:
-        if self._refuses_older and _numbers(self.version) < _numbers(self.tested[0]):
+        if self._refuses_older and self.is_before(self.tested[0]):
             raise ImportError(
                 f"ds_moe_npu needs {self.package} {self.tested[0]} or later, but {self.version} is installed. "
                 f"{self.advice}"
@@ -64,7 +67,7 @@ class PrivateNames:
 
     def offers(self, name: str) -> bool:
         """Whether the installed release is one in which we use this name."""
-        return _numbers(self._since.get(name, "0")) <= _numbers(self.version)
+        return not self.is_before(self._since.get(name, "0"))
 
     def set(self, name: str, owner: object, value: object) -> None:
         self.get(name, owner)
@@ -218,7 +221,6 @@ TRANSFORMERS = PrivateNames(
             "revert_weight_conversion": "saving converted models",
         },
         "transformers:GenerationMixin": {
-            "_extract_generation_mode_kwargs": "generating on ranks that finish at different steps",
             "_has_unfinished_sequences": "generating on ranks that finish at different steps",
         },
         "transformers.integrations.moe": {

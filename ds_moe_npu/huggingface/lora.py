@@ -28,6 +28,11 @@ _COPIED_EXPERTS = (
 class _OnBlock:
     """Overrides those methods of PEFT's `ParamWrapper` that need a stacked weight to add to."""
 
+    def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Only by now does every release's wrapper know its weight."""
+        _check_wrapper(self, next(iter(blocks(self).values())))
+        PEFT.get("ParamWrapper").update_layer(self, *args, **kwargs)
+
     def forward(self: Any, x: Tensor, *args: Any, updates: Sequence[LowRank] = (), **kwargs: Any) -> Tensor:
         PEFT.get("_check_forward_args", self)(x, *args, **kwargs)
         kwargs.pop("adapter_names", None)
@@ -91,7 +96,8 @@ def on_registration(parent: Any, name: str, child: nn.Module | None) -> None:
     elif name == "original_module" and blocks(child):
         raise ValueError(_COPIED_EXPERTS)
     elif name == "base_layer" and blocks(child):
-        _check_wrapper(parent, next(iter(blocks(child).values())))
+        if type(parent) is not PEFT.get("ParamWrapper"):
+            _check_wrapper(parent, next(iter(blocks(child).values())))
         parent.__class__ = _wrapper_class()
 
 

@@ -83,7 +83,8 @@ def _agrees(module: Any, function: Callable[..., Tensor]) -> bool:
             gradient, results = random(tokens, hidden), []
             for forward in (function, _plain):
                 output = forward(trial, inputs[0], ids, inputs[1])
-                results.append([each.float() for each in (output, *torch.autograd.grad(output, inputs, gradient))])
+                gradients = torch.autograd.grad(output, inputs, gradient, materialize_grads=True)
+                results.append([each.float() for each in (output, *gradients)])
             if not all((found - due).norm() <= tolerance * due.norm() for found, due in zip(*results, strict=True)):
                 return False
     return True

@@ -10,8 +10,9 @@ from deepspeed.moe.layer import MoE
 from torch import nn
 from transformers import PreTrainedModel
 
+from ds_moe_npu.checkpoint.names import ExpertKey
 from ds_moe_npu.huggingface import lora
-from ds_moe_npu.huggingface.block import ParallelExperts
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.save import ADVICE, save_pretrained
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import TORCH
@@ -23,8 +24,7 @@ def replace_save_model(trainer: Any, model: nn.Module) -> None:
     """Trainer's own `save_model`, which its checkpoints call too, would write rank 0's experts only."""
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     if layers and all(isinstance(layer, ParallelExperts) for layer in layers):
-        # Adapters are whole on every rank, and Trainer writes nothing else of a model that has them.
-        if lora.has_adapters(model):
+        if _writes_no_experts(model):
             return
         if isinstance(model, PreTrainedModel):
             stock = functools.partial(type(trainer).save_model, trainer)
@@ -34,6 +34,20 @@ def replace_save_model(trainer: Any, model: nn.Module) -> None:
         if trainer.args.save_only_model:
             raise ValueError("save_only_model would leave this model's checkpoints without weights. Turn it off.")
         vars(trainer)["save_model"] = _save_no_model
+
+
+def refuse_unsavable(model: nn.Module) -> None:
+    """For a program that cannot be told to save in another way, and would fail only once it has trained."""
+    if blocks(model) and not isinstance(model, PreTrainedModel) and not _writes_no_experts(model):
+        raise ValueError(
+            f"Trainer could not save this {type(model).__name__}, which wraps a converted model. Tune adapters, or "
+            "use one of transformers' own classes, such as AutoModelForSequenceClassification for a reward model."
+        )
+
+
+def _writes_no_experts(model: nn.Module) -> bool:
+    """Adapters are whole on every rank. Trainer writes only those, and a value head around them only itself."""
+    return lora.has_adapters(model) or not any(map(ExpertKey.parse, model.state_dict()))
 
 
 def _save_whole_model(

@@ -6,8 +6,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
+import transformers.models.granitemoe.modeling_granitemoe
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ds_moe_npu.private import TRANSFORMERS
 from tests.support import accelerator
 from tests.support.training import ds_config
 
@@ -28,8 +30,8 @@ _COMMON = {
     "eos_token_id": None,
 }
 _AUX = {"output_router_logits": True, "router_aux_loss_coef": 0.1}
-# In transformers 5.17, GraniteMoE raises when it is asked for its auxiliary loss.
-_GRANITE_AUX = {} if transformers.__version__.startswith("5.17.") else _AUX
+# In older releases of transformers, GraniteMoE raises when it is asked for its auxiliary loss.
+_GRANITE_AUX = {} if TRANSFORMERS.is_before("5.27") else _AUX
 FAMILIES = {
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 12, "head_dim": 8, **_AUX},
     "mixtral": {"num_local_experts": 8, **_AUX},
@@ -42,6 +44,8 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 8, "tie_word_embeddings": True, **_GRANITE_AUX},
     "gpt_oss": {"num_local_experts": 8, "head_dim": 8, "swiglu_limit": 1.5, **_AUX},
 }
+if not hasattr(transformers.models.granitemoe.modeling_granitemoe, "GraniteMoeExperts"):
+    del FAMILIES["granitemoe"]  # This release has not given it the experts interface yet.
 
 
 def build(family="qwen3_moe", **changes):

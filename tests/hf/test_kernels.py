@@ -14,7 +14,7 @@ from tests.hf.models import FAMILIES, batch, build, close, logits, reopen, secti
 
 
 def test_the_public_names():
-    assert hf.__all__ == ["MoECallback", "from_pretrained", "save_pretrained"]
+    assert hf.__all__ == ["MoECallback", "enable", "from_pretrained", "save_pretrained"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -31,7 +31,7 @@ def test_our_kernels_give_the_loss_and_gradients_of_the_plain_loop(family, tmp_p
 
 
 def test_autocast_and_generation():
-    plain, ours = build(), convert(build(), section(1))
+    plain, ours = build(output_router_logits=False), convert(build(output_router_logits=False), section(1))
     prompt = batch(0, 0)["input_ids"][:1]
     assert torch.equal(*(model.eval().generate(prompt, max_new_tokens=4, do_sample=False) for model in (plain, ours)))
     tokens, ids = torch.randn(5, 16, device=prompt.device), torch.tensor([[0, 3]] * 5, device=prompt.device)

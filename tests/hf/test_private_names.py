@@ -1,6 +1,8 @@
 """A release of transformers or PEFT that lacks one of the private names that we use."""
 
 import ast
+import copy
+import importlib
 import pkgutil
 from pathlib import Path
 
@@ -48,6 +50,16 @@ def test_without_a_name_for_saving_a_model_still_loads_and_the_folder_stays(monk
     with pytest.raises(RuntimeError, match=r"has no .*revert_weight_conversion.*saving.*5\.27"):
         hf.save_pretrained(convert(build("mixtral"), section(1)), tmp_path)
     close(logits(hf.from_pretrained(tmp_path, section(1)).to(device)), logits(build()))
+
+
+@pytest.mark.parametrize(("table", "version"), [(TRANSFORMERS, "4.57.1"), (TRANSFORMERS, "5.5.4"), (PEFT, "0.17.1")])
+def test_an_older_release_gets_a_message_with_the_versions(monkeypatch, table, version):
+    older = copy.copy(table)
+    vars(older).pop("untested", None)
+    older.version = version
+    monkeypatch.setattr(table, "__dict__", vars(older))
+    with pytest.raises(ImportError, match=rf"needs {table.package} {table.tested[0]} or later, but {version} is"):
+        with_lora(convert(build(), section(1))) if table is PEFT else importlib.reload(ds_moe_npu.huggingface)
 
 
 def test_without_a_name_for_the_experts_adapters_others_still_run(monkeypatch):

@@ -159,6 +159,8 @@ def test_checkpoints_keep_shared_experts_under_the_rule_of_older_deepspeed(ranks
 @restoring_linear()
 def _zero3(folder):
     for family, make in [("qwen3_moe", deepspeed.initialize), ("gpt_oss", initialize), ("granitemoe", initialize)]:
+        if family not in FAMILIES:
+            continue
         plain, model = build(family), build(family)
         if make is deepspeed.initialize:
             model.set_experts_implementation("ds_moe_npu")

@@ -25,9 +25,13 @@ def kill_with_descendants(pid):
             continue
 
 
-def python(*words, cwd, status=0, **environment):
-    """Run the interpreter, check its exit status and return what it printed."""
-    command = [sys.executable, *map(str, words)]
+def python(*words, **options):
+    return execute(sys.executable, *words, **options)
+
+
+def execute(*words, cwd, status=0, **environment):
+    """Run a program, check its exit status and return what it printed."""
+    command = list(map(str, words))
     environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, cwd=cwd, env=environment, stdout=pipe, stderr=pipe, text=True) as process:

@@ -108,11 +108,11 @@ def test_configs_are_valid(text):
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_commands_files_and_links_exist(page):
     text = PAGES[page].read_text()
-    for target in re.findall(r"\bmake (demo|quick|lint|test[\w-]*)", text):
+    for target in re.findall(r"\bmake (demo|finetune|quick|lint|test[\w-]*)", text):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-    for path in re.findall(r"\b(?:benchmarks|configs|examples)/[\w.]+\.(?:py|json)", text):
+    for path in re.findall(r"\b(?:benchmarks|configs|examples)/[\w./]+\.(?:py|json|yaml)\b", text):
         assert (ROOT / path).is_file()
-    for line in "".join(blocks(page, "sh")).splitlines():
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("ds_moe_npu ") and "[" not in line:
             assert cli._parser().parse_args(shlex.split(line.partition(">")[0], comments=True)[1:]).command
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):

@@ -1,0 +1,124 @@
+"""`llamafactory-cli train`, `swift sft` and `trl sft` under `ds_moe_npu run`, against the same commands without it."""
+
+import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.hf.models import close, reopen
+from tests.tools.commands import RECIPES, TOOLS, Trl, losses, write_model
+
+pytestmark = [pytest.mark.tools, pytest.mark.slow]
+each_tool = pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool.name)
+
+OPEN = """
+import sys, torch
+from transformers import AutoModelForCausalLM
+from peft import PeftModel
+
+def logits(folder):
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(sys.argv[1]), folder)
+    return model(torch.arange(16)[None]).logits
+
+torch.testing.assert_close(logits(sys.argv[2]), logits(sys.argv[3]), atol=2e-4, rtol=2e-4)
+assert "ds_moe_npu" not in sys.modules
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    write_model(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+def _compare(tool, model, folder, options, resume=True):
+    """Trains without us, with us, and with us from the middle. Returns the last checkpoints of the first two."""
+    plain, ours, resumed = (folder / name for name in ("plain", "ours", "resumed"))
+    with ThreadPoolExecutor() as pool:  # Much of a command's time is its launcher's, on one core.
+        without_us = pool.submit(tool.train, model, plain, ours=False, options=options)
+        printed = tool.train(model, ours, options=options).stderr
+        if resume:
+            tool.train(model, resumed, options={**options, "resume_from_checkpoint": ours / "checkpoint-2"})
+        assert "[ds_moe_npu]" not in without_us.result().stderr
+    assert printed.count("[ds_moe_npu] converted 2 MoE layers: each rank holds 4 of 8 experts\n") == 1
+    assert "nothing was converted" not in printed
+    expected = losses(plain / "checkpoint-4")
+    assert list(expected) == [1, 2, 3, 4]
+    close(losses(ours / "checkpoint-4"), expected, atol=1e-4, rtol=1e-4)
+    if resume:
+        assert not (resumed / "checkpoint-2").exists()
+        close(losses(resumed / "checkpoint-4"), losses(ours / "checkpoint-4"), atol=1e-6, rtol=1e-6)
+    return plain / "checkpoint-4", ours / "checkpoint-4"
+
+
+def _results(checkpoint, name):
+    """The checkpoint and, with the tools that write one, the final folder."""
+    return [folder for folder in (checkpoint, checkpoint.parent) if folder == checkpoint or (folder / name).exists()]
+
+
+@each_tool
+def test_full_tuning_matches_resumes_and_saves(tool, model, tmp_path):
+    plain, ours = _compare(tool, model, tmp_path, tool.full)
+    for expected, found in zip(_results(plain, "config.json"), _results(ours, "config.json"), strict=True):
+        close(reopen(found).state_dict(), reopen(expected).state_dict())
+    assert len(list(ours.glob("global_step4/*_expert_*"))) == 2 * 8
+
+
+@each_tool
+def test_lora_matches_resumes_and_saves(tool, model, tmp_path):
+    plain, ours = _compare(tool, model, tmp_path, {})
+    name = "adapter_model.safetensors"
+    for expected, found in zip(_results(plain, name), _results(ours, name), strict=True):
+        close(load_file(found / name), load_file(expected / name))
+    # LLaMA-Factory has no option for adapters on a Parameter.
+    assert any(".experts." in key for key in load_file(ours / name)) == (tool.name != "llamafactory")
+    tool.program("python", "-c", OPEN, model, ours, plain)  # Releases of PEFT differ in an adapter's layout.
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    sizes = {"hidden_size": 256, "num_experts": 32, "moe_intermediate_size": 2048, "vocab_size": 21_500}
+    weights = dict(write_model(folder / "model", **sizes).named_parameters())
+    size = sum(weight.nbytes for weight in weights.values())
+    experts = sum(weight.nbytes for name, weight in weights.items() if ".experts." in name)
+    assert experts / size == pytest.approx(0.9, abs=0.01)
+    config = json.loads((RECIPES / "cpu_ep2.json").read_text()) | {"moe_npu": {"ep_size": 4}}
+    (folder / "config.json").write_text(json.dumps(config))
+    yield folder, size
+    shutil.rmtree(folder)
+
+
+@each_tool
+def test_loading_takes_a_rank_less_than_half_the_model(tool, large, tmp_path):
+    folder, size = large
+    (peaks := tmp_path / "peaks").mkdir()
+    options = {"ranks": 4, "config": folder / "config.json", "options": tool.full}
+    tool.train(folder / "model", tmp_path / "out", **options, MEASURE_LOADING=peaks)
+    shares = [int((peaks / str(rank)).read_text()) / size for rank in range(4)]
+    print(f"{tool.name}: peaks of {[round(share, 2) for share in shares]} times the model")
+    assert all(0.3 < share < 0.5 for share in shares), shares  # A rank's own weights are 0.325.
+
+
+def test_preference_tuning_shares_out_the_reference_model_too(model, tmp_path):
+    pairs = [{"prompt": f"{n} and {n} make", "chosen": f" {2 * n}.", "rejected": f" {n}, or so."} for n in range(16)]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "train.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    recipe = (RECIPES / "trl_cpu.yaml").read_text()
+    (tmp_path / "dpo.yaml").write_text(recipe.replace("configs/finetune/sample", str(tmp_path / "data" / "train")))
+    tool = Trl("dpo", tmp_path / "dpo.yaml")
+    _compare(tool, model, tmp_path, tool.full, resume=False)
+    held = {file.read_text() for file in (tmp_path / "ours").glob("experts-of-rank-*")}
+    assert held == {"model: 8, ref_model: 8"}  # of the 16 in the two layers
+
+
+@pytest.mark.parametrize("tool", TOOLS[:2], ids=lambda tool: tool.name)
+def test_the_package_passes_on_the_tools_older_libraries(tool):
+    files = [f"tests/hf/test_{name}.py" for name in ("generate", "kernels", "lora", "private_names", "training")]
+    files.append(f"tests/tools/ascend_patches.py::test_{tool.name}")
+    chosen = "whoever or plain_loop or every_name or lora_trains and 2- or 2-2-2 or zero3_runs or biases or patches"
+    printed = tool.program("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen).stdout
+    assert int(re.search(r"(\d+) passed", printed)[1]) >= 15
