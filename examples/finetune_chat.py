@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         "--model", default=MODEL, metavar="NAME", help=f"a folder, or a name on the Hugging Face Hub (default: {MODEL})"
     )
     add("--out", type=Path, default=Path("out/chat"), metavar="DIR", help="for the tuned model (default: out/chat)")
-    add("--steps", type=positive, default=16, help="default: 16")
+    add("--steps", type=positive, default=12, help="default: 12")
     add("--lr", type=float, default=1e-3, help="default: 1e-3")
     add("--stock", action="store_true", help="the same run without ds_moe_npu: every rank holds all the experts")
     add("--local_rank", type=int, help="passed by the launcher")
@@ -84,7 +84,7 @@ def answer(model: Any, tokenizer: Any) -> str:
     """All ranks call this, since each holds some of the experts."""
     ids = torch.tensor([prompt(tokenizer, ASKED)], device=model.device)
     output = model.eval().generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=40, do_sample=False)
-    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def training_arguments(args: argparse.Namespace, config: dict[str, Any], on_cpu: bool) -> TrainingArguments:
@@ -94,7 +94,6 @@ def training_arguments(args: argparse.Namespace, config: dict[str, Any], on_cpu:
         max_steps=args.steps,
         per_device_train_batch_size=4,
         learning_rate=args.lr,
-        gradient_checkpointing=True,
         use_cpu=on_cpu,
         bf16=not on_cpu,
         logging_steps=4,
@@ -133,6 +132,7 @@ def main() -> None:
     say(f"question: {ASKED}\nanswer before: {before}")
 
     set_seed(arguments.seed)
+    model.gradient_checkpointing_enable()
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     model = get_peft_model(model, LoraConfig(r=4, target_modules=[], target_parameters=targets, task_type="CAUSAL_LM"))
     data = [example(tokenizer, *pair) for pair in summaries()]

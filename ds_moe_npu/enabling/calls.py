@@ -33,7 +33,7 @@ def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwa
 
 def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
     from ds_moe_npu.callback import MoECallback, ds_config_of
-    from ds_moe_npu.huggingface.trainer import refuse_unsavable
+    from ds_moe_npu.huggingface.trainer import refuse_partly_frozen, refuse_unsavable
 
     stock(self, *args, **kwargs)
     if not is_convertible(self.model):
@@ -44,9 +44,10 @@ def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, *
             "experts need. Give it the same ds_config, as its `deepspeed` argument."
         )
     convert(self.model, _with_section(config, ds_config_of(self.args)))
-    refuse_unsavable(self.model)
     _report(self.model)
     if not any(isinstance(callback, MoECallback) for callback in self.callback_handler.callbacks):
+        refuse_unsavable(self.model)
+        refuse_partly_frozen(self.model)
         self.add_callback(MoECallback())
 
 

@@ -1,7 +1,7 @@
 """Keeping a rank whose sequences have ended in `generate` until its peers' have, since they need its experts.
 
-transformers' `synced_gpus` is not enough. Trainers turn it off, it asks the whole job, and it goes on with the finished
-sequences, which lengthens their cache and fails without one.
+transformers' `synced_gpus` is not enough. Trainers turn it off, and it goes on with the finished sequences, which
+lengthens their cache and fails without one.
 """
 
 import functools
@@ -28,9 +28,10 @@ def _goes_on(
     model: Any, block: ParallelExperts, this_peer_finished: bool, synced_gpus: bool, device: torch.device
 ) -> bool:
     block.join()
+    group = None if synced_gpus else block.core.group  # A caller who asks for the whole job may have wider layers.
     while True:
         unfinished = torch.tensor(0.0 if this_peer_finished else 1.0, device=device)
-        dist.all_reduce(unfinished, group=block.core.group)
+        dist.all_reduce(unfinished, group=group)
         if not this_peer_finished or not unfinished:
             return not this_peer_finished
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device), use_cache=False)

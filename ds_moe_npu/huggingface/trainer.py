@@ -45,6 +45,18 @@ def refuse_unsavable(model: nn.Module) -> None:
         )
 
 
+def refuse_partly_frozen(model: nn.Module) -> None:
+    """A program that knows only stacks cannot mean that. It has taken an expert's number in a name for a layer's."""
+    for path, block in blocks(model).items():
+        for name, weights in block.weights().items():
+            if len({weight.requires_grad for weight in weights}) > 1:
+                raise ValueError(
+                    f"Only some of the experts' {name} in {path!r} are frozen. Their names have the expert's number "
+                    "in them, so choosing layers by a bare number, as LLaMA-Factory's freeze tuning does, matches "
+                    "experts of other layers. Tune in full or with LoRA, or choose by 'layers.N.'."
+                )
+
+
 def _writes_no_experts(model: nn.Module) -> bool:
     """Adapters are whole on every rank. Trainer writes only those, and a value head around them only itself."""
     return lora.has_adapters(model) or not any(map(ExpertKey.parse, model.state_dict()))

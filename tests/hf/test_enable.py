@@ -148,6 +148,11 @@ def _misfits(folder):
         _trainer(AutoModelForCausalLM.from_pretrained(folder / "moe"), folder / "out", section(1), ours=False)
     with pytest.raises(ValueError, match="could not save this Sequential"):
         _trainer(torch.nn.Sequential(build()), folder / "out", section(2), ours=False)
+    by_number = AutoModelForCausalLM.from_pretrained(folder / "moe")
+    for name, weight in by_number.named_parameters():
+        weight.requires_grad = ".1." in name
+    with pytest.raises(ValueError, match=r"Only some of the experts' gate_up_proj in 'model\.layers\.0\."):
+        _trainer(by_number, folder / "out", section(2), ours=False)
     with pytest.raises(ValueError, match="has no moe_npu section"):
         hf.enable(json.dumps(_without_section()))
 

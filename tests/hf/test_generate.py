@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from ds_moe_npu import convert
 from tests.hf.models import batch, build, section
+from tests.support import layers
 
 WAYS = {
     "greedy": {},
@@ -36,6 +37,8 @@ def _generating(callers):
     adapted = get_peft_model(copy.deepcopy(ours), LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
     lengths = {}
     for name, way in WAYS.items():
+        if way.get("synced_gpus") and callers < dist.get_world_size():
+            continue
         options = {**prompt, "eos_token_id": stop, "max_new_tokens": 4 + dist.get_rank(), **way}
         expected = plain.generate(**{**options, "synced_gpus": False})
         for generate in (ours.generate, adapted.generate, lambda **given: type(ours).generate(ours, **given)):
@@ -47,4 +50,17 @@ def _generating(callers):
 @pytest.mark.parametrize("world", [2, 4], ids=["all ranks", "one of two groups"])
 def test_each_rank_gets_the_unconverted_models_tokens_whoever_calls(ranks, world):
     first, second = ranks(world, _generating, 2)[:2]
-    assert all(first[name] < second[name] for name in WAYS)
+    assert all(first[name] < second[name] for name in first)
+
+
+def _beside_a_wider_layer():
+    model = build(output_router_logits=False).eval()
+    wider = layers.build(expert=lambda: torch.nn.Linear(16, 16), hidden=16, ep_size=4).eval()
+    model.model.norm.register_forward_hook(lambda _module, _inputs, output: output + wider(output)[0])
+    steps = 1 + dist.get_rank()
+    output = convert(model, section(2)).generate(**_padded(0), max_new_tokens=steps, synced_gpus=True)
+    return output.shape[1] - 7
+
+
+def test_synced_gpus_still_keeps_the_whole_job_in_step(ranks):
+    assert ranks(4, _beside_a_wider_layer) == [1, 2, 3, 4]

@@ -1,4 +1,4 @@
-"""The tools' real patches for Ascend, put on as the tools do it. test_tools.py runs each in that tool's environment."""
+"""The tools' real patches for Ascend. test_tools.py runs each in that tool's environment."""
 
 import importlib
 import sys
@@ -22,8 +22,13 @@ def test_swift(monkeypatch, tmp_path):
 
 
 def test_llamafactory():
+    """It patches after loading, by the name of the class. So it finds only experts that ZeRO-3 keeps whole."""
     kernel = importlib.import_module("llamafactory.v1.plugins.model_plugins.kernels.ops.mlp.npu_fused_moe")
-    model = build()
-    for experts in (layer.mlp.experts for layer in model.model.layers):
-        experts.forward = types.MethodType(kernel.kernel_moe_mapping["Qwen3MoeForCausalLM"]["Qwen3MoeExperts"], experts)
-    close(logits(convert(model, section(1))), logits(build()))
+    patches = kernel.kernel_moe_mapping["Qwen3MoeForCausalLM"]
+    for stage, count in [(2, 0), (3, 2)]:
+        model = convert(build(), section(1, stage))
+        found = [module for module in model.modules() if type(module).__name__ in patches]
+        assert len(found) == count
+        for module in found:
+            module.forward = types.MethodType(patches[type(module).__name__], module)
+        close(logits(convert(model, section(1, stage))), logits(build()))
