@@ -65,7 +65,7 @@ test-ascend-oldest: $(TORCH27)/.installed
 
 # LLaMA-Factory, ms-swift and TRL, and all of transformers' MoE types; needs micromamba: make test-tools ARGS="-k swift"
 test-tools: $(VENV)/.dev-installed tools
-	$(BIN)/python -m pytest -m tools tests/tools $(ARGS)
+	$(BIN)/python -m pytest -m tools --durations=12 tests/tools $(ARGS)
 
 quick: $(VENV)/.dev-installed
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)

@@ -212,7 +212,7 @@ TRANSFORMERS = PrivateNames(
             "_keys_to_ignore_on_load_unexpected": "hf.from_pretrained",
             "_tied_weights_keys": "hf.from_pretrained",
         },
-        "transformers.conversion_mapping": {"get_model_conversion_mapping": "hf.from_pretrained"},
+        "transformers.conversion_mapping": {"get_model_conversion_mapping": "loading and saving"},
         "transformers.core_model_loading": {
             "WeightConverter": "hf.from_pretrained",
             "WeightRenaming": "hf.from_pretrained",

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -77,7 +76,7 @@ class ExpertReader:
                 )
 
     def read(self, name: str, number: int) -> Tensor:
-        """In memory of its own, in the model's dtype."""
+        """In the stored dtype, and perhaps a view of the file."""
         stack, sources = self._stacks[name], self._sources[name]
         parts = {pattern: self._part(pattern, keys, number, len(stack)) for pattern, keys in sources.items()}
         if None in parts:
@@ -93,7 +92,7 @@ class ExpertReader:
                 f"An expert's {name} should have shape {list(stack.shape[1:])}, but in the files of "
                 f"{self._model.name_or_path} it has {list(result.shape[1:])}."
             )
-        return result[0].to(stack.dtype, copy=True, memory_format=torch.contiguous_format)
+        return result[0]
 
     def _part(self, pattern: str | None, keys: list[str], number: int, count: int) -> Tensor:
         one_each = pattern is not None and "*" in pattern

@@ -122,8 +122,13 @@ def _read_experts(model: PreTrainedModel, path: Any, kwargs: Mapping[str, Any]) 
         raise ValueError(f"{path} holds an adapter. Load its base model, then call peft.PeftModel.from_pretrained.")
     refuse_ties(model)
     reader = ExpertReader(model, _weight_files(path, kwargs), _stacks(model), kwargs.get("key_mapping"))
+    # All the room first: between the temporaries of reading, it would leave the heap a quarter holes.
     for at, block in blocks(model).items():
-        _fill(model, at, block, reader)
+        _allocate(model, at, block)
+    for at, block in blocks(model).items():
+        for name in block.weights():
+            for number, weight in block.local_weights(name).items():
+                weight.detach().copy_(reader.read(f"{at}.{name}", number))
     finish(model)
 
 
@@ -157,11 +162,12 @@ def _ignore_when_unused(model: PreTrainedModel, stacks: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *paths])
 
 
-def _fill(model: PreTrainedModel, at: str, block: ParallelExperts, reader: ExpertReader) -> None:
+def _allocate(model: PreTrainedModel, at: str, block: ParallelExperts) -> None:
     device = next(model.get_submodule(at.rpartition(".")[0]).parameters(), model).device
     if device.type == "meta":
         raise ValueError(f"device_map offloads the layer of {at!r}, which converted experts do not support.")
-    block.fill(lambda name, number: reader.read(f"{at}.{name}", number).to(device), loaded=lambda _: True)
+    stacks = dict(block.form.named_parameters())
+    block.fill(lambda name, _: stacks[name].new_empty(stacks[name].shape[1:], device=device), loaded=lambda _: True)
 
 
 def _hub_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Saving a converted model as an ordinary Hugging Face folder, which is replaced in one step."""
 
 import contextlib
-import copy
 import functools
 import os
 from collections.abc import Iterator
@@ -22,10 +21,12 @@ from ds_moe_npu.huggingface.folder import WEIGHT_FILE, write_in_pieces, write_in
 from ds_moe_npu.huggingface.gather import Arrival, experts_on_rank_0, is_rank_0, own_experts
 from ds_moe_npu.huggingface.layout import layout_of
 from ds_moe_npu.huggingface.ties import refuse_ties
+from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TRANSFORMERS
 
 ADVICE = "Call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
+_OWN_SAVER = "_moe_npu_own_saver"
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -55,6 +56,8 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def guard_saving(model: Any) -> None:
     """The model's own `save_pretrained` runs on one rank, so it can work only if that rank has all the experts."""
+    # What a tool has put around that method, as ms-swift does to name its classifiers, still writes the dense weights.
+    vars(model).setdefault(_OWN_SAVER, vars(model).get("save_pretrained"))
     model.save_pretrained = functools.partial(_save_alone, model)
 
 
@@ -113,10 +116,10 @@ def _new_model(model: Any, folder: Path, state: dict[str, Tensor] | None) -> Ite
     if (folder / ADAPTER_CONFIG_NAME).exists():
         warn_once(f"{folder} also holds an adapter, which transformers will add to the saved model. Keep them apart.")
     with replacing(folder, WEIGHT_FILE.fullmatch) as staging:
-        plain = copy.copy(model)
-        plain._hf_peft_config_loaded = False
         state = state or lora.merged_dense_state(model)
-        type(model).save_pretrained(plain, str(staging), state_dict=state, max_shard_size="5GB")
+        save = vars(model).get(_OWN_SAVER) or functools.partial(type(model).save_pretrained, model)
+        with replaced(model, "_hf_peft_config_loaded", False):
+            save(str(staging), state_dict=state, max_shard_size="5GB")
         yield staging
         write_index(staging)
 

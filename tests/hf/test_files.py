@@ -110,3 +110,17 @@ def test_no_rank_needs_room_for_half_the_model(ranks, tmp_path, family):
     model.save_pretrained(tmp_path / "large")
     size = sum(parameter.nbytes for parameter in model.parameters())
     assert max(max(peaks) for peaks in ranks(4, _peaks, tmp_path)) < size / 2
+
+
+def test_what_a_tool_has_put_around_save_pretrained_still_runs(tmp_path):
+    model = build()
+    stock = model.save_pretrained
+
+    def save_with_a_note(folder, **options):
+        stock(folder, **options)
+        Path(folder, "note").write_text("kept")
+
+    model.save_pretrained = save_with_a_note
+    hf.save_pretrained(convert(convert(model, section(1)), section(1)), tmp_path)
+    assert (tmp_path / "note").read_text() == "kept"
+    close(reopen(tmp_path).state_dict(), build().state_dict(), atol=0, rtol=0)

@@ -81,7 +81,7 @@ def test_lora_matches_resumes_and_saves(tool, model, tmp_path):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
-    sizes = {"hidden_size": 256, "num_experts": 32, "moe_intermediate_size": 2048, "vocab_size": 21_500}
+    sizes = {"hidden_size": 256, "num_experts": 128, "moe_intermediate_size": 1024, "vocab_size": 43_500}
     weights = dict(write_model(folder / "model", **sizes).named_parameters())
     size = sum(weight.nbytes for weight in weights.values())
     experts = sum(weight.nbytes for name, weight in weights.items() if ".experts." in name)
