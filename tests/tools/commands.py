@@ -56,7 +56,7 @@ class Tool:
         options = {"output_dir": output, "deepspeed": config, "max_steps": 4, "save_steps": 2, **dict(options)}
         words, launching = self.command(model, options | {"learning_rate": 0.01, "adam_epsilon": 1e-4}, ranks)
         before = ["ds_moe_npu", "run", "--config", config, "--"] if ours else []
-        caches = {name: Path(output).parent / "cache" for name in ("HF_HOME", "MODELSCOPE_CACHE")}
+        caches = dict.fromkeys(("HF_HOME", "MODELSCOPE_CACHE"), f"{output}-cache")  # Commands run side by side.
         return self.program(*before, *words, HF_HUB_OFFLINE=1, **caches, **launching, **environment)
 
     def command(self, model, options, ranks):
