@@ -26,6 +26,9 @@ CONDA_llamafactory := 'torchvision=0.22.*' 'torchaudio=2.7.*'
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
 TWO_CPU_RANKS = DS_ACCELERATOR=cpu $(BIN)/deepspeed --num_accelerators 2 --master_port $$($(BIN)/python -c '$(FREE_PORT)')
 
+# uv installs no bytecode. Where Python may not write it either, every rank of every test compiles its libraries anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo finetune test test-ascend test-ascend-oldest test-builds test-matrix test-oldest test-tools quick lint tools torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
