@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ds_moe_npu.explanation import explain
     from ds_moe_npu.initialization import initialize
     from ds_moe_npu.layer import NPUMoE
+    from ds_moe_npu.replay import recording_routes, replaying_routes
 
 __all__ = [
     "MoEConfig",
@@ -27,6 +28,8 @@ __all__ = [
     "explain",
     "initialize",
     "ops",
+    "recording_routes",
+    "replaying_routes",
     "routing_stats",
 ]
 
@@ -40,6 +43,8 @@ _HOMES = {
     "explain": "explanation",
     "initialize": "initialization",
     "ops": "ops",
+    "recording_routes": "replay",
+    "replaying_routes": "replay",
     "routing_stats": "engine.stats",
 }
 

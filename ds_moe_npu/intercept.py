@@ -13,12 +13,26 @@ T = TypeVar("T")
 
 def calling(kind: type[T]) -> T | None:
     """The nearest object of this class whose method is running."""
+    return next((found for found in _first_arguments("self") if isinstance(found, kind)), None)
+
+
+def is_running(owner: object, method: str) -> bool:
+    return any(found is owner for found in _first_arguments("self", method))
+
+
+def outermost_context() -> Any:
+    """The node of the first autograd function that has been entered and is still running, or None."""
+    return next((ctx for ctx in reversed([*_first_arguments("ctx")]) if hasattr(type(ctx), "next_functions")), None)
+
+
+def _first_arguments(name: str, function: str | None = None) -> Iterator[Any]:
+    """Of the running functions whose first argument has this name, from the nearest outwards."""
     frame = inspect.currentframe()
+    frame = frame and frame.f_back
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), kind):
-            return found
+        if frame.f_code.co_varnames[:1] == (name,) and function in (None, frame.f_code.co_name):
+            yield frame.f_locals.get(name)
         frame = frame.f_back
-    return None
 
 
 @contextlib.contextmanager

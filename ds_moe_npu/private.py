@@ -163,10 +163,16 @@ TORCH = PrivateNames(
     ("2.7.1", "2.13"),
     {
         "torch": {"_grouped_mm": "the grouped matmul on GPUs"},
+        "torch:Tensor": {"_base": "replaying routes"},
+        "torch._C._autograd": {
+            "_get_current_graph_task_keep_graph": "replaying routes",
+            "_get_sequence_nr": "replaying routes",
+        },
         "torch._C": {
             "_are_functorch_transforms_active": "refusing tools that record operators",
             "_get_dispatch_mode": "refusing tools that record operators",
             "_TorchDispatchModeKey": "refusing tools that record operators",
+            "_current_autograd_node": "replaying routes",
             "_current_graph_task_id": "not counting recomputed forward passes",
             "_nn": "recognising experts",
             "PyTorchFileReader": "export and reshard",
@@ -179,7 +185,11 @@ TORCH = PrivateNames(
             "_disable_current_modes": "recognising experts",
             "is_in_torch_dispatch_mode": "refusing tools that record operators",
         },
-        "torch._C:_FunctionBase": {"_set_sequence_nr": "keeping the experts' gradients in one order on all ranks"},
+        "torch._C:_FunctionBase": {
+            "_sequence_nr": "replaying routes",
+            "_set_sequence_nr": "keeping the experts' gradients in one order on all ranks",
+        },
+        "torch.nn:Module": {"_call_impl": "the decode buffer in generate"},
         "torch.autograd:Variable": {"_execution_engine": "noticing a backward pass that was left half way"},
         "torch.utils.checkpoint": {"_StopRecomputationError": "noticing an exchange that was left half way"},
         "torch.distributed:ProcessGroup": {
@@ -222,6 +232,7 @@ TRANSFORMERS = PrivateNames(
         },
         "transformers:GenerationMixin": {
             "_has_unfinished_sequences": "generating on ranks that finish at different steps",
+            "_prefill": "generating on several ranks, and recording its routes",
         },
         "transformers.integrations.moe": {
             "_apply_gate": "running gated experts",

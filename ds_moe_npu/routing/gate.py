@@ -3,22 +3,44 @@
 Random numbers are drawn in the same order and shapes as there, so that a seeded run goes the same way.
 """
 
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+
 import torch
 from deepspeed.moe.sharded_moe import TopKGate, gumbel_rsample, multiplicative_jitter
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ds_moe_npu.backends.values import count_ids
 from ds_moe_npu.routing.logits import fp32_logits
 from ds_moe_npu.routing.routes import Capacity, Routing, balancing_loss, by_position, masked
 
+ChoiceHook = Callable[[Tensor], Tensor | None]
+
 
 class Gate(TopKGate):
+    _choice_hooks: Mapping[int, ChoiceHook] = MappingProxyType({})
+
     def forward(self, tokens: Tensor, mask: Tensor | None = None, sequence_length: int | None = None) -> Routing:
         """Route those of `tokens` [T, H] that `mask` [T] bool marks. By default they are one sequence."""
         with torch.autocast(tokens.device.type, enabled=False):
             if self.training and self.noisy_gate_policy == "Jitter":
                 tokens = multiplicative_jitter(tokens.float(), device=tokens.device)
             return self._route(fp32_logits(tokens, self.wg.weight), mask, sequence_length or len(tokens))
+
+    def register_choice_hook(self, hook: ChoiceHook, prepend: bool = False) -> RemovableHandle:
+        """`hook` sees each token's experts [T, K] before anything follows from them, and may return others."""
+        hooks = self.__dict__.setdefault("_choice_hooks", OrderedDict())
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        hooks.move_to_end(handle.id, last=not prepend)
+        return handle
+
+    def _settle(self, chosen: Tensor) -> Tensor:
+        for hook in (*self._choice_hooks.values(),):
+            chosen = chosen if (others := hook(chosen)) is None else others
+        return chosen
 
     def _capacity(self) -> Capacity:
         factor = self.capacity_factor if self.training else self.eval_capacity_factor
@@ -27,7 +49,8 @@ class Gate(TopKGate):
     def _route(self, logits: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
         experts = logits.shape[1]
         probabilities = logits.softmax(dim=1)
-        chosen, priority = self._choose(logits.detach(), probabilities.detach())
+        chosen = self._settle(self._choose(logits.detach(), probabilities.detach()))
+        priority = self._claims(chosen, probabilities.detach())
         ids = masked(chosen, mask)
         counts = count_ids(ids, experts)
         if self.k == 2:
@@ -45,11 +68,10 @@ class Gate(TopKGate):
             weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=torch.finfo(torch.float32).eps)
         return Routing(ids, weights, counts, l_aux)
 
-    def _choose(self, logits: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Each token's experts [T, K], and its claim on their capacity (None: first come, first served)."""
+    def _choose(self, logits: Tensor, probabilities: Tensor) -> Tensor:
+        """Each token's experts [T, K]."""
         if self.k > 2:
-            priority, ids = probabilities.topk(self.k, dim=1)
-            return ids, priority
+            return probabilities.topk(self.k, dim=1).indices
         if self.k == 2:
             first = probabilities.argmax(dim=1, keepdim=True)
             if self.training and self.top2_2nd_expert_sampling:
@@ -57,9 +79,16 @@ class Gate(TopKGate):
             # Clamped, or a token whose other logits are all -inf would choose the first again.
             others = logits.clamp(min=torch.finfo(logits.dtype).min).scatter_(1, first, -torch.inf)
             second = others.argmax(dim=1, keepdim=True)
-            return torch.cat([first, second], dim=1), None
+            return torch.cat([first, second], dim=1)
         scores = probabilities
         if self.training and self.noisy_gate_policy == "RSample":
             scores = logits + gumbel_rsample(logits.shape, device=logits.device)
-        ids = scores.argmax(dim=1, keepdim=True)
-        return ids, torch.rand_like(logits).gather(1, ids) if self.training and self.use_rts else None
+        return scores.argmax(dim=1, keepdim=True)
+
+    def _claims(self, chosen: Tensor, probabilities: Tensor) -> Tensor | None:
+        """Each choice's claim on its expert's capacity. None is first come, first served."""
+        if self.k > 2 and self.drop_tokens:
+            return probabilities.gather(1, chosen)
+        if self.k == 1 and self.training and self.use_rts:
+            return torch.rand_like(probabilities).gather(1, chosen)
+        return None

@@ -27,7 +27,7 @@ class Router(Gate):
     def _route(self, logits: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
         rules, experts = self.rules, logits.shape[1]
         scores = logits.softmax(dim=1) if rules.score == "softmax" else logits.sigmoid()
-        chosen = self._eligible(scores.detach()).topk(self.k, dim=1).indices
+        chosen = self._settle(self._eligible(scores.detach()).topk(self.k, dim=1).indices)
         ids, weights = masked(chosen, mask), scores.gather(1, chosen)
         counts = count_ids(ids, experts)
         l_aux = self._balancing_loss(scores, ids, counts, mask, sequence_length)

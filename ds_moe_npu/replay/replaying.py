@@ -1,0 +1,101 @@
+"""`replaying_routes`. A replay outlives its block for as long as a backward pass may recompute one of its passes."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd import Variable
+
+from ds_moe_npu.dispatch.recomputation import is_recomputation
+from ds_moe_npu.intercept import outermost_context
+from ds_moe_npu.private import TORCH
+from ds_moe_npu.replay.routes import Routes, read_routes
+from ds_moe_npu.replay.sites import Site, sites_of
+
+_in_a_block: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def replaying_routes(model: nn.Module, ids: Any, mask: Any = None) -> Iterator[None]:
+    """Inside, each forward pass of `model` sends its tokens to these experts, with weights from the live router.
+
+    The backward pass may come inside the block or after it. Activation checkpointing recomputes with the same routes.
+
+    Args:
+        model: any module that contains the layers, or a DeepSpeed engine.
+        ids: integers, [tokens, MoE layers, K] or [batch, length, MoE layers, K], for this rank's tokens.
+        mask: one value for each token. Tokens with 0 route freely, and their ids may be anything.
+    """
+    sites = sites_of(model)
+    with sites[0].errors_shared():
+        if any(site.block in _in_a_block for site in sites):
+            raise RuntimeError("replaying_routes() is already active for this model.")
+        routes = read_routes(ids, mask, [site.num_experts for site in sites], sites[0].device)
+    replay = _Replay(sites, routes)
+    _in_a_block.update(site.block for site in sites)
+    try:
+        yield
+    finally:
+        replay.end, was_used = _next_node_number(), replay.was_used
+        del replay  # or a traceback would keep its hooks in place
+        for site in sites:
+            site.rest()
+            _in_a_block.discard(site.block)
+    if not was_used:
+        raise RuntimeError("No MoE layer of this model ran inside replaying_routes(), so nothing was replayed.")
+
+
+class _Replay:
+    """Its hooks stay until it is freed. The block holds it, and so do the graphs of the passes in the block.
+
+    Autograd numbers its nodes as they are made. A recomputation is one of ours if its node is from the block.
+    """
+
+    def __init__(self, sites: list[Site], routes: list[Routes]) -> None:
+        self._routes, self.was_used = routes, False
+        self._start, self.end = _next_node_number(), None
+        weakly = weakref.ref(self)
+
+        def current(layer: int) -> Routes | None:
+            return None if (replay := weakly()) is None else replay._current(layer)
+
+        def after(_module: nn.Module, _args: Any, output: Any) -> None:
+            if (replay := weakly()) is not None and replay.end is None and not is_recomputation():
+                replay._stay_for_backward(output if isinstance(output, Tensor) else output[0])
+
+        hooks = contextlib.ExitStack()
+        for layer, site in enumerate(sites):
+            for handle in (*site.steer(functools.partial(current, layer)), site.block.register_forward_hook(after)):
+                hooks.enter_context(handle)
+        weakref.finalize(self, hooks.close).atexit = False
+
+    def _current(self, layer: int) -> Routes | None:
+        if is_recomputation():
+            # A checkpoint inside a reentrant one is made anew in the backward pass, with a later number.
+            node = outermost_context() or TORCH.get("_current_autograd_node")()
+            number = TORCH.get("_sequence_nr", node)()
+            applies = self._start <= number and (self.end is None or number < self.end)
+        else:
+            applies = self.end is None
+        self.was_used |= applies
+        return self._routes[layer] if applies else None
+
+    def _stay_for_backward(self, output: Tensor) -> None:
+        held = [self]
+
+        def release(_: Any) -> None:
+            if not TORCH.get("_get_current_graph_task_keep_graph")():
+                TORCH.get("_execution_engine", Variable).queue_callback(held.clear)
+
+        # Under reentrant checkpointing the output has no node. A view loses its own when it is changed in place.
+        base = TORCH.get("_base", output)
+        for node in (outermost_context(), output.grad_fn, None if base is None else base.grad_fn):
+            if node is not None:
+                node.register_prehook(release)
+
+
+def _next_node_number() -> Any:
+    return TORCH.get("_get_sequence_nr")()

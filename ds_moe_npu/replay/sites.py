@@ -1,0 +1,120 @@
+"""A model's MoE layers, as places where routes can be seen and changed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from deepspeed.moe.layer import MoE
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ds_moe_npu.experts.hf_interface import is_from_transformers
+from ds_moe_npu.layer import NPUMoE
+from ds_moe_npu.replay.routes import Routes, Steering
+
+Current = Callable[[], Routes | None]  # the routes for the pass that is running, if it has any
+
+
+class OurSite:
+    """An `NPUMoE`."""
+
+    def __init__(self, path: str, layer: NPUMoE) -> None:
+        self.path, self.block, self.num_experts = path, layer, layer.num_experts
+        self._gate = layer.deepspeed_moe.gate
+        self.device = self._gate.wg.weight.device
+
+    def watch(self, see: Callable[[Tensor], None]) -> RemovableHandle:
+        """`see` gets the ids [T, K] of each pass."""
+        return self._gate.register_choice_hook(see)
+
+    def steer(self, current: Current) -> list[RemovableHandle]:
+        def choose(own: Tensor) -> Tensor | None:
+            if (routes := current()) is None:
+                return None
+            routes.check_fit(own, self.path)
+            return routes.over(own)
+
+        return [self._gate.register_choice_hook(choose, prepend=True)]
+
+    def rest(self) -> None:
+        """Undo what an interrupted pass has left."""
+
+    def errors_shared(self) -> contextlib.AbstractContextManager[None]:
+        return self.block.deepspeed_moe.core.errors_shared(self.device)
+
+
+class TransformersSite:
+    """Experts that use transformers' interface, converted or not, and the module that routes for them."""
+
+    def __init__(self, path: str, block: nn.Module, experts: Any) -> None:
+        self.path, self.block, self.num_experts = path, block, experts.num_experts
+        self._experts, self._steering = experts, contextlib.ExitStack()
+        self.device = next(block.parameters()).device
+
+    def watch(self, see: Callable[[Tensor], None]) -> RemovableHandle:
+        # A collection of garbage can remove a hook just before its call, which then comes without `kwargs`.
+        def hook(_: nn.Module, args: Any, kwargs: Any = None) -> None:
+            given = (*args, *(kwargs or {}).values())
+            see(next(each for each in given if isinstance(each, Tensor) and not each.is_floating_point()))
+
+        return self._experts.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def steer(self, current: Current) -> list[RemovableHandle]:
+        def enter(*_: Any) -> None:
+            if (routes := current()) is not None:
+                self._steering.enter_context(Steering(routes, self.num_experts))
+
+        return [
+            self.block.register_forward_pre_hook(enter),
+            self.watch(functools.partial(self._check_arrival, current)),
+            self.block.register_forward_hook(lambda *_: self.rest(), always_call=True),
+        ]
+
+    def rest(self) -> None:
+        self._steering.close()
+
+    @contextlib.contextmanager
+    def errors_shared(self) -> Iterator[None]:
+        if hasattr(type(self._experts), "join"):
+            self._experts.join()
+        core = vars(self._experts).get("core")
+        with contextlib.nullcontext() if core is None else core.errors_shared(self.device):
+            yield
+
+    def _check_arrival(self, current: Current, ids: Tensor) -> None:
+        self.rest()
+        if (routes := current()) is not None:
+            with self.errors_shared():
+                routes.check_fit(ids, self.path)
+                if not torch.equal(routes.over(ids), ids):
+                    raise ValueError(
+                        f"{type(self.block).__name__} cannot replay routes: the experts {self.path!r} got other ids "
+                        "than the given ones. Its router does not choose by one topk over all the experts' scores."
+                    )
+
+
+Site = OurSite | TransformersSite
+
+
+def sites_of(model: nn.Module) -> list[Site]:
+    """In the order of `model.modules()`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model should be an nn.Module, not {type(model).__name__}.")
+    modules = dict(model.named_modules())
+    sites: list[Site] = []
+    for path, module in modules.items():
+        if isinstance(module, NPUMoE):
+            sites.append(OurSite(path, module))
+        elif is_from_transformers(module) and path:
+            unwrapped = f"{path}.".partition(".base_layer.")[0].removesuffix(".")  # PEFT's wrappers do not route
+            sites.append(TransformersSite(path, modules[unwrapped.rpartition(".")[0]], module))
+        elif isinstance(module, MoE) and not is_from_transformers(module):
+            raise TypeError(f"The layer {path!r} is DeepSpeed's MoE, whose routes are out of reach. Convert it first.")
+    if not sites:
+        raise ValueError(
+            f"{type(model).__name__} has no MoE layer: neither an NPUMoE, nor a router beside experts that use "
+            "transformers' experts interface."
+        )
+    return sites
