@@ -1,32 +1,44 @@
-"""Keeping a rank whose sequences have ended in `generate` until its peers' have, since they need its experts.
+"""`generate` on ranks that need each other's experts: keeping them in step, and using the decode buffer.
 
-transformers' `synced_gpus` is not enough. Trainers turn it off, and it goes on with the finished sequences, which
-lengthens their cache and fails without one.
+A rank whose sequences have ended goes on until its peers' have. transformers' `synced_gpus` is not enough for that.
+Trainers turn it off, and it goes on with the finished sequences, which lengthens their cache and fails without one.
+
+`generate` itself stays as it is, since tools look at it, replace it and call that of the class.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ds_moe_npu.decode import decoding
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.intercept import is_running, replaced
 from ds_moe_npu.log import warn_once
-from ds_moe_npu.private import TRANSFORMERS
+from ds_moe_npu.private import TORCH, TRANSFORMERS
 
 
 def keep_in_step(model: Any) -> None:
-    """Every loop of `generate` asks this method before each further forward pass, whoever has called it."""
-    block = max(blocks(model).values(), key=lambda each: each.ep_size)
-    if block.ep_size > 1 and model.can_generate():
-        if not hasattr(model, "_has_unfinished_sequences"):
-            warn_once(TRANSFORMERS.lacks("_has_unfinished_sequences"))
-        model._has_unfinished_sequences = functools.partial(_goes_on, model, block)
+    """Give the model its own version of the methods that every loop of `generate` calls."""
+    layers = list(blocks(model).values())
+    block = max(layers, key=lambda each: each.ep_size)
+    if block.ep_size == 1 or not model.can_generate():
+        return
+    for name, method in (("_has_unfinished_sequences", _goes_on), ("_prefill", _prefill)):
+        if not hasattr(model, name):
+            warn_once(TRANSFORMERS.lacks(name))
+        setattr(model, name, functools.partial(method, model, block))
+    vars(model).pop("_call_impl", None)
+    if any(layer.core.settings.decode for layer in layers):
+        TORCH.set("_call_impl", model, functools.partial(_forward_pass, model, layers))
 
 
 def _goes_on(
     model: Any, block: ParallelExperts, this_peer_finished: bool, synced_gpus: bool, device: torch.device
 ) -> bool:
+    """Asked before each further forward pass. A rank that has finished stays here, and serves the others' passes."""
     block.join()
     group = None if synced_gpus else block.core.group  # A caller who asks for the whole job may have wider layers.
     while True:
@@ -35,3 +47,31 @@ def _goes_on(
         if not this_peer_finished or not unfinished:
             return not this_peer_finished
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device), use_cache=False)
+
+
+def _prefill(self: Any, block: ParallelExperts, input_ids: torch.Tensor, settings: Any, *args: Any, **more: Any) -> Any:
+    """Prompts of different lengths take different numbers of chunks."""
+    stock = functools.partial(TRANSFORMERS.get("_prefill", type(self)), self, input_ids, settings, *args, **more)
+    if settings.prefill_chunk_size is None:
+        return stock()
+
+    def announce(*_: Any) -> None:
+        _goes_on(self, block, False, False, input_ids.device)
+
+    with self.register_forward_pre_hook(announce):
+        outputs = stock()
+    _goes_on(self, block, True, False, input_ids.device)
+    return outputs
+
+
+def _forward_pass(model: Any, layers: list[ParallelExperts], /, *args: Any, **kwargs: Any) -> Any:
+    """Every call of the model. Those that `generate` makes after its prefill go through the buffer."""
+    with contextlib.ExitStack() as stack:
+        if is_running(model, "generate") and not is_running(model, "_prefill") and layers[0].core.decoder is None:
+            for layer in layers:
+                layer.join()
+                stack.enter_context(replaced(layer, "training", False))  # Trainers generate in training mode.
+            given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+            tokens = next(each for each in given if each is not None)
+            stack.enter_context(decoding(model, tokens.shape[:2].numel()))
+        return TORCH.get("_call_impl", type(model))(model, *args, **kwargs)

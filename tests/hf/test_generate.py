@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 
-from ds_moe_npu import convert
+from ds_moe_npu import convert, decoding, explain, recording_routes
 from tests.hf.models import batch, build, section
 from tests.support import layers
 
@@ -17,6 +17,7 @@ WAYS = {
     "beams": {"num_beams": 2, "early_stopping": True},
     "no cache": {"use_cache": False},
     "static cache": {"cache_implementation": "static"},
+    "chunked prefill": {"prefill_chunk_size": 3},
     "as older scripts call it": {"synced_gpus": True},
 }
 
@@ -26,9 +27,13 @@ def _padded(rank):
     return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1], device=ids.device) > 0).long()[None]}
 
 
-def _generating(callers):
+def _converted(plain, decode):
+    return convert(copy.deepcopy(plain), {"moe_npu": {"ep_size": 2, "decode": decode}})
+
+
+def _generating(callers, decode):
     plain = build(output_router_logits=False).eval()
-    ours = convert(copy.deepcopy(plain), section(2))
+    ours = _converted(plain, decode)
     ours(batch(0, 0)["input_ids"])  # All ranks make the groups.
     if dist.get_rank() >= callers:
         return None
@@ -47,10 +52,68 @@ def _generating(callers):
     return lengths
 
 
+@pytest.mark.parametrize("decode", [None, {"max_tokens_per_rank": 7}], ids=["ordinary", "decode"])
 @pytest.mark.parametrize("world", [2, 4], ids=["all ranks", "one of two groups"])
-def test_each_rank_gets_the_unconverted_models_tokens_whoever_calls(ranks, world):
-    first, second = ranks(world, _generating, 2)[:2]
+def test_each_rank_gets_the_unconverted_models_tokens_whoever_calls(ranks, world, decode):
+    first, second = ranks(world, _generating, 2, decode)[:2]
     assert all(first[name] < second[name] for name in first)
+
+
+def _schedules():
+    """Whether each pass has used the buffer."""
+    model, used = _converted(build(output_router_logits=False), {}).train(), []
+    model.register_forward_hook(lambda *_: used.append(explain(model).count("schedule: decode buffer") == 2))
+    prompt = _padded(dist.get_rank())
+    model.generate(**prompt, max_new_tokens=2 + 2 * dist.get_rank())
+    assert all(module.training for module in model.modules())
+    with pytest.raises(ZeroDivisionError):
+        model.generate(**prompt, max_new_tokens=3, logits_processor=[lambda *_: 1 / 0])
+    with torch.no_grad():
+        model.eval()(**prompt)
+    with decoding(model, 7):  # as a program may that was written before `generate` did it
+        model.generate(**prompt, max_new_tokens=2)
+    return used
+
+
+def test_the_passes_after_the_prefill_use_the_buffer_and_no_others_do(ranks):
+    assert ranks(2, _schedules) == [[False, True, True, True, False, False, True, True]] * 2
+
+
+def _recording(decode):
+    plain = build(output_router_logits=False).eval()
+    model = get_peft_model(_converted(plain, decode), LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    ids = batch(0, dist.get_rank())["input_ids"][dist.get_rank() :, dist.get_rank() :]
+    mask = torch.ones_like(ids)
+    mask[0, :2] = 0
+    options = {"input_ids": ids, "attention_mask": mask, "max_new_tokens": 2 + 3 * dist.get_rank(), "do_sample": True}
+    for way in ({}, {"use_cache": False}, {"num_return_sequences": 2}, {"return_dict_in_generate": True}):
+        with recording_routes(model) as generated:
+            output = model.generate(**options, **way)
+        read = getattr(output, "sequences", output)[:, :-1]
+        real = torch.ones_like(read)
+        real[: way.get("num_return_sequences", 1), :2] = 0
+        with recording_routes(plain) as expected:
+            plain(read, attention_mask=real, position_ids=(real.cumsum(1) - 1).clamp(min=0))
+        assert generated.ids.shape == (read.numel(), 2, 2)
+        assert generated.ids[real.flatten() > 0].equal(expected.ids[real.flatten() > 0]), way
+
+
+@pytest.mark.parametrize("decode", [None, {}], ids=["ordinary", "decode"])
+def test_recording_gives_the_routes_of_the_sequences_row_by_row(ranks, decode):
+    ranks(2, _recording, decode)
+
+
+@pytest.mark.parametrize(
+    "way", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"guidance_scale": 2.0}, {"prefill_chunk_size": 1}]
+)
+def test_recording_refuses_what_it_cannot_follow(way):
+    model = build(output_router_logits=False).eval()
+    before = set(vars(model))
+    with pytest.raises(ValueError, match="cannot follow"), recording_routes(model):
+        model.generate(**_padded(0), max_new_tokens=3, **way)
+    with pytest.raises(RuntimeError, match="missed this call"), recording_routes(model):
+        type(model).generate(model, **_padded(0), max_new_tokens=3)
+    assert set(vars(model)) == before
 
 
 def _beside_a_wider_layer():
