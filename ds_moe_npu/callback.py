@@ -8,7 +8,7 @@ from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
 from ds_moe_npu.dispatch import cores
 from ds_moe_npu.engine import report_every
-from ds_moe_npu.huggingface.trainer import replace_save_model
+from ds_moe_npu.huggingface.trainer import refuse_vllm, replace_save_model
 from ds_moe_npu.intercept import calling
 
 
@@ -21,6 +21,7 @@ class MoECallback(TrainerCallback):
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         convert(model, ds_config_of(args))
+        refuse_vllm(model, args)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         config, trainer = ds_config_of(args), calling(Trainer)

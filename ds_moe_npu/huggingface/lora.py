@@ -156,6 +156,10 @@ def base_model(model: Any) -> nn.Module:
     return model.get_base_model()
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    return "base_layer" in module._modules or "original_module" in module._modules
+
+
 def has_wrappers(model: nn.Module) -> bool:
     return any(_outermost_wrappers(model))
 
@@ -177,19 +181,20 @@ def merged_dense_state(model: nn.Module) -> dict[str, Tensor]:
     state = {key: value for key, value in model.state_dict().items() if not key.startswith(left_out)}
     for path, wrapper in wrappers.items():
         if not blocks(wrapper):
-            state.update({f"{path}.{key}": value.cpu() for key, value in _merged(wrapper).state_dict().items()})
+            state.update({f"{path}.{key}": value.cpu() for key, value in merged(wrapper).state_dict().items()})
     return state
 
 
 def _outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, child in module.named_children():
-        if "base_layer" in child._modules or "original_module" in child._modules:
+        if is_wrapper(child):
             yield prefix + name, child
         else:
             yield from _outermost_wrappers(child, f"{prefix}{name}.")
 
 
-def _merged(wrapper: Any) -> nn.Module:
+def merged(wrapper: Any) -> nn.Module:
+    """A copy of the module inside, with the adapters added to its weights."""
     # Parameters that ZeRO has flattened are views, and a deep copy of one would copy the whole buffer.
     copies = {id(parameter): nn.Parameter(parameter.detach().clone()) for parameter in wrapper.parameters()}
     wrapper = copy.deepcopy(wrapper, copies)

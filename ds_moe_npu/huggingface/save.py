@@ -38,7 +38,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Args:
         model: a transformers model, or the engine or the `PeftModel` around one.
     """
-    model = _unwrap(model)
+    model = unwrap(model, "save_pretrained")
     for block in blocks(model).values():
         block.join()
     partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
@@ -81,12 +81,12 @@ def _save_alone(
                 _write_layer(model, at, own_experts(model, block), staging, number)
 
 
-def _unwrap(model: Any) -> PreTrainedModel:
+def unwrap(model: Any, caller: str) -> PreTrainedModel:
     if isinstance(model, deepspeed.DeepSpeedEngine):
         model = model.module
     model = lora.base_model(getattr(model, "_orig_mod", model))
     if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"hf.save_pretrained takes a transformers model, not {type(model).__name__}.")
+        raise TypeError(f"hf.{caller} takes a transformers model, not {type(model).__name__}.")
     if any(isinstance(module, MoE) and not isinstance(module, ParallelExperts) for module in model.modules()):
         raise ValueError("transformers cannot open MoE or NPUMoE layers. Save a checkpoint and run ds_moe_npu export.")
     return model

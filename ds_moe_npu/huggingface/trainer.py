@@ -57,6 +57,14 @@ def refuse_partly_frozen(model: nn.Module) -> None:
                 )
 
 
+def refuse_vllm(model: nn.Module, args: Any) -> None:
+    if getattr(args, "use_vllm", False) and blocks(model):
+        raise ValueError(
+            "With use_vllm, the trainer would send vLLM one rank's experts, under names that it does not know. Turn "
+            "use_vllm off, or hand over ds_moe_npu.hf.named_weights(model) in a loop of your own."
+        )
+
+
 def _writes_no_experts(model: nn.Module) -> bool:
     """Adapters are whole on every rank. Trainer writes only those, and a value head around them only itself."""
     return lora.has_adapters(model) or not any(map(ExpertKey.parse, model.state_dict()))

@@ -153,6 +153,10 @@ def _misfits(folder):
         weight.requires_grad = ".1." in name
     with pytest.raises(ValueError, match=r"Only some of the experts' gate_up_proj in 'model\.layers\.0\."):
         _trainer(by_number, folder / "out", section(2), ours=False)
+    for ours in (False, True):
+        rolling_out = mock.patch.object(TrainingArguments, "use_vllm", True, create=True)
+        with rolling_out, pytest.raises(ValueError, match="Turn use_vllm off"):
+            _trainer(AutoModelForCausalLM.from_pretrained(folder / "moe"), folder / "out", section(2), ours=ours)
     with pytest.raises(ValueError, match="has no moe_npu section"):
         hf.enable(json.dumps(_without_section()))
 

@@ -1,0 +1,69 @@
+"""A converted model's whole weights, on every rank, for a rollout engine."""
+
+import itertools
+from collections.abc import Iterator
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from ds_moe_npu.huggingface import lora
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.huggingface.gather import own_experts
+from ds_moe_npu.huggingface.save import unwrap
+
+Named = Iterator[tuple[str, Tensor]]
+
+
+def named_weights(model: nn.Module) -> Named:
+    """What the unconverted model's `named_parameters()` would give, detached, and with PEFT adapters merged.
+
+    All ranks call this, and run it to its end. Each weight is gathered when its turn comes. One that needs neither
+    gathering nor merging shares the model's memory.
+
+    Args:
+        model: a transformers model, or the engine or the `PeftModel` around one.
+    """
+    return _walk(unwrap(model, "named_weights"), "", set())
+
+
+def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> Named:
+    if isinstance(module, ParallelExperts) or lora.is_wrapper(module):
+        held = list(blocks(module).values())
+        for name, weight in _stacks(module, held[0]) if held else _merged(module):
+            yield prefix + name, weight
+        return
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter not in seen:
+            seen.add(parameter)
+            yield prefix + name, _whole(parameter)
+    for name, child in module.named_children():
+        yield from _walk(child, f"{prefix}{name}.", seen)
+
+
+def _whole(parameter: Tensor) -> Tensor:
+    if not hasattr(parameter, "ds_id"):
+        return parameter.detach()
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return parameter.detach().clone()
+
+
+def _merged(wrapper: nn.Module) -> Named:
+    with deepspeed.zero.GatheredParameters(list(wrapper.parameters())):
+        merged = lora.merged(wrapper)
+    return ((name, parameter.detach()) for name, parameter in merged.named_parameters())
+
+
+@torch.no_grad()
+def _stacks(wrapped: nn.Module, block: ParallelExperts) -> Named:
+    block.join()
+    for name, experts in itertools.groupby(own_experts(wrapped, block), lambda arrival: arrival[0]):
+        stack = torch.stack([weight for _, _, weight in experts])
+        if block.ep_size > 1:
+            own = stack.to(get_accelerator().current_device_name())
+            stack = own.new_empty(block.num_experts, *own.shape[1:])
+            shares = (block.placement.held_by(rank) for rank in range(block.ep_size))
+            dist.all_gather([stack[share.start : share.stop] for share in shares], own, block.core.group)
+        yield name, stack
