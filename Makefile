@@ -13,7 +13,7 @@ OLDEST := .venv-oldest
 # conda-forge's torch finds its headers through CONDA_PREFIX.
 OLDEST_PYTHON := CONDA_PREFIX='$(abspath $(OLDEST))' DS_ACCELERATOR=cpu $(OLDEST)/bin/python
 OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/layer/test_routing_edges.py tests/engine \
-	tests/layer/test_schedules.py tests/layer/test_lockstep.py tests/kernels tests/ops
+	tests/layer/test_schedules.py tests/layer/test_lockstep.py tests/layer/test_replay.py tests/kernels tests/ops
 ORDINARY := "not builds and not matrix and not tools"
 TORCH27 := .venv-torch27
 TORCH27_PYTHON := CONDA_PREFIX='$(abspath $(TORCH27))' $(TORCH27)/bin/python
@@ -29,7 +29,7 @@ TWO_CPU_RANKS = DS_ACCELERATOR=cpu $(BIN)/deepspeed --num_accelerators 2 --maste
 # uv installs no bytecode. Where Python may not write it either, every rank of every test compiles its libraries anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo finetune test test-ascend test-ascend-oldest test-builds test-matrix test-oldest test-tools quick lint tools torch
+.PHONY: demo finetune grpo test test-ascend test-ascend-oldest test-builds test-matrix test-oldest test-tools quick lint tools torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
@@ -38,6 +38,11 @@ demo: $(VENV)/.demo-installed
 # LoRA on the experts of a pretrained chat model, on two CPU ranks. The first run downloads 2.7 GB. ARGS as for demo.
 finetune: $(VENV)/.hf-installed
 	$(TWO_CPU_RANKS) examples/finetune_chat.py $(ARGS)
+
+# TRL's GRPO on a small random model, on two CPU ranks, in TRL's environment; needs micromamba. ARGS as for demo.
+grpo: BIN := .venv-trl/bin
+grpo: .venv-trl/.installed
+	CONDA_PREFIX='$(abspath .venv-trl)' $(TWO_CPU_RANKS) examples/grpo.py $(ARGS)
 
 # ARGS goes to pytest: make test ARGS="-k checkpoint"
 test: $(VENV)/.dev-installed

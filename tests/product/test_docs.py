@@ -69,8 +69,21 @@ def for_hugging_face():
     return {"name": "model", "data": data, "on_cpu": on_cpu, "Trainer": Trainer, "TrainingArguments": TrainingArguments}
 
 
+def for_reinforcement_learning():
+    from tests.hf import models
+
+    model = ds_moe_npu.convert(models.build(output_router_logits=False), {"moe_npu": {"ep_size": 2, "decode": {}}})
+    ids = models.batch(0, dist.get_rank())["input_ids"]
+    return {"model": model, "prompts": ids, "prompt_mask": torch.ones_like(ids), "hf": hf, "send": {}.__setitem__}
+
+
 # What a page takes for granted.
-GIVEN = {"decoding.md": for_decoding, "checkpoints.md": for_checkpoints, "hugging-face.md": for_hugging_face}
+GIVEN = {
+    "decoding.md": for_decoding,
+    "checkpoints.md": for_checkpoints,
+    "hugging-face.md": for_hugging_face,
+    "reinforcement-learning.md": for_reinforcement_learning,
+}
 
 
 def run_snippets(page, folder):
@@ -108,7 +121,7 @@ def test_configs_are_valid(text):
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_commands_files_and_links_exist(page):
     text = PAGES[page].read_text()
-    for target in re.findall(r"\bmake (demo|finetune|quick|lint|test[\w-]*)", text):
+    for target in re.findall(r"\bmake (demo|finetune|grpo|quick|lint|test[\w-]*)", text):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
     for path in re.findall(r"\b(?:benchmarks|configs|examples)/[\w./]+\.(?:py|json|yaml)\b", text):
         assert (ROOT / path).is_file()

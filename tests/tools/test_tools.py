@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.hf.models import close, reopen
+from tests.support.ranks import free_port
 from tests.tools.commands import RECIPES, TOOLS, Trl, losses, write_model
 
 pytestmark = [pytest.mark.tools, pytest.mark.slow]
@@ -115,10 +116,31 @@ def test_preference_tuning_shares_out_the_reference_model_too(model, tmp_path):
     assert held == {"model: 8, ref_model: 8"}  # of the 16 in the two layers
 
 
+def test_the_grpo_example_has_the_losses_of_a_run_without_us_and_its_reward_rises(tmp_path):
+    def run(name, *options):
+        launcher = ["deepspeed", "--num_accelerators", 2, "--master_port", free_port()]
+        printed = Trl().program(*launcher, "examples/grpo.py", "--steps", 20, "--out", tmp_path / name, *options)
+        history = json.loads((tmp_path / name / "trainer_state.json").read_text())["log_history"][:-1]
+        return printed, [{key: entry[key] for key in ("loss", "grad_norm", "kl", "reward")} for entry in history]
+
+    with ThreadPoolExecutor() as pool:
+        without_us = pool.submit(run, "plain", "--stock")
+        printed, history = run("ours")
+    close(history, without_us.result()[1], atol=1e-4, rtol=1e-3)
+    assert history[-1]["kl"] > 0.01
+    first, last = map(float, re.search(r"the reward went from (\S+) to (\S+)", printed.stdout).groups())
+    assert last > 2 * first
+    assert "do not use the decode buffer" not in printed.stderr
+    assert {file.read_text() for file in (tmp_path / "ours").glob("experts-of-rank-*")} == {"model: 8, ref_model: 8"}
+    close(reopen(tmp_path / "ours").state_dict(), reopen(tmp_path / "plain").state_dict(), atol=1e-3)
+
+
 @pytest.mark.parametrize("tool", TOOLS[:2], ids=lambda tool: tool.name)
 def test_the_package_passes_on_the_tools_older_libraries(tool):
-    files = [f"tests/hf/test_{name}.py" for name in ("generate", "kernels", "lora", "private_names", "training")]
+    names = ("generate", "kernels", "lora", "named_weights", "private_names", "replay", "training")
+    files = [f"tests/hf/test_{name}.py" for name in names]
     files.append(f"tests/tools/ascend_patches.py::test_{tool.name}")
     chosen = "whoever or plain_loop or every_name or lora_trains and 2- or 2-2-2 or zero3_runs or biases or patches"
+    chosen += " or row_by_row or foreign_routes and mixtral or weights_whole and lora"
     printed = tool.program("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen).stdout
     assert int(re.search(r"(\d+) passed", printed)[1]) >= 15

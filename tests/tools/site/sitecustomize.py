@@ -68,6 +68,6 @@ def _measure_loading(folder):
         module.Trainer.train = train
 
 
-gc.set_threshold(100_000)  # Collections take a fifth of the time of these imports.
+gc.set_threshold(100_000)  # These imports make many objects, and little garbage.
 if folder := os.environ.get("MEASURE_LOADING"):
     _measure_loading(folder)
