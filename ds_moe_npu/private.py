@@ -206,7 +206,7 @@ TORCH = PrivateNames(
         "torch.nn.parallel:DistributedDataParallel": {
             "_ddp_params_and_buffers_to_ignore": "seeing which weights DistributedDataParallel leaves alone"
         },
-        "torch.utils._pytree": {"tree_leaves": "the doctor's checks"},
+        "torch.utils._pytree": {"tree_leaves": "the doctor's checks, and replaying routes"},
     },
     since={"_grouped_mm": "2.9"},
 )

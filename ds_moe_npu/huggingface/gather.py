@@ -70,5 +70,6 @@ def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
         for number, weight in block.local_weights(name).items():
             for update in updates:
                 if update.name == name:
-                    weight = weight.addmm(update.left[number], update.right[number], alpha=update.scale)
+                    with torch.autocast(weight.device.type, enabled=False):
+                        weight = weight.addmm(update.left[number], update.right[number], alpha=update.scale)
             yield name, number, weight.detach()

@@ -67,11 +67,15 @@ def _prefill(self: Any, block: ParallelExperts, input_ids: torch.Tensor, setting
 def _forward_pass(model: Any, layers: list[ParallelExperts], /, *args: Any, **kwargs: Any) -> Any:
     """Every call of the model. Those that `generate` makes after its prefill go through the buffer."""
     with contextlib.ExitStack() as stack:
-        if is_running(model, "generate") and not is_running(model, "_prefill") and layers[0].core.decoder is None:
-            for layer in layers:
-                layer.join()
-                stack.enter_context(replaced(layer, "training", False))  # Trainers generate in training mode.
-            given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-            tokens = next(each for each in given if each is not None)
-            stack.enter_context(decoding(model, tokens.shape[:2].numel()))
+        _start_decoding(stack, model, layers, (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")))
         return TORCH.get("_call_impl", type(model))(model, *args, **kwargs)
+
+
+@torch.compiler.disable
+def _start_decoding(stack: contextlib.ExitStack, model: Any, layers: list[ParallelExperts], inputs: Any) -> None:
+    if is_running(model, "generate") and not is_running(model, "_prefill") and layers[0].core.decoder is None:
+        for layer in layers:
+            layer.join()
+            stack.enter_context(replaced(layer, "training", False))  # Trainers generate in training mode.
+        tokens = next(each for each in inputs if each is not None)
+        stack.enter_context(decoding(model, tokens.shape[:2].numel()))

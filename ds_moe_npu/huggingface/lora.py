@@ -198,8 +198,9 @@ def merged(wrapper: Any) -> nn.Module:
     # Parameters that ZeRO has flattened are views, and a deep copy of one would copy the whole buffer.
     copies = {id(parameter): nn.Parameter(parameter.detach().clone()) for parameter in wrapper.parameters()}
     wrapper = copy.deepcopy(wrapper, copies)
-    if hasattr(wrapper, "unload_and_optionally_merge_module"):
-        return wrapper.unload_and_optionally_merge_module(not wrapper.disable_adapters, True, None)
-    if not wrapper.disable_adapters:
-        wrapper.merge(safe_merge=True)
+    with torch.autocast(next(wrapper.parameters()).device.type, enabled=False):
+        if hasattr(wrapper, "unload_and_optionally_merge_module"):
+            return wrapper.unload_and_optionally_merge_module(not wrapper.disable_adapters, True, None)
+        if not wrapper.disable_adapters:
+            wrapper.merge(safe_merge=True)
     return wrapper.get_base_layer()

@@ -1,6 +1,7 @@
 """A converted model's whole weights, on every rank, for a rollout engine."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 import deepspeed
@@ -13,6 +14,7 @@ from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.gather import own_experts
 from ds_moe_npu.huggingface.save import unwrap
+from ds_moe_npu.log import warn_once
 
 Named = Iterator[tuple[str, Tensor]]
 
@@ -26,7 +28,11 @@ def named_weights(model: nn.Module) -> Named:
     Args:
         model: a transformers model, or the engine or the `PeftModel` around one.
     """
-    return _walk(unwrap(model, "named_weights"), "", set())
+    plain = unwrap(model, "named_weights")
+    uses = Counter(parameter for _, parameter in plain.named_parameters(remove_duplicate=False))
+    if any(uses[weight] > 1 for each in filter(lora.is_wrapper, plain.modules()) for weight in each.parameters()):
+        warn_once("a tied weight has an adapter, so named_weights gives it under each name. Do not tie them again.")
+    return _walk(plain, "", set())
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> Named:

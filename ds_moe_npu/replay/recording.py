@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ds_moe_npu.dispatch.recomputation import is_recomputation
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import TRANSFORMERS
-from ds_moe_npu.replay.sites import sites_of
+from ds_moe_npu.replay.sites import COMPILED, sites_of
 
 Passes = dict[str, list[Tensor]]  # for each layer, the ids [T, K] of each time that it ran
 
@@ -28,7 +28,7 @@ class Recorded:
         if idle := [path for path, passes in self._passes.items() if not passes]:
             raise RuntimeError(
                 f"The layer {idle[0]!r} did not run inside recording_routes(). Run the model inside the block, and "
-                "pass only the part of it that runs."
+                f"pass only the part of it that runs. {COMPILED}"
             )
         layers = {path: torch.cat(passes) for path, passes in self._passes.items()}
         if len(shapes := {ids.shape: path for path, ids in layers.items()}) > 1:

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
@@ -13,7 +15,7 @@ from ds_moe_npu.dispatch.recomputation import is_recomputation
 from ds_moe_npu.intercept import outermost_context
 from ds_moe_npu.private import TORCH
 from ds_moe_npu.replay.routes import Routes, read_routes
-from ds_moe_npu.replay.sites import Site, sites_of
+from ds_moe_npu.replay.sites import COMPILED, Site, Uncopied, sites_of
 
 _in_a_block: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -29,6 +31,8 @@ def replaying_routes(model: nn.Module, ids: Any, mask: Any = None) -> Iterator[N
         ids: integers, [tokens, MoE layers, K] or [batch, length, MoE layers, K], for this rank's tokens.
         mask: one value for each token. Tokens with 0 route freely, and their ids may be anything.
     """
+    if is_recomputation():
+        raise RuntimeError("Enter replaying_routes() around the checkpointed function, and not inside it.")
     sites = sites_of(model)
     with sites[0].errors_shared():
         if any(site.block in _in_a_block for site in sites):
@@ -39,24 +43,32 @@ def replaying_routes(model: nn.Module, ids: Any, mask: Any = None) -> Iterator[N
     try:
         yield
     finally:
-        replay.end, was_used = _next_node_number(), replay.was_used
+        replay.end, was_used, is_unheld = _next_node_number(), replay.was_used, replay.is_unheld
         del replay  # or a traceback would keep its hooks in place
         for site in sites:
             site.rest()
             _in_a_block.discard(site.block)
     if not was_used:
-        raise RuntimeError("No MoE layer of this model ran inside replaying_routes(), so nothing was replayed.")
+        raise RuntimeError(
+            f"No MoE layer of this model ran inside replaying_routes(), so nothing was replayed. {COMPILED}"
+        )
+    if is_unheld:
+        raise RuntimeError(
+            "No MoE layer in this pass needs a gradient, so a later recomputation could not find its routes. Run the "
+            "backward pass inside replaying_routes(), or the forward pass under torch.no_grad()."
+        )
 
 
 class _Replay:
     """Its hooks stay until it is freed. The block holds it, and so do the graphs of the passes in the block.
 
-    Autograd numbers its nodes as they are made. A recomputation is one of ours if its node is from the block.
+    Autograd numbers the nodes that a thread makes. A recomputation is one of ours if its node is from the block.
     """
 
     def __init__(self, sites: list[Site], routes: list[Routes]) -> None:
         self._routes, self.was_used = routes, False
-        self._start, self.end = _next_node_number(), None
+        self.is_unheld = False  # whether the latest pass may be recomputed, and has had no node to hold this
+        self._start, self.end, self._thread = _next_node_number(), None, threading.get_ident()
         weakly = weakref.ref(self)
 
         def current(layer: int) -> Routes | None:
@@ -64,11 +76,14 @@ class _Replay:
 
         def after(_module: nn.Module, _args: Any, output: Any) -> None:
             if (replay := weakly()) is not None and replay.end is None and not is_recomputation():
-                replay._stay_for_backward(output if isinstance(output, Tensor) else output[0])
+                replay._stay_for_backward(output)
 
         hooks = contextlib.ExitStack()
         for layer, site in enumerate(sites):
-            for handle in (*site.steer(functools.partial(current, layer)), site.block.register_forward_hook(after)):
+            for handle in (
+                *site.steer(functools.partial(current, layer)),
+                site.block.register_forward_hook(Uncopied(after)),
+            ):
                 hooks.enter_context(handle)
         weakref.finalize(self, hooks.close).atexit = False
 
@@ -78,12 +93,13 @@ class _Replay:
             node = outermost_context() or TORCH.get("_current_autograd_node")()
             number = TORCH.get("_sequence_nr", node)()
             applies = self._start <= number and (self.end is None or number < self.end)
-        else:
-            applies = self.end is None
+            self.is_unheld &= not applies
+        elif (applies := self.end is None) and threading.get_ident() != self._thread:
+            raise RuntimeError("Run the model in the thread that has entered replaying_routes().")
         self.was_used |= applies
         return self._routes[layer] if applies else None
 
-    def _stay_for_backward(self, output: Tensor) -> None:
+    def _stay_for_backward(self, output: Any) -> None:
         held = [self]
 
         def release(_: Any) -> None:
@@ -91,10 +107,21 @@ class _Replay:
                 TORCH.get("_execution_engine", Variable).queue_callback(held.clear)
 
         # Under reentrant checkpointing the output has no node. A view loses its own when it is changed in place.
-        base = TORCH.get("_base", output)
-        for node in (outermost_context(), output.grad_fn, None if base is None else base.grad_fn):
-            if node is not None:
-                node.register_prehook(release)
+        outputs = [each for each in TORCH.get("tree_leaves")(output) if isinstance(each, Tensor)]
+        outputs += [base for each in outputs if (base := TORCH.get("_base", each)) is not None]
+        nodes = [node for node in (outermost_context(), *(each.grad_fn for each in outputs)) if node is not None]
+        for node in nodes:
+            node.register_prehook(release)
+        self.is_unheld = not nodes and torch.is_grad_enabled() and _is_checkpointed()
+
+
+def _is_checkpointed() -> bool:
+    """Whether hooks for saved tensors are active, by which non-reentrant checkpointing works."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _next_node_number() -> Any:

@@ -13,18 +13,22 @@ class Routes(NamedTuple):
 
     ids: Tensor  # [T, K] int64
     mask: Tensor  # [T, 1] bool
+    batch: torch.Size  # how the caller had shaped the T tokens
 
     def over(self, own: Tensor) -> Tensor:
         """The given ids, and outside the mask the router's `own`."""
         return torch.where(self.mask.to(own.device), self.ids.to(own), own.reshape(self.ids.shape)).view(own.shape)
 
-    def check_fit(self, own: Tensor, path: str) -> None:
+    def check_fit(self, own: Tensor, batch: Sequence[int], path: str) -> None:
+        """`batch` is how the layer's input has shaped its tokens."""
         if own.shape != self.ids.shape:
             raise ValueError(
                 f"ids has {len(self.ids)} tokens with {self.ids.shape[1]} experts each, but the layer {path!r} routes "
                 f"{len(own)} tokens to {own.shape[-1]} each. Give routes for every position of this forward pass, "
                 "padding included, and mask those that have none."
             )
+        if len(batch) == len(self.batch) > 1 and batch != self.batch:
+            raise ValueError(f"ids has {list(self.batch)} tokens, but the layer {path!r} gets them as {list(batch)}.")
 
 
 def read_routes(ids: Any, mask: Any, num_experts: Sequence[int], device: torch.device) -> list[Routes]:
@@ -53,7 +57,7 @@ def read_routes(ids: Any, mask: Any, num_experts: Sequence[int], device: torch.d
 
     refuse((ids < 0) | (ids >= ids.new_tensor(num_experts)[:, None]), "but their range is 0 to {last}")
     refuse(ids.sort(dim=2).values.diff(dim=2) == 0, "but only a router that cannot replay names one twice")
-    return [Routes(each, mask) for each in ids.unbind(1)]
+    return [Routes(each, mask, batch) for each in ids.unbind(1)]
 
 
 class Steering(TorchFunctionMode):

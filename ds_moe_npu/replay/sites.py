@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,31 @@ from ds_moe_npu.layer import NPUMoE
 from ds_moe_npu.replay.routes import Routes, Steering
 
 Current = Callable[[], Routes | None]  # the routes for the pass that is running, if it has any
+COMPILED = "torch.compile ignores new hooks in code that it has compiled already: convert the model, or run it eagerly."
 
 
-class OurSite:
+class Uncopied:
+    """A hook that does nothing in a copy of its model, pickled or not."""
+
+    def __init__(self, hook: Callable[..., Any] | None = None) -> None:
+        self._hook = hook
+
+    def __call__(self, *args: Any) -> Any:
+        return None if self._hook is None else self._hook(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Uncopied, ()
+
+
+class _Site:
+    block: Any  # the module that routes, and runs the experts
+    _batch: Sequence[int] = ()
+
+    def _note_input(self, _: nn.Module, args: Any) -> None:
+        self._batch = args[0].shape[:-1] if args and isinstance(args[0], Tensor) else ()
+
+
+class OurSite(_Site):
     """An `NPUMoE`."""
 
     def __init__(self, path: str, layer: NPUMoE) -> None:
@@ -27,16 +49,19 @@ class OurSite:
 
     def watch(self, see: Callable[[Tensor], None]) -> RemovableHandle:
         """`see` gets the ids [T, K] of each pass."""
-        return self._gate.register_choice_hook(see)
+        return self._gate.register_choice_hook(Uncopied(see))
 
     def steer(self, current: Current) -> list[RemovableHandle]:
         def choose(own: Tensor) -> Tensor | None:
             if (routes := current()) is None:
                 return None
-            routes.check_fit(own, self.path)
+            routes.check_fit(own, self._batch, self.path)
             return routes.over(own)
 
-        return [self._gate.register_choice_hook(choose, prepend=True)]
+        return [
+            self.block.register_forward_pre_hook(Uncopied(self._note_input)),
+            self._gate.register_choice_hook(Uncopied(choose), prepend=True),
+        ]
 
     def rest(self) -> None:
         """Undo what an interrupted pass has left."""
@@ -45,7 +70,7 @@ class OurSite:
         return self.block.deepspeed_moe.core.errors_shared(self.device)
 
 
-class TransformersSite:
+class TransformersSite(_Site):
     """Experts that use transformers' interface, converted or not, and the module that routes for them."""
 
     def __init__(self, path: str, block: nn.Module, experts: Any) -> None:
@@ -59,17 +84,18 @@ class TransformersSite:
             given = (*args, *(kwargs or {}).values())
             see(next(each for each in given if isinstance(each, Tensor) and not each.is_floating_point()))
 
-        return self._experts.register_forward_pre_hook(hook, with_kwargs=True)
+        return self._experts.register_forward_pre_hook(Uncopied(hook), with_kwargs=True)
 
     def steer(self, current: Current) -> list[RemovableHandle]:
-        def enter(*_: Any) -> None:
+        def enter(block: nn.Module, args: Any) -> None:
+            self._note_input(block, args)
             if (routes := current()) is not None:
                 self._steering.enter_context(Steering(routes, self.num_experts))
 
         return [
-            self.block.register_forward_pre_hook(enter),
+            self.block.register_forward_pre_hook(Uncopied(enter)),
             self.watch(functools.partial(self._check_arrival, current)),
-            self.block.register_forward_hook(lambda *_: self.rest(), always_call=True),
+            self.block.register_forward_hook(Uncopied(lambda *_: self.rest()), always_call=True),
         ]
 
     def rest(self) -> None:
@@ -87,7 +113,7 @@ class TransformersSite:
         self.rest()
         if (routes := current()) is not None:
             with self.errors_shared():
-                routes.check_fit(ids, self.path)
+                routes.check_fit(ids, self._batch, self.path)
                 if not torch.equal(routes.over(ids), ids):
                     raise ValueError(
                         f"{type(self.block).__name__} cannot replay routes: the experts {self.path!r} got other ids "

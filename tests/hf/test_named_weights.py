@@ -28,7 +28,8 @@ def _handing_over(stage, lora):
     engine.module.generate(input_ids=batch(0, 0)["input_ids"], max_new_tokens=2, output_router_logits=False)
     with torch.no_grad():
         before = engine(**batch(9, 0)).loss
-    found = list(hf.named_weights(engine))
+    with torch.autocast(engine.device.type, torch.bfloat16):
+        found = list(hf.named_weights(engine))
     expected = dict((plain.merge_and_unload() if lora else plain).named_parameters())
     assert [name for name, _ in found] == list(expected)
     assert not any(weight.requires_grad for _, weight in found)
@@ -54,6 +55,13 @@ def _lazily():
 
 def test_nothing_is_gathered_before_its_turn_and_no_engine_is_needed(ranks):
     ranks(2, _lazily)
+
+
+def test_an_adapter_on_a_tied_head_is_not_lost_in_silence():
+    config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    with pytest.warns(RuntimeWarning, match="Do not tie them again"):
+        weights = dict(hf.named_weights(get_peft_model(build(tie_word_embeddings=True), config)))
+    assert not weights["lm_head.weight"].equal(weights["model.embed_tokens.weight"])
 
 
 def test_another_kind_of_model_is_refused_at_the_call():

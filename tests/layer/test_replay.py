@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import deepspeed
@@ -127,6 +129,48 @@ def test_nothing_stays_after_a_block_without_a_backward_pass():
     assert copy.deepcopy(layer)(tokens(5))[0].equal(layer(tokens(5))[0])
 
 
+def test_a_copy_that_is_made_meanwhile_routes_freely():
+    layer, x = build(**GATES["k 2"]), tokens(9)
+    free = layer(x)[0]
+    with recording_routes(layer) as recorded, replaying_routes(layer, any_routes(9, 1, 2)):
+        assert not layer(x)[0].equal(free)
+        assert copy.deepcopy(layer)(x)[0].equal(free)
+        assert pickle.loads(pickle.dumps(layer))(x)[0].equal(free)
+    assert len(recorded.ids) == 9
+
+
+def test_the_balancing_loss_alone_is_recomputed_with_its_routes():
+    layer, x, ids = build(**GATES["k 2"]), tokens(9), any_routes(9, 1, 2)
+    gradients = []
+    for wrap in (non_reentrant, lambda function, x: function(x)):
+        with replaying_routes(layer, ids):
+            loss = wrap(lambda x: layer(x)[1].square(), x)
+        gradients.append(torch.autograd.grad(loss, layer.deepspeed_moe.gate.wg.weight)[0])
+    assert torch.equal(*gradients)
+
+
+def test_a_recomputation_that_would_miss_its_routes_is_refused():
+    layer, x, ids = build(**GATES["k 2"]).requires_grad_(False), tokens(9), any_routes(9, 1, 2)
+    scale = torch.ones((), device=x.device, requires_grad=True)
+
+    def scaled(x):
+        return (scale * layer(x)[0]).sum()
+
+    def inside(x):
+        with replaying_routes(layer, ids):
+            return scaled(x)
+
+    with pytest.raises(RuntimeError, match="backward pass inside"), replaying_routes(layer, ids):
+        non_reentrant(scaled, x)
+    with replaying_routes(layer, ids):
+        non_reentrant(scaled, x).backward()
+        torch.testing.assert_close(scale.grad, scaled(x))
+    with pytest.raises(RuntimeError, match="in the thread"), replaying_routes(layer, ids), ThreadPoolExecutor() as pool:
+        pool.submit(layer, x).result()
+    with pytest.raises(RuntimeError, match="around the checkpointed function"):
+        reentrant(inside, x.requires_grad_()).backward()
+
+
 BAD = {
     "floats": (lambda ids: (ids.float(),), "should be integers"),
     "no layer axis": (lambda ids: (ids[:, 0],), r"should be \[tokens, 1, K\]"),
@@ -136,13 +180,14 @@ BAD = {
     "too high": (lambda ids: (ids + 4,), "token 0 in MoE layer 0 .* range is 0 to 3"),
     "negative": (lambda ids: (ids - 4,), "range is 0 to 3"),
     "padded with zeros": (lambda ids: (ids.index_fill(0, ids.new_tensor([4]), 0),), "token 4 .* twice.* mask"),
+    "transposed": (lambda ids: (ids.view(3, 2, 1, 2),), r"has \[3, 2\] tokens, but .* as \[2, 3\]"),
     "a short mask": (lambda ids: (ids, [1, 1]), r"mask has shape \[2\]"),
     "a transposed mask": (lambda ids: (ids.view(2, 3, 1, 2), torch.ones(3, 2)), r"mask has shape \[3, 2\]"),
 }
 
 
 def _bad_on_rank_1():
-    layer, x, ids = build(ep_size=2, **GATES["k 2"]), tokens(6), any_routes(6, 1, 2)
+    layer, x, ids = build(ep_size=2, **GATES["k 2"]), tokens(2, 3), any_routes(6, 1, 2)
     expected = step(layer, x)
     for spoil, message in BAD.values():
         raises = pytest.raises((ValueError, TypeError), match=message) if rank() else pytest.raises(RuntimeError)
