@@ -9,7 +9,7 @@ import deepspeed
 from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
 from ds_moe_npu.engine import take_part
-from ds_moe_npu.engine.optimizer import moe_groups
+from ds_moe_npu.engine.optimizer import as_groups, moe_groups
 
 _ARGUMENTS = ("deepspeed_config", "deepscale_config")
 
@@ -40,8 +40,9 @@ def initialize_with(
 
     # Under ZeRO, a function that builds the optimizer is given the finished groups.
     optimizer, parameters = call.get("optimizer"), call.get("model_parameters")
-    if ("optimizer" in config) if optimizer is None else callable(optimizer) and _uses_zero(config):
-        call["model_parameters"] = moe_groups(model.parameters() if parameters is None else parameters)
+    if ("optimizer" in config) if optimizer is None else callable(optimizer) and _zero_stage(config):
+        parameters = model.parameters() if parameters is None else parameters
+        call["model_parameters"] = as_groups(parameters) if _zero_stage(config) == 3 else moe_groups(parameters)
     # DeepSpeed refuses a config in two places. It writes to `args`, so that has to be the user's own object.
     try:
         for name in in_args:
@@ -54,9 +55,9 @@ def initialize_with(
     return results
 
 
-def _uses_zero(config: dict[str, Any]) -> bool:
+def _zero_stage(config: dict[str, Any]) -> int:
     zero = config.get("zero_optimization")
-    return int(zero.get("stage", 0) if isinstance(zero, dict) else bool(zero)) > 0
+    return int(zero.get("stage", 0) if isinstance(zero, dict) else bool(zero))
 
 
 def _read_one(*sources: Any) -> dict[str, Any]:

@@ -131,9 +131,11 @@ DEEPSPEED = PrivateNames(
             "_get_all_zero_checkpoint_state_dicts": "refusing master weights of another placement",
             "_get_ckpt_name": "checking that a checkpoint fits",
             "_get_non_moe_state_dict": "saving shared experts and adapters",
+            "_get_zero_param_shapes": "checking that a checkpoint of ZeRO-3 fits",
             "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "leaving out frozen converted experts, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
+            "_zero3_consolidated_16bit_state_dict": "refusing to save one rank's experts alone",
             # Public, but wrapped all the same.
             "load_checkpoint": "checking how a checkpoint is loaded",
             "load_module_state_dict": "resuming frozen experts and shared layers",
@@ -163,7 +165,7 @@ TORCH = PrivateNames(
     ("2.7.1", "2.13"),
     {
         "torch": {"_grouped_mm": "the grouped matmul on GPUs"},
-        "torch:Tensor": {"_base": "replaying routes"},
+        "torch:Tensor": {"_base": "replaying routes, and releasing the weights that ZeRO-3 gathers"},
         "torch._C._autograd": {
             "_get_current_graph_task_keep_graph": "replaying routes",
             "_get_sequence_nr": "replaying routes",
@@ -234,6 +236,7 @@ TRANSFORMERS = PrivateNames(
             "_has_unfinished_sequences": "generating on ranks that finish at different steps",
             "_prefill": "generating on several ranks, and recording its routes",
         },
+        "transformers.integrations.deepspeed": {"_hf_deepspeed_config_weak_ref": "loading under ZeRO-3"},
         "transformers.integrations.moe": {
             "_apply_gate": "running gated experts",
             "_default_apply_gate": "running gated experts",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.autograd.order import deliver_in_order
-from ds_moe_npu.autograd.saved import load, save
+from ds_moe_npu.autograd.saved import cast_weight, load, save
 from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import MLP, Piece, Stack, stacked
 from ds_moe_npu.clock import Clock
@@ -36,7 +36,9 @@ class GroupedExperts(NamedTuple):
         stacks = self.mlp.stacks()
         if all((stack if isinstance(stack, Tensor) else stack[0]).dtype == dtype for stack in stacks):
             return self.mlp
-        return self.mlp.with_stacks(s.to(dtype) if isinstance(s, Tensor) else [t.to(dtype) for t in s] for s in stacks)
+        return self.mlp.with_stacks(
+            cast_weight(s, dtype) if isinstance(s, Tensor) else [cast_weight(t, dtype) for t in s] for s in stacks
+        )
 
 
 def wanted_stacks(positions: Positions, wants: Sequence[bool]) -> list[bool]:

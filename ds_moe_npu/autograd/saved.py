@@ -1,21 +1,56 @@
 """Saving nested values for backward, so that checkpointing and offload hooks see every tensor in them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_moe_npu.checks import check_eager
+from ds_moe_npu.private import TORCH
 
-_HOLE = object()
+_SOURCE = "_moe_npu_source"
+
+
+@dataclass(frozen=True, slots=True)
+class _Hole:
+    """Where a tensor was.
+
+    A view or a cast of a weight that ZeRO-3 has gathered would keep that much memory until the backward pass. So the
+    Parameter is saved, which ZeRO empties and fills again, and the hole says how to get from it to the tensor.
+    """
+
+    view: tuple[Any, Any, int] | None = None  # shape, strides and offset
+    dtype: torch.dtype | None = None
+
+    def fill(self, saved: Tensor) -> Tensor:
+        if self.view is None:
+            return saved
+        shape, strides, offset = self.view
+        return saved.as_strided(shape, strides, saved.storage_offset() + offset).to(self.dtype)
+
+
+_HOLE = _Hole()
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    copy = weight.to(dtype)
+    if copy is not weight and _gathered_behind(weight) is not None:
+        setattr(copy, _SOURCE, weight)
+    return copy
+
+
+def _gathered_behind(tensor: Tensor) -> Tensor | None:
+    base = tensor if type(tensor) is not Tensor or (viewed := TORCH.get("_base", tensor)) is None else viewed
+    return base if hasattr(base, "ds_id") else None
 
 
 def _replace(value: Any, leaf: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         items = [_replace(item, leaf) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return leaf(value) if value is _HOLE or isinstance(value, Tensor) else value
+    return leaf(value) if isinstance(value, Tensor | _Hole) else value
 
 
 def save(ctx: Any, *values: Any) -> None:
@@ -23,8 +58,14 @@ def save(ctx: Any, *values: Any) -> None:
     tensors: list[Tensor] = []
 
     def take(tensor: Tensor) -> object:
-        tensors.append(tensor)
-        return _HOLE
+        source = getattr(tensor, _SOURCE, tensor)
+        if (weight := _gathered_behind(source)) is None or weight is tensor:
+            tensors.append(tensor)
+            return _HOLE
+        tensors.append(weight)
+        return _Hole(
+            (source.shape, source.stride(), int(source.storage_offset() - weight.storage_offset())), tensor.dtype
+        )
 
     ctx.skeleton = _replace(values, take)
     ctx.save_for_backward(*tensors)
@@ -36,4 +77,4 @@ def load(ctx: Any) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         raise NotImplementedError("ds_moe_npu has no gradients of gradients. Run backward without create_graph=True.")
     tensors = iter(ctx.saved_tensors)
-    return _replace(ctx.skeleton, lambda _: next(tensors))
+    return _replace(ctx.skeleton, lambda hole: hole.fill(next(tensors)))

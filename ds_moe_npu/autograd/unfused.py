@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.autograd.matmul import GroupedMatmul
-from ds_moe_npu.autograd.saved import load, save
+from ds_moe_npu.autograd.saved import cast_weight, load, save
 from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import MLP, Activation, Groups, Stack, stacked
 
@@ -28,7 +28,7 @@ def unfused_mlp(backend: Backend, mlp: MLP, rows: Tensor, sizes: Sequence[int]) 
     """[N, H] to [N, H], in the dtype of `rows`. An activation given as a callable runs once, under plain autograd."""
 
     def multiply(inputs: Tensor, groups: Groups, weight: Stack, bias: Stack | None) -> Tensor:
-        matrices = (matrix.to(rows.dtype) for matrix in ([weight] if isinstance(weight, Tensor) else weight))
+        matrices = (cast_weight(matrix, rows.dtype) for matrix in ([weight] if isinstance(weight, Tensor) else weight))
         return GroupedMatmul.apply(
             backend, groups, inputs, None if bias is None else stacked(bias).to(rows.dtype), *matrices
         )

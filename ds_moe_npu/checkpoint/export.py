@@ -8,11 +8,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ds_moe_npu.checkpoint.layouts import open_optimizer
-from ds_moe_npu.checkpoint.model import SavedModel, open_model
+from ds_moe_npu.checkpoint.model import SavedModel, find_tag, open_model
 from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, ExpertKey
 from ds_moe_npu.checkpoint.output import check_output, staged
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.checkpoint.writers import write_safetensors
+from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
 
 SHARD_BYTES = 5 * 10**9
 
@@ -20,12 +21,14 @@ SHARD_BYTES = 5 * 10**9
 def export(source: Path, output: Path, tag: str | None = None) -> str:
     """Returns a line that says what was written."""
     check_output(output, source)
-    model = open_model(source, tag)
+    folder, tag = find_tag(source, tag)
+    stage_3 = Stage3(folder, tag) if is_stage_3(folder) else None
+    model = stage_3.model if stage_3 else open_model(folder, tag)
     for name, value in model.weights.items():
         if not isinstance(value, Stored):
             raise ValueError(f"The model's {name} is a {type(value).__name__}, but safetensors holds only tensors.")
     model = replace(model, weights=model.weights | _shared_experts(model))
-    masters = _masters(model)
+    masters = {name: model.weights[name] for name in stage_3.trained} if stage_3 else _masters(model)
     tensors = {name: masters.get(name, weight).shaped(weight.shape) for name, weight in model.weights.items()}
     shards, total = _shards(tensors), sum(tensor.nbytes for tensor in tensors.values())
     metadata = {"format": "pt", FORMAT_KEY: str(FORMAT)}

@@ -35,8 +35,8 @@ def groups_at(model: SavedModel, groups: list[SavedGroup], ep_size: int) -> list
     for run in runs:
         first = groups[run[0]]
         joined = [[name for index in run for name in groups[index].names[rank]] for rank in range(first.ep_size)]
-        names = _spread(model, joined[0], ep_size)
-        _check_uniform(model, joined)
+        names = spread(model, joined[0], ep_size)
+        check_uniform(model, joined)
         if not first.options.get("moe"):
             result.append((run[0], replace(first, names=[names])))
             continue
@@ -55,7 +55,7 @@ def groups_at(model: SavedModel, groups: list[SavedGroup], ep_size: int) -> list
     return result
 
 
-def _spread(model: SavedModel, names: Sequence[str], ep_size: int) -> list[str]:
+def spread(model: SavedModel, names: Sequence[str], ep_size: int) -> list[str]:
     """One rank's `names`, with as many experts in each layer as a rank has at `ep_size`."""
     result: list[str] = []
     for layer, run in itertools.groupby(names, key=lambda name: (ExpertKey.parse(name) or (None,))[0]):
@@ -68,9 +68,9 @@ def _spread(model: SavedModel, names: Sequence[str], ep_size: int) -> list[str]:
     return result
 
 
-def _check_uniform(model: SavedModel, by_rank: list[list[str]]) -> None:
+def check_uniform(model: SavedModel, by_rank: list[list[str]]) -> None:
     """What is done to expert 0 is all that tells what the script would do to the experts of a new rank."""
-    expected = _spread(model, by_rank[0], len(by_rank))
+    expected = spread(model, by_rank[0], len(by_rank))
     for names in by_rank:
         for actual, wanted in itertools.zip_longest(names, expected):
             if actual != wanted:

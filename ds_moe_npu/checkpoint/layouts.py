@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ds_moe_npu.checkpoint.model import SavedModel, open_model
+from ds_moe_npu.checkpoint.model import SavedModel, find_tag, open_model
 from ds_moe_npu.checkpoint.names import unpartitioned_file
 from ds_moe_npu.checkpoint.optimizer import SavedOptimizer
 from ds_moe_npu.checkpoint.record import MisfitError, OtherValuesError
@@ -24,7 +24,7 @@ def check_by_contents(folder: Path, partitioned: bool | None, data_first: bool) 
         data_first: the job's use_data_before_expert_parallelism.
     """
     try:
-        model = open_model(folder, None)
+        model = open_model(*find_tag(folder, None))
         if partitioned is False:
             _open_unpartitioned(model, masters_only=False)
         saved = _open_partitioned(model, data_first) if partitioned else None

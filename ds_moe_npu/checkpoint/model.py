@@ -18,7 +18,6 @@ from ds_moe_npu.dispatch import ExpertPlacement
 SAMPLE = 256
 
 _OTHER_LAYOUTS = {
-    "zero_pp_rank_*_model_states.pt": "ZeRO stage 3",
     "zero/*/fp32.pt": "the universal format",
     "layer_*-model_*.pt": "pipeline parallelism",
     "mp_rank_01_model_states.pt": "tensor or pipeline parallelism",
@@ -95,8 +94,8 @@ class SavedModel:
         return varies
 
 
-def open_model(root: Path, tag: str | None) -> SavedModel:
-    """Check every file that holds weights. `root` is what `save_checkpoint` was given, or one tag's folder in it."""
+def find_tag(root: Path, tag: str | None) -> tuple[Path, str]:
+    """The tag's folder and name. `root` is what `save_checkpoint` was given, or one tag's folder in it."""
     folder, tag = _locate(root, tag)
     if is_half_moved(folder):
         raise ValueError(
@@ -106,6 +105,11 @@ def open_model(root: Path, tag: str | None) -> SavedModel:
     for pattern, layout in _OTHER_LAYOUTS.items():
         if any(folder.glob(pattern)):
             raise ValueError(f"{folder} was saved with {layout}, which is not supported.")
+    return folder, tag
+
+
+def open_model(folder: Path, tag: str) -> SavedModel:
+    """Check every file that holds weights."""
     state = read(folder / MODEL_FILE, "module", "dp_world_size")
     _check_layout(folder, state)
 
@@ -166,9 +170,13 @@ def _locate(root: Path, tag: str | None) -> tuple[Path, str]:
     raise FileNotFoundError(f"{root} {problem}. {advice}")
 
 
-def _check_layout(folder: Path, state: dict[str, Any]) -> None:
+def check_format(folder: Path, state: dict[str, Any]) -> None:
     if state.get(FORMAT_KEY, FORMAT) > FORMAT:
         raise ValueError(f"{folder} has format {state[FORMAT_KEY]}, but this release reads {FORMAT}. Upgrade.")
+
+
+def _check_layout(folder: Path, state: dict[str, Any]) -> None:
+    check_format(folder, state)
     if max([state.get("mp_world_size", 1), *state.get("checkpoint_parallel_dimensions", {}).values()]) > 1:
         raise ValueError(f"{folder} was saved with tensor or pipeline parallelism, which is not supported.")
     if state.get("ds_autoep_layers") or state.get("autoep_layers"):

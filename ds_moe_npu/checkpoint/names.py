@@ -7,6 +7,9 @@ FORMAT = 1
 FORMAT_KEY = "ds_moe_npu_format"
 # In a saved parameter group: the state-dict names of its parameters, which DeepSpeed records under ZeRO only.
 NAMES_KEY = "ds_moe_npu_names"
+# Under ZeRO-3, in each rank's model file: for each layer's prefix, its num_experts, ep_size and expert-parallel rank.
+LAYERS_KEY = "ds_moe_npu_layers"
+DATA_FIRST = "use_data_before_expert_parallelism"  # in the ds_config
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
 
@@ -34,6 +37,10 @@ def expert_file(layer: int, expert: int) -> str:
 
 def zero_file(rank: int, prefix: str) -> str:
     return f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+
+
+def stage_3_model_file(rank: int | str) -> str:
+    return f"zero_pp_rank_{rank}_{MODEL_FILE}"
 
 
 def unpartitioned_file(ep_rank: int) -> str:

@@ -13,7 +13,7 @@ from torch import nn
 from ds_moe_npu.config import divisors_in_words
 from ds_moe_npu.dispatch import cores
 from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
-from ds_moe_npu.engine import optimizer, ownership, refusals, saving, steps, ties
+from ds_moe_npu.engine import optimizer, ownership, refusals, saving, steps, ties, zero3
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
 from ds_moe_npu.intercept import calling
 from ds_moe_npu.log import inform_once
@@ -36,7 +36,12 @@ def attach(layer: nn.Module, data_first: bool = False) -> dist.ProcessGroup | No
             "set_deepspeed_parallelism was called, but not by a DeepSpeedEngine. The layers have their process groups, "
             "but only an engine that calls it gets our optimizer groups, checkpoint corrections and balancing."
         )
-    return join_groups(layer, data_first) if isinstance(layer, MoE) else None
+    if not isinstance(layer, MoE):
+        return None
+    group = join_groups(layer, data_first)
+    if engine is not None and engine.zero_optimization_partition_weights():
+        zero3.place(layer)
+    return group
 
 
 def take_part(engine: Any) -> None:
@@ -44,15 +49,17 @@ def take_part(engine: Any) -> None:
     if is_wrapped(engine):
         return
     layers = [module for module in engine.module.modules() if isinstance(module, MoE)]
-    if engine.zero_optimization_partition_weights():
-        if converted := next(filter(optimizer.is_converted, layers), None):
-            late = "This model was converted for ZeRO stage 0, 1 or 2. Convert it with the ds_config that has stage 3."
-            raise ValueError(zero3_refusal(converted.ep_size) if converted.ep_size > 1 else late)
-        wrap(engine, saving.WHOLE_WRAPPERS)
-    elif layers:
+    if layers:
         refusals.check(engine, layers)
         ties.check(engine.module)
-        wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
+    if not engine.zero_optimization_partition_weights():
+        if layers:
+            wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
+    elif layers:
+        zero3.prepare(engine)
+        wrap(engine, optimizer.STAGE_3_WRAPPERS | saving.STAGE_3_WRAPPERS)
+    else:
+        wrap(engine, saving.WHOLE_WRAPPERS)
     if groups.mpu is None:  # else the group is the user's own
         inherit_timeout(DEEPSPEED.get("_get_sequence_data_parallel_group")())
     steps.watch(engine)
@@ -87,10 +94,3 @@ def report_every(engine: Any, interval: int) -> None:
     """Send the routing statistics to the engine's monitor after this many steps, in place of `steps_per_print`."""
     take_part(engine)
     steps.of(engine).interval = interval
-
-
-def zero3_refusal(ep_size: int) -> str:
-    return (
-        f"moe_npu.ep_size is {ep_size}, but ZeRO-3 has no expert parallelism. Use ZeRO stage 0, 1 or 2; or keep "
-        "stage 3 and set ep_size to 1, which runs our kernels on the weights that ZeRO gathers."
-    )

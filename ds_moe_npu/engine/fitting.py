@@ -11,7 +11,7 @@ from deepspeed.moe.utils import is_moe_param
 
 from ds_moe_npu.checkpoint import pending
 from ds_moe_npu.checkpoint.layouts import check_by_contents
-from ds_moe_npu.checkpoint.names import expert_file, unpartitioned_file, zero_file
+from ds_moe_npu.checkpoint.names import LAYERS_KEY, expert_file, unpartitioned_file, zero_file
 from ds_moe_npu.checkpoint.record import MisfitError, Place, check_archive_name, check_belongs, record_of
 from ds_moe_npu.checkpoint.together import together
 from ds_moe_npu.dispatch import ExpertPlacement
@@ -43,6 +43,12 @@ def placement_of(engine: Any) -> list[Place | None]:
     ]
 
 
+def places(engine: Any) -> dict[str, tuple[int, int, int]]:
+    """What a model file has under `LAYERS_KEY`."""
+    layers = layers_of(engine).items()
+    return {f"{path}.".removeprefix("."): (each.num_experts, each.ep_size, _ep_rank(each)) for path, each in layers}
+
+
 def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool) -> None:
     """Each rank looks into the files that it is about to load. With `masters`, this is a collective.
 
@@ -68,9 +74,12 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool)
             raise MisfitError(f"The ranks find different checkpoints in {root}. Rank by rank, the steps are {steps}.")
         if isinstance(files.model.get("num_experts"), int):
             return  # DeepSpeed's old expert files, without layer numbers
-        for index, layer in enumerate(layers_of(engine).values()):
-            for number in ExpertPlacement(layer.num_experts, layer.ep_size).held_by(_ep_rank(layer)):
-                files.open(expert_file(index, number))
+        if engine.zero_optimization_partition_weights():
+            _check_stage_3(engine, files)
+        else:
+            for index, layer in enumerate(layers_of(engine).values()):
+                for number in ExpertPlacement(layer.num_experts, layer.ep_size).held_by(_ep_rank(layer)):
+                    files.open(expert_file(index, number))
         partitioned = None
         if masters and engine.optimizer is not None:
             partitioned = hasattr(engine.optimizer, "dp_process_group")
@@ -121,6 +130,37 @@ class _Files:
             raise FileNotFoundError(f"{path} is missing. {advice}") from None
         except Exception as error:
             raise ValueError(f"{path} is damaged, or cannot be read here: {type(error).__name__}: {error}") from error
+
+
+def _check_stage_3(engine: Any, files: _Files) -> None:
+    """Even the weights are in pieces, which ZeRO would copy by position."""
+    saved, own = files.model.get(LAYERS_KEY, {}), places(engine)
+    if not saved and not own:
+        return
+    if not saved or not own:
+        raise MisfitError(
+            f"Only {'this job' if own else files.folder} has shared-out experts: at ep_size 1, ZeRO-3 keeps the stacks "
+            "of a transformers model whole. Load the checkpoint as it was trained, call hf.save_pretrained, and start "
+            "from that folder."
+        )
+
+    def describe(layers: State, ranks: int) -> str:
+        shares = dict.fromkeys(f"rank {index} of ep_size {size}" for _, size, index in layers.values())
+        return f"world size {ranks} and {len(layers)} MoE layers, and here {' or '.join(shares)}"
+
+    if (saved, files.model["dp_world_size"]) != (own, engine.seq_dp_world_size):
+        raise MisfitError(
+            f"{files.folder} has {describe(saved, files.model['dp_world_size'])}. This job has "
+            f"{describe(own, engine.seq_dp_world_size)}. After a change of ep_size or world size, run `ds_moe_npu "
+            "reshard` on it. Keep use_data_before_expert_parallelism as it was."
+        )
+    if hasattr(engine.optimizer, "fp16_groups"):
+        needed = DEEPSPEED.get("_get_zero_param_shapes", engine)()
+        if [[*group.items()] for group in files.model["param_shapes"]] != [[*group.items()] for group in needed]:
+            raise MisfitError(
+                f"{files.folder} has other weights in its optimizer's groups than this job. Train and group the same "
+                "weights, with the same sub_group_size; or run `ds_moe_npu export`, and start from its weights."
+            )
 
 
 def _check_optimizer(engine: Any, files: _Files, partitioned: bool, moments: bool) -> None:

@@ -14,6 +14,7 @@ from deepspeed.moe.sharded_moe import MOELayer
 from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
 from torch import nn
 
+from ds_moe_npu.engine import zero3
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import inform_once
 from ds_moe_npu.schedulers import replace_groups
@@ -28,7 +29,7 @@ def is_converted(module: nn.Module) -> bool:
 
 def moe_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
     """Parameters, or groups of them, as the groups that DeepSpeed itself would make."""
-    return [group for _, group in _split(_as_groups(parameters))]
+    return [group for _, group in _split(as_groups(parameters))]
 
 
 def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
@@ -36,18 +37,32 @@ def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, para
     # converted models have always had it.
     always_split = any(map(is_converted, engine.module.modules()))
     if isinstance(optimizer, torch.optim.Optimizer):
-        if any(hasattr(parameter, "_moe_npu_slices") for parameter in optimizer.state):
-            raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
-        groups = _swap_stacks(engine, optimizer.param_groups)
+        groups = _swap_stacks(engine, _unstepped_groups(optimizer))
         trains_experts = any(is_moe_param(p) and p.requires_grad for group in groups for p in group["params"])
         pairs = _split(groups) if always_split or (engine.zero_optimization() and trains_experts) else enumerate(groups)
         # The engine would drop the empty groups, and tell no scheduler.
         replace_groups(optimizer, [pair for pair in pairs if pair[1]["params"]], engine.client_lr_scheduler)
     elif always_split:
-        parameters = moe_groups(_swap_stacks(engine, _as_groups(parameters)))
+        parameters = moe_groups(_swap_stacks(engine, as_groups(parameters)))
     elif optimizer is None:  # the engine splits these itself, if they have names
-        parameters = [{"name": f"dense-params-{index}"} | group for index, group in enumerate(_as_groups(parameters))]
+        parameters = [{"name": f"dense-params-{index}"} | group for index, group in enumerate(as_groups(parameters))]
     configure(optimizer, parameters)
+
+
+def _configure_stage_3(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
+    """This stage parts the groups itself."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        groups = _swap_stacks(engine, _unstepped_groups(optimizer))
+        replace_groups(optimizer, [pair for pair in enumerate(groups) if pair[1]["params"]], engine.client_lr_scheduler)
+    else:
+        parameters = _swap_stacks(engine, as_groups(parameters))
+    configure(optimizer, parameters)
+
+
+def _unstepped_groups(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
+    if any(hasattr(parameter, "_moe_npu_slices") for parameter in optimizer.state):
+        raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
+    return optimizer.param_groups
 
 
 def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> Any:
@@ -89,7 +104,7 @@ def _swap_stacks(engine: Any, groups: list[ParamGroup]) -> list[ParamGroup]:
     return groups
 
 
-def _as_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
+def as_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
     items = list(parameters)
     groups = items if items and isinstance(items[0], dict) else [{"params": items, "name": "dense-params"}]
     return [g | {"params": [g["params"]] if torch.is_tensor(g["params"]) else list(g["params"])} for g in groups]
@@ -119,4 +134,8 @@ WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_optimizer": _configure,
     "_configure_zero_optimizer": _partition,
     "_configure_bf16_optimizer": _partition,
+}
+STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "_configure_optimizer": _configure_stage_3,
+    "_configure_zero_optimizer": zero3.partition,
 }

@@ -7,16 +7,31 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
+from ds_moe_npu.checkpoint.names import DATA_FIRST
+from ds_moe_npu.dispatch import cores
+from ds_moe_npu.engine import zero3
 from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.engine.parallelism import is_ulysses, tensor_parallel_size
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
 
-_DATA_FIRST = "use_data_before_expert_parallelism"
+_NOT_AT_STAGE_3 = (
+    *("reflow", "zenflow", "elastic_checkpoint"),
+    *("zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights"),
+)
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
 
 
 def check(engine: Any, layers: Sequence[MoE]) -> None:
+    if engine.zero_optimization_partition_weights():
+        zero3.refuse_older()
+        if not all(any(cores(layer)) for layer in layers):
+            raise ValueError("DeepSpeed's own MoE does not run under ZeRO-3. Call ds_moe_npu.convert on the model.")
+        for setting in _conflicts_at_stage_3(engine):
+            raise ValueError(
+                f"Under ZeRO-3, ds_moe_npu does not support {setting}: each expert is partitioned over its replicas "
+                "alone, and that is not known to be honoured there. Leave it out, or use stage 2."
+            )
     for setting, harm, cure in _conflicts(engine, layers):
         raise ValueError(f"ds_moe_npu does not support {setting} for this model: {harm}. {cure}.")
     if obstacle := obstacle_to_saving(engine, layers):
@@ -29,19 +44,43 @@ def obstacle_to_saving(engine: Any, layers: Collection[MoE]) -> str | None:
         tensor_parallel_size(engine.mpu),
         dist.get_world_size() // bwc_pipeline_parallel_world_size(engine.mpu),
     )
-    data_first = _ds_config(engine).get(_DATA_FIRST)
+    data_first = _ds_config(engine).get(DATA_FIRST)
     # The first replica writes an expert under its own slice's number, and every replica looks for it under its own.
     replicated = (layer for layer in layers if layer.ep_size < ranks and not layer.enable_expert_tensor_parallelism)
     if slices > 1 and any(layer.ep_size % slices or data_first for layer in replicated):
         return (
             "With this tensor-parallel mpu, DeepSpeed would write a checkpoint that it cannot load, so save_checkpoint "
-            f"is refused. Make each ep_size a multiple of {slices}, and leave {_DATA_FIRST} off."
+            f"is refused. Make each ep_size a multiple of {slices}, and leave {DATA_FIRST} off."
         )
     return None
 
 
 def _ds_config(engine: Any) -> dict[str, Any]:
     return DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))
+
+
+def _conflicts_at_stage_3(engine: Any) -> Iterator[str]:
+    config = _ds_config(engine)
+    zero = config["zero_optimization"]
+    yield from (f"zero_optimization.{key}" for key in _NOT_AT_STAGE_3 if zero.get(key) not in (None, False))
+    if engine.zero_hpz_partition_size() > 1:
+        yield "zero_optimization.zero_hpz_partition_size"
+    if zero.get("mics_shard_size", -1) > 0:
+        yield "zero_optimization.mics_shard_size"
+    for key in ("offload_optimizer", "offload_param"):
+        offload = zero.get(key) or {}
+        if offload.get("device") == "nvme":
+            yield f"zero_optimization.{key} to NVMe"
+        if offload.get("super_offload") or offload.get("ratio", 1) != 1:
+            yield f"super_offload or a ratio in zero_optimization.{key}"
+    if engine.mpu is not None or engine.autotp_size() > 1 or config.get("sequence_parallel_size", 1) > 1:
+        yield "tensor or sequence parallelism, or any other mpu"
+    if (config.get("compile") or {}).get("deepcompile"):
+        yield "compile.deepcompile"
+    if engine.load_universal_checkpoint():
+        yield "checkpoint.load_universal"
+    if any(getattr(weight, "use_muon", False) for weight in engine.module.parameters()):
+        yield "the optimizer Muon"
 
 
 def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, str]]:
@@ -80,7 +119,7 @@ def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, s
         if str(engine.optimizer_name()).lower() in _ONE_BIT:
             yield f"the optimizer {engine.optimizer_name()}", mixing, "Use Adam"
     is_replicated = any(1 < layer.ep_size < dist.get_world_size() for layer in layers)
-    if is_replicated and engine.zero_elastic_checkpoint() and config.get(_DATA_FIRST):
+    if is_replicated and engine.zero_elastic_checkpoint() and config.get(DATA_FIRST):
         yield (
             "elastic_checkpoint with use_data_before_expert_parallelism",
             "a resumed rank would get another rank's experts",

@@ -10,7 +10,7 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 from deepspeed.moe.utils import is_moe_param
 
-from ds_moe_npu.checkpoint.names import NAMES_KEY, ExpertKey
+from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, ExpertKey
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine import fitting, ties
 from ds_moe_npu.engine.optimizer import is_converted
@@ -20,6 +20,7 @@ from ds_moe_npu.engine.savers import refuse_share
 from ds_moe_npu.engine.wrapping import confirm
 from ds_moe_npu.engine.writing import save_whole
 from ds_moe_npu.intercept import replaced
+from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
 
 State = dict[str, Any]
@@ -92,6 +93,27 @@ def _save_experts(engine: Any, save: Callable[..., None], *args: Any, client_sta
         save(*args, client_state={"shared_params": ties.weights(engine.module)} | client_state, **kwargs)
 
 
+def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
+    """Under ZeRO-3 the experts are in each rank's own files, under local numbers. Say which they are."""
+    trained = {weight for group in getattr(engine.optimizer, "fp16_groups", ()) for weight in group}
+    if lost := [name for name, each in engine.module.named_parameters() if each.requires_grad and each not in trained]:
+        warn_once(f"ZeRO-3 does not save {', '.join(lost)}, which are not in the optimizer. Set requires_grad=False.")
+    ours = {
+        LAYERS_KEY: fitting.places(engine),
+        "shared_params": ties.weights(engine.module),
+        # By this, zero_to_fp32 knows that it would join the pieces of different experts.
+        "ds_autoep_layers": [{"checkpoint_format": "zero3_partitioned"}],
+    }
+    save(*args, client_state=client_state | ours, **kwargs)
+
+
+def _consolidate(engine: Any, gather: Callable[..., Any], exclude_frozen_parameters: bool = False) -> Any:
+    weights = engine.module.named_parameters()
+    keys = [name for name, weight in weights if weight.requires_grad or not exclude_frozen_parameters]
+    refuse_share("Gathering ZeRO-3's 16-bit weights", engine.module, keys)
+    return gather(exclude_frozen_parameters=exclude_frozen_parameters)
+
+
 def _dense_state(_engine: Any, _stock: Callable[..., State], full_state_dict: State) -> State:
     """The engine drops other keys with "expert" in them too: a shared expert's, or those of the experts' adapters."""
     for name in [name for name in full_state_dict if ExpertKey.parse(name)]:
@@ -152,6 +174,10 @@ WHOLE_WRAPPERS: dict[str, Callable[..., Any]] = {
     "save_checkpoint": _save_checkpoint,
     "load_checkpoint": _load_checkpoint,
     "_get_all_zero_checkpoint_state_dicts": _read_partitions,
+}
+STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = WHOLE_WRAPPERS | {
+    "_save_checkpoint": _save_partitions,
+    "_zero3_consolidated_16bit_state_dict": _consolidate,
 }
 WRAPPERS: dict[str, Callable[..., Any]] = WHOLE_WRAPPERS | {
     "_save_moe_checkpoint": _save_experts,

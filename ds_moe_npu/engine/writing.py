@@ -103,7 +103,9 @@ def _record(engine: Any, token: str, name: str) -> Record:
         return record
     firsts = {path: layer.deepspeed_moe.experts.deepspeed_experts[0] for path, layer in layers_of(engine).items()}
     experts = {
-        f"{path}.".removeprefix("."): {key: tuple(weight.shape) for key, weight in expert.named_parameters()}
+        f"{path}.".removeprefix("."): {
+            key: tuple(getattr(weight, "ds_shape", weight.shape)) for key, weight in expert.named_parameters()
+        }
         for path, expert in firsts.items()
     }
     return record._replace(experts=experts)

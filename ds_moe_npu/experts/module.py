@@ -79,6 +79,8 @@ class NPUExperts(Experts):
             return "a hook is registered for all modules"
         known = self._recognised.get(self.training)
         if known is None or not known.holds(self.deepspeed_experts, busy):
+            if any(weight.numel() < getattr(weight, "ds_numel", 0) for weight in self.parameters()):
+                return "ZeRO-3 has not gathered them; they are examined in the next forward pass"
             probes = 1 if known is None else known.probes + 1
             known = self._recognised[self.training] = Recognition(self.deepspeed_experts, probes)
         if isinstance(grouped := known.result, str):

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
+from ds_moe_npu.checkpoint.names import DATA_FIRST
 from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import ExpertParallel, ExpertPlacement
 from ds_moe_npu.engine import attach, join_groups, ownership
 from ds_moe_npu.experts import NPUExperts
-from ds_moe_npu.huggingface.compute import LowRank, Share, explain, run, weight_names
-from ds_moe_npu.huggingface.request import DATA_FIRST, expected_group
+from ds_moe_npu.huggingface.compute import LowRank, Share, explain, outline, run, weight_names
+from ds_moe_npu.huggingface.request import expected_group
 from ds_moe_npu.huggingface.stand_in import LOADED, StandIn, shared_out
 
 
@@ -61,7 +62,7 @@ class ParallelExperts(MoE):
         form = self.__dict__["form"] = copy.copy(original)
         vars(form).pop("forward", None)  # A patch is bound to the original, and would keep its weights alive.
         stacks = ((name, original.get_parameter(name)) for name in weight_names(original))
-        form._parameters = {name: nn.Parameter(stack.data.to("meta"), stack.requires_grad) for name, stack in stacks}
+        form._parameters = {name: nn.Parameter(outline(stack), stack.requires_grad) for name, stack in stacks}
         self.train(original.training)
         ownership.watch(self)
 

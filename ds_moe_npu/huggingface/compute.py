@@ -71,12 +71,16 @@ def run(core: ExpertParallel, share: Share, training: bool, tokens: Tensor, ids:
 def explain(core: ExpertParallel, share: Share) -> str:
     down = share.weights["down_proj"]
     like = down if isinstance(down, Tensor) else down[0]
-    # Between its uses, ZeRO-3 leaves a weight with no shape.
-    shaped = {
-        name: torch.empty(weight.ds_shape, device="meta") if hasattr(weight, "ds_shape") else weight
-        for name, weight in share.weights.items()
+    shaped: dict[str, Stack] = {
+        name: outline(stack) if isinstance(stack, Tensor) else list(map(outline, stack))
+        for name, stack in share.weights.items()
     }
     return core.explain(_local_experts(share._replace(weights=shaped)), like)
+
+
+def outline(weight: Tensor) -> Tensor:
+    """The weight on the meta device. Between its uses, ZeRO-3 leaves a weight with no shape of its own."""
+    return torch.empty(getattr(weight, "ds_shape", weight.shape), dtype=weight.dtype, device="meta")
 
 
 def _local_experts(share: Share) -> LocalExperts:

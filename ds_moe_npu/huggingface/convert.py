@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
 from ds_moe_npu.dispatch import ExpertParallel
-from ds_moe_npu.engine import attach, zero3_refusal
+from ds_moe_npu.engine import attach, zero3
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.recognise import has_hooks
 from ds_moe_npu.huggingface import lora, patches
@@ -32,14 +32,14 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
     request = Request.read(config)
     found: dict[str, Any] = {path: module for path, module in model.named_modules() if is_from_transformers(module)}
     check_request(request, alone=alone)
-    if not request.zero3:
+    if not request.keeps_stacks:
         refuse_ties(model)
     planned: dict[str, Any] = {}
     for path, module in found.items():
         if isinstance(module, ParallelExperts):
             _check_forward(path, module.form)  # Its class may have been patched since.
             planned[path] = _new_settings(path, module, request)
-        elif request.zero3:
+        elif request.keeps_stacks:
             _check_forward(path, module)
             TRANSFORMERS.get("_experts_implementation", module.config)
             planned[path] = _settings(path, module, request.section)
@@ -66,7 +66,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
 
 def check_request(request: Request, *, alone: bool = True) -> None:
     if request.zero3 and request.section.ep_size > 1:
-        raise ValueError(zero3_refusal(request.section.ep_size))
+        zero3.refuse_older()
     if alone and (refused := [key for key in request.section.given() if key not in ("ep_size", *RUNTIME_KEYS)]):
         raise ValueError(
             f"A Hugging Face model keeps its own router and experts and drops no token, so remove "
@@ -76,7 +76,7 @@ def check_request(request: Request, *, alone: bool = True) -> None:
 
 def empty_block(path: str, module: nn.Module, request: Request) -> ParallelExperts:
     _check_forward(path, module)
-    _check_weights(path, module)
+    _check_weights(path, module, request)
     settings = _settings(path, module, request.section)
     return ParallelExperts(module, settings, request.data_first)
 
@@ -92,11 +92,16 @@ def finish(model: nn.Module) -> None:
     lora.adopt_wrappers(model)
 
 
-def _slice(original: nn.Module, block: ParallelExperts) -> None:
-    block.fill(
-        lambda name, number: getattr(original, name).detach()[number].clone(memory_format=torch.contiguous_format),
-        lambda name: getattr(getattr(original, name), LOADED, False),
-    )
+def _slice(original: Any, block: ParallelExperts) -> None:
+    with zero3.gathered(original):
+        block.fill(
+            lambda name, number: getattr(original, name).detach()[number].clone(memory_format=torch.contiguous_format),
+            lambda name: getattr(getattr(original, name), LOADED, False),
+        )
+    if zero3.is_partitioned(original):  # as under zero.Init
+        block.join()
+        zero3.place(block)
+        original.down_proj.convert_to_zero_parameters(param_list=list(block.parameters()))
     for name, slices in block.weights().items():
         # For an optimizer, or a list of parameters, that was made before the conversion.
         getattr(original, name)._moe_npu_slices = slices
@@ -115,11 +120,10 @@ def _settings(path: str, module: Any, section: MoEConfig) -> MoEConfig:
 
 def _new_settings(path: str, block: ParallelExperts, request: Request) -> MoEConfig:
     given = request.section.given()
-    if given.get("ep_size", block.ep_size) != block.ep_size or request.zero3:
-        asked = "the ds_config has ZeRO-3" if request.zero3 else f"moe_npu.ep_size is {given['ep_size']}"
+    if given.get("ep_size", block.ep_size) != block.ep_size:
         raise ValueError(
-            f"The experts {path!r} are already shared out with ep_size {block.ep_size}, but {asked}. Load the model "
-            "with the ds_config that it is to be trained with."
+            f"The experts {path!r} are already shared out with ep_size {block.ep_size}, but moe_npu.ep_size is "
+            f"{given['ep_size']}. Load the model with the ds_config that it is to be trained with."
         )
     return MoEConfig.parse(block.core.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given})
 
@@ -135,7 +139,7 @@ def _check_forward(path: str, module: Any) -> None:
         raise _refusal(path, module, objection)
 
 
-def _check_weights(path: str, module: Any) -> None:
+def _check_weights(path: str, module: Any, request: Request) -> None:
     refuse, names = functools.partial(_refusal, path, module), weight_names(module)
     if others := [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in names]:
         raise refuse(f"besides their projections they have {others[0]}")
@@ -144,7 +148,7 @@ def _check_weights(path: str, module: Any) -> None:
     if has_hooks(module):
         raise refuse("they have a hook, which would be lost")
     weights = [getattr(module, name) for name in names]
-    if getattr(module, "_is_expert_parallel", False) or any(hasattr(weight, "ds_id") for weight in weights):
+    if getattr(module, "_is_expert_parallel", False) or (zero3.is_partitioned(module) and not request.zero3):
         raise refuse("they are sharded already")
     if any(type(w) is not nn.Parameter or not w.is_floating_point() or w.element_size() < 2 for w in weights):
         raise refuse("their weights are quantized, or not plain Parameters")

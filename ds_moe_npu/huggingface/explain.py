@@ -13,7 +13,7 @@ from ds_moe_npu.private import TRANSFORMERS
 
 def explain_experts(model: nn.Module, experts: Any) -> str:
     if isinstance(experts, ParallelExperts):
-        return experts.explain(lora.pending_updates(model, experts))
+        return experts.explain(lora.pending_outlines(model, experts))
     if has_own_forward(experts):
         return "not on ds_moe_npu: the experts' forward has been replaced. If the patch changes no result, convert."
     implementation = TRANSFORMERS.get("_experts_implementation", experts.config)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu.decode import decoding
+from ds_moe_npu.engine.zero3 import is_partitioned
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.intercept import is_running, replaced
 from ds_moe_npu.log import warn_once
@@ -40,7 +41,8 @@ def _goes_on(
 ) -> bool:
     """Asked before each further forward pass. A rank that has finished stays here, and serves the others' passes."""
     block.join()
-    group = None if synced_gpus else block.core.group  # A caller who asks for the whole job may have wider layers.
+    # ZeRO-3 gathers from the whole job, and a caller who asks for that may have wider layers.
+    group = None if synced_gpus or is_partitioned(block) else block.core.group
     while True:
         unfinished = torch.tensor(0.0 if this_peer_finished else 1.0, device=device)
         dist.all_reduce(unfinished, group=group)

@@ -10,21 +10,24 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import deepspeed
 import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.integrations import deepspeed_config, is_deepspeed_zero3_enabled
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ds_moe_npu.config import ConfigLike
+from ds_moe_npu.engine import zero3
 from ds_moe_npu.experts.hf_interface import has_interface, is_from_transformers
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.convert import check_request, convert_experts, empty_block, finish
 from ds_moe_npu.huggingface.layout import ExpertReader
 from ds_moe_npu.huggingface.request import Request
 from ds_moe_npu.huggingface.ties import refuse_declared_ties, refuse_ties
+from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TRANSFORMERS
 
@@ -34,7 +37,7 @@ _loading = contextvars.ContextVar("loading", default=False)
 
 
 def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_class: Any = None, **kwargs: Any) -> Any:
-    """A model, converted. Each rank reads only its own experts, and needs no other rank to do so.
+    """A model, converted. Each rank reads only its own experts. Only under ZeRO-3 must all ranks call this.
 
     Args:
         path: a folder with safetensors files, or a model's name on the Hugging Face Hub.
@@ -94,17 +97,26 @@ def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mappin
     def leave_experts_out(parent: nn.Module, name: str, child: nn.Module | None) -> Any:
         if child is None:
             return None
-        if has_interface(child) and child not in replacements and not request().zero3:
+        if has_interface(child) and child not in replacements and not request().keeps_stacks:
+            if is_deepspeed_zero3_enabled():
+                raise _StartAgain
             replacements[child] = empty_block(f"{type(parent).__name__}.{name}", child, request())
         if replacements and isinstance(parent, PreTrainedModel):
             _prepare_for_blocks(parent, name, replacements.get(child, child))
         return replacements.get(child)
 
     # transformers builds the model on the meta device, and reads only the weights for which it then has a Parameter.
-    token = _loading.set(True)
+    token, partitions = _loading.set(True), False
     try:
         with register_module_module_registration_hook(leave_experts_out):
-            result = stock()
+            try:
+                result = stock()
+            except _StartAgain:
+                partitions = True
+            if partitions:
+                TRANSFORMERS.get("_hf_deepspeed_config_weak_ref")
+                with replaced(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref", None):
+                    result = stock()
     finally:
         _loading.reset(token)
     model = result[0] if isinstance(result, tuple) else result
@@ -112,9 +124,27 @@ def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mappin
         vars(module).pop("post_init", None)  # if it has not been called
     if blocks(model):
         _read_experts(model, path, kwargs)
+        if partitions:
+            _partition(model)
     elif any(map(is_from_transformers, model.modules())):  # ZeRO-3 has partitioned them
         convert_experts(model, config, alone=True)
     return result
+
+
+class _StartAgain(Exception):
+    """Under ZeRO-3, transformers would read all experts on every rank. Only by now is the model known to have any."""
+
+
+def _partition(model: nn.Module) -> None:
+    """Leave the model as transformers would have under ZeRO-3. A collective."""
+    for block in blocks(model).values():
+        block.join()
+        zero3.place(block)
+    dtype = deepspeed.zero.Init(config_dict_or_path=deepspeed_config()).dtype
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype)  # The engine casts nothing that is partitioned.
+    deepspeed.zero.Init(model, config_dict_or_path=deepspeed_config())
 
 
 def _read_experts(model: PreTrainedModel, path: Any, kwargs: Mapping[str, Any]) -> None:

@@ -42,7 +42,10 @@ class _OnBlock:
 
     def pending(self: Any) -> list[LowRank]:
         """What this wrapper adds to the weights as they are now."""
-        return [] if self.disable_adapters or self.merged else self._updates(self.active_adapters)
+        return self._updates(self.pending_adapters())
+
+    def pending_adapters(self: Any) -> list[str]:
+        return [] if self.disable_adapters or self.merged else [n for n in self.active_adapters if n in self.lora_A]
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         for name in PEFT.get("check_adapters_to_merge")(self, adapter_names):
@@ -160,29 +163,47 @@ def is_wrapper(module: nn.Module) -> bool:
     return "base_layer" in module._modules or "original_module" in module._modules
 
 
-def has_wrappers(model: nn.Module) -> bool:
-    return any(_outermost_wrappers(model))
-
-
 def plain_path(path: str) -> str:
     """A module's name without PEFT's wrappers."""
     return path.replace(".base_layer", "")
 
 
 def pending_updates(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
+    return [update for wrapper in _wrappers_on(model, block) for update in wrapper.pending()]
+
+
+def pending_outlines(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
+    """The same without the factors, which ZeRO-3 may not have gathered."""
+    factor = torch.empty(block.num_experts, 0, 0, device="meta")
+    names = (wrapper.parameter_name for wrapper in _wrappers_on(model, block) for _ in wrapper.pending_adapters())
+    return [LowRank(name, factor, factor, 1) for name in names]
+
+
+def _wrappers_on(model: nn.Module, block: ParallelExperts) -> list[Any]:
     wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _OnBlock)]
-    return [update for wrapper in wrappers if wrapper.get_base_layer() is block for update in wrapper.pending()]
+    return [wrapper for wrapper in wrappers if wrapper.get_base_layer() is block]
 
 
 def merged_dense_state(model: nn.Module) -> dict[str, Tensor]:
     """The weights outside converted experts as plain transformers knows them. The model stays as it is."""
-    wrappers = dict(_outermost_wrappers(model))
-    left_out = tuple(f"{path}." for path in (*wrappers, *blocks(model)))
-    state = {key: value for key, value in model.state_dict().items() if not key.startswith(left_out)}
-    for path, wrapper in wrappers.items():
-        if not blocks(wrapper):
-            state.update({f"{path}.{key}": value.cpu() for key, value in merged(wrapper).state_dict().items()})
+    state = {key: value.detach() for key, value in plain_state(model).items()}
+    for path, wrapper in dense_wrappers(model):
+        state |= merged_state(path, wrapper)
     return state
+
+
+def plain_state(model: nn.Module) -> dict[str, Tensor]:
+    """The Parameters and buffers that are neither in converted experts nor in PEFT's wrappers."""
+    left_out = tuple(f"{path}." for path in (*dict(_outermost_wrappers(model)), *blocks(model)))
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if not key.startswith(left_out)}
+
+
+def dense_wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not blocks(wrapper)]
+
+
+def merged_state(path: str, wrapper: nn.Module) -> dict[str, Tensor]:
+    return {f"{path}.{key}": value.cpu() for key, value in merged(wrapper).state_dict().items()}
 
 
 def _outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from ds_moe_npu.checkpoint.names import DATA_FIRST
 from ds_moe_npu.config import ConfigLike, MoEConfig, divisors_in_words, read_ds_config
 from ds_moe_npu.private import DEEPSPEED
-
-DATA_FIRST = "use_data_before_expert_parallelism"
 
 
 def expected_group(size: int, data_first: bool) -> tuple[list[int], int]:
@@ -34,6 +33,11 @@ class Request(NamedTuple):
     section: MoEConfig
     zero3: bool
     data_first: bool
+
+    @property
+    def keeps_stacks(self) -> bool:
+        """Whether ZeRO-3 is to gather all experts on every rank, so that the modules stay as they are."""
+        return self.zero3 and self.section.ep_size == 1
 
     @classmethod
     def read(cls, config: ConfigLike) -> "Request":

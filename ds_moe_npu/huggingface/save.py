@@ -15,6 +15,8 @@ from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from ds_moe_npu.checkpoint.output import replacing
 from ds_moe_npu.checkpoint.together import Meet, together
+from ds_moe_npu.engine.zero3 import gathered, is_partitioned
+from ds_moe_npu.experts.hf_interface import outermost_path
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.folder import WEIGHT_FILE, write_in_pieces, write_index
@@ -41,12 +43,17 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     model = unwrap(model, "save_pretrained")
     for block in blocks(model).values():
         block.join()
-    partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    partitioned = is_partitioned(model)
     with together(f"save the model to {path}") as meet:
         state = _gathered_state(model, meet) if partitioned else None
         with _new_model(model, Path(path), state) if is_rank_0() else contextlib.nullcontext() as staging:
             for number, (at, block) in enumerate(blocks(model).items()):
-                with experts_on_rank_0(model, block, meet) as arrivals:
+                if partitioned:
+                    meet()
+                with (
+                    gathered(model.get_submodule(outermost_path(at))),
+                    experts_on_rank_0(model, block, meet) as arrivals,
+                ):
                     if staging:
                         _write_layer(model, at, arrivals, staging, number)
                     for _ in arrivals:  # the other ranks send here
@@ -70,7 +77,7 @@ def _save_alone(
             if writes and not kwargs.get("push_to_hub"):
                 save_directory = stack.enter_context(replacing(Path(save_directory), ADAPTER_SAFE_WEIGHTS_NAME.__eq__))
             type(model).save_pretrained(model, save_directory, is_main_process, **kwargs)
-    elif any(block.ep_size > 1 for block in blocks(model).values()) or any(kwargs.values()):
+    elif any(block.ep_size > 1 or is_partitioned(block) for block in blocks(model).values()) or any(kwargs.values()):
         raise RuntimeError(
             f"model.save_pretrained cannot write a converted model's experts. {ADVICE}, or give Trainer a "
             "ds_moe_npu.hf.MoECallback. Nothing has been written."
@@ -93,18 +100,18 @@ def unwrap(model: Any, caller: str) -> PreTrainedModel:
 
 
 def _gathered_state(model: nn.Module, meet: Meet) -> dict[str, Tensor]:
-    """The state dict under ZeRO-3, where all ranks call this. Only rank 0 gets the parameters."""
-    if lora.has_wrappers(model):
-        raise ValueError(
-            "Adapters cannot be merged under ZeRO-3. Save them with trainer.save_model(), and merge them with PEFT."
-        )
-    state = model.state_dict(keep_vars=True)
-    whole = {}
-    for parameter in model.parameters():
+    """The dense weights under ZeRO-3, where all ranks call this. Only rank 0 gets the parameters."""
+    state = lora.plain_state(model)
+    whole: dict[Tensor, Tensor] = {}
+    for parameter in dict.fromkeys(value for value in state.values() if isinstance(value, nn.Parameter)):
         meet()
         with deepspeed.zero.GatheredParameters([parameter]):
             if is_rank_0():
                 whole[parameter] = parameter.detach().to("cpu", copy=True)
+    for path, wrapper in lora.dense_wrappers(model):
+        meet()
+        with gathered(wrapper):
+            state |= lora.merged_state(path, wrapper) if is_rank_0() else {}
     return {key: whole.get(value, value) for key, value in state.items()}
 
 

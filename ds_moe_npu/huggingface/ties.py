@@ -34,5 +34,5 @@ def refuse_declared_ties(model: PreTrainedModel, stacks: Iterable[str]) -> None:
 def _refusal(tie: str) -> ValueError:
     return ValueError(
         f"{tie}, but experts that are shared or tied cannot be spread over the ranks. Give each layer its own, or keep "
-        'them whole and run our kernels on them: experts_implementation="ds_moe_npu", or a ds_config with ZeRO-3.'
+        'them whole and run our kernels on them: experts_implementation="ds_moe_npu", or ZeRO-3 with ep_size 1.'
     )

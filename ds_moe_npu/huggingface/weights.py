@@ -10,6 +10,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
+from ds_moe_npu.engine.zero3 import gathered
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.gather import own_experts
@@ -57,7 +58,7 @@ def _whole(parameter: Tensor) -> Tensor:
 
 
 def _merged(wrapper: nn.Module) -> Named:
-    with deepspeed.zero.GatheredParameters(list(wrapper.parameters())):
+    with gathered(wrapper):
         merged = lora.merged(wrapper)
     return ((name, parameter.detach()) for name, parameter in merged.named_parameters())
 
@@ -65,8 +66,10 @@ def _merged(wrapper: nn.Module) -> Named:
 @torch.no_grad()
 def _stacks(wrapped: nn.Module, block: ParallelExperts) -> Named:
     block.join()
-    for name, experts in itertools.groupby(own_experts(wrapped, block), lambda arrival: arrival[0]):
-        stack = torch.stack([weight for _, _, weight in experts])
+    with gathered(wrapped):
+        by_name = itertools.groupby(own_experts(wrapped, block), lambda arrival: arrival[0])
+        stacks = {name: torch.stack([weight for _, _, weight in experts]) for name, experts in by_name}
+    for name, stack in stacks.items():
         if block.ep_size > 1:
             own = stack.to(get_accelerator().current_device_name())
             stack = own.new_empty(block.num_experts, *own.shape[1:])

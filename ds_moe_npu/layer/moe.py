@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ds_moe_npu import dispatch
 from ds_moe_npu.checks import check_eager
 from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
-from ds_moe_npu.engine import attach, ownership
+from ds_moe_npu.engine import attach, ownership, zero3
 from ds_moe_npu.experts import NPUExperts, SwiGLU
 from ds_moe_npu.layer.routed import RoutedExperts
 from ds_moe_npu.routing import Gate, Router
@@ -67,7 +67,9 @@ class NPUMoE(MoE):
         arguments = {key: value for key, value in locals().items() if key in MOE_ARGUMENTS and value is not FROM_CONFIG}
         settings = find_config(config, arguments).for_layer(arguments)
         _check_modules(expert, shared_mlp)
-        super().__init__(expert=expert, **{key: getattr(settings, key) for key in MOE_ARGUMENTS} | {"use_tutel": False})
+        given = {key: getattr(settings, key) for key in MOE_ARGUMENTS} | {"use_tutel": False}
+        with zero3.gathered(expert):  # Under zero.Init its copies would be empty. The engine partitions them.
+            super().__init__(expert=expert, **given)
         self.adopt(settings, arguments)
         if shared_mlp is not None:
             self.own_keys |= {"shared_intermediate_size"}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from ds_moe_npu.dispatch.recomputation import is_recomputation
+from ds_moe_npu.engine.zero3 import is_partitioned
 from ds_moe_npu.intercept import outermost_context
 from ds_moe_npu.private import TORCH
 from ds_moe_npu.replay.routes import Routes, read_routes
@@ -34,7 +35,8 @@ def replaying_routes(model: nn.Module, ids: Any, mask: Any = None) -> Iterator[N
     if is_recomputation():
         raise RuntimeError("Enter replaying_routes() around the checkpointed function, and not inside it.")
     sites = sites_of(model)
-    with sites[0].errors_shared():
+    # Under ZeRO-3 the other ranks would be waiting for weights, and not in the first layer.
+    with contextlib.nullcontext() if is_partitioned(sites[0].block) else sites[0].errors_shared():
         if any(site.block in _in_a_block for site in sites):
             raise RuntimeError("replaying_routes() is already active for this model.")
         routes = read_routes(ids, mask, [site.num_experts for site in sites], sites[0].device)

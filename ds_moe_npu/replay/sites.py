@@ -10,7 +10,7 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ds_moe_npu.experts.hf_interface import is_from_transformers
+from ds_moe_npu.experts.hf_interface import is_from_transformers, outermost_path
 from ds_moe_npu.layer import NPUMoE
 from ds_moe_npu.replay.routes import Routes, Steering
 
@@ -134,8 +134,7 @@ def sites_of(model: nn.Module) -> list[Site]:
         if isinstance(module, NPUMoE):
             sites.append(OurSite(path, module))
         elif is_from_transformers(module) and path:
-            unwrapped = f"{path}.".partition(".base_layer.")[0].removesuffix(".")  # PEFT's wrappers do not route
-            sites.append(TransformersSite(path, modules[unwrapped.rpartition(".")[0]], module))
+            sites.append(TransformersSite(path, modules[outermost_path(path).rpartition(".")[0]], module))
         elif isinstance(module, MoE) and not is_from_transformers(module):
             raise TypeError(f"The layer {path!r} is DeepSpeed's MoE, whose routes are out of reach. Convert it first.")
     if not sites:

@@ -21,8 +21,8 @@ class Router(Gate):
 
     def adopt(self, rules: RouterConfig) -> None:
         self.rules, self.step_load, self.is_stepped = rules, 0, False
-        bias = torch.zeros_like(self.wg.weight[:, 0], dtype=torch.float32) if rules.balance == "bias" else None
-        self.register_buffer("e_score_correction_bias", bias)
+        bias = self.wg.weight.new_zeros(self.wg.out_features, dtype=torch.float32)
+        self.register_buffer("e_score_correction_bias", bias if rules.balance == "bias" else None)
 
     def _route(self, logits: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
         rules, experts = self.rules, logits.shape[1]

@@ -29,7 +29,7 @@ def _isolated(function, *args):
     """Trainer keeps its DeepSpeed settings in globals, and these ranks go on to serve other tests."""
     try:
         with mock.patch.dict(os.environ), restoring_linear():
-            function(*args)
+            return function(*args)
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         unset_hf_deepspeed_config()

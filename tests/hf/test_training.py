@@ -174,13 +174,8 @@ def _zero3(folder):
         close(logits(reopen(folder / family)), logits(plain), atol=2e-3, rtol=0)
         engine.destroy()
 
-    with pytest.raises(ValueError, match="ep_size is 2, but ZeRO-3"):
-        start(build(), section(2, 3), initialize)
-    with pytest.raises(ValueError, match="ep_size is 2, but ZeRO-3"):
-        start(convert(build(), section(2)), section(2, 3))
 
-
-def test_zero3_runs_our_kernels_and_refuses_expert_parallelism(ranks, tmp_path):
+def test_zero3_runs_our_kernels_on_whole_stacks(ranks, tmp_path):
     ranks(2, _zero3, tmp_path)
 
 

@@ -23,6 +23,14 @@ SWEEPS = [
     ("hf/test_training.py", "test_zero3_runs", []),
     ("layer/test_parity.py", "test_output_loss_counts_and_gradients", ["-1-1]", "-2-2]"]),
     ("layer/test_schedules.py", "test_schedules_agree", ["-2]"]),
+    ("zero3/test_checkpoints.py", "test_a_job_matches", []),
+    ("zero3/test_checkpoints.py", "test_there_and_back", []),
+    ("zero3/test_hugging_face.py", "test_", []),
+    ("zero3/test_plan.py", "test_bytes_held", []),
+    ("zero3/test_training.py", "test_", []),
+    ("hf/test_named_weights.py", "test_every_rank", ["[1-lora]"]),
+    ("hf/test_replay.py", "test_an_engine", ["[2-False-False]"]),
+    ("hf/test_generate.py", "test_each_rank", ["all ranks-decode"]),
     ("product/test_bench.py", "test_scaling_script", []),
 ]
 

@@ -79,6 +79,21 @@ def test_lora_matches_resumes_and_saves(tool, model, tmp_path):
     tool.program("python", "-c", OPEN, model, ours, plain)  # Releases of PEFT differ in an adapter's layout.
 
 
+def test_a_tool_trains_and_saves_under_zero_3(model, tmp_path):
+    config, tool = json.loads((RECIPES / "cpu_ep2.json").read_text()), Trl()
+    config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
+    (tmp_path / "zero3.json").write_text(json.dumps(config))
+    with ThreadPoolExecutor() as pool:
+        without_us = pool.submit(tool.train, model, tmp_path / "plain", ours=False, options=tool.full)
+        printed = tool.train(model, tmp_path / "ours", config=tmp_path / "zero3.json", options=tool.full).stderr
+        without_us.result()
+    assert "each rank holds 4 of 8 experts" in printed
+    ours, plain = (tmp_path / name / "checkpoint-4" for name in ("ours", "plain"))
+    assert list(ours.glob("global_step4/zero_pp_rank_1_*_model_states.pt"))
+    close(losses(ours), losses(plain), atol=1e-4, rtol=1e-4)
+    close(reopen(ours.parent).state_dict(), reopen(plain).state_dict())
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")

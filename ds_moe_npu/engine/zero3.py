@@ -1,0 +1,97 @@
+"""Expert parallelism under ZeRO-3: an expert is partitioned over its replicas only, and gathered with its layer.
+
+DeepSpeed has that machinery for AutoEP. It reads attributes of the Parameters, and not the class of their layer.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import deepspeed
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from torch import nn
+
+from ds_moe_npu.experts.hf_interface import outermost_path
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.private import DEEPSPEED
+
+OLDEST = "0.19.3"
+
+
+def refuse_older() -> None:
+    if DEEPSPEED.is_before(OLDEST):
+        raise ValueError(
+            f"Under ZeRO-3, shared-out experts need DeepSpeed {OLDEST} or later: {DEEPSPEED.version} would mix up "
+            "different experts. Upgrade it, or use stage 2. A transformers model also runs with moe_npu.ep_size 1."
+        )
+
+
+def place(layer: MoE) -> None:
+    """Tell ZeRO over which ranks to partition the layer's experts. Its groups must exist."""
+    for weight in layer.deepspeed_moe.experts.parameters():
+        weight.ds_zero_placement_family = "autoep_expert"
+        weight.ds_zero_partition_group_name = layer.expert_group_name
+        weight.ds_zero_partition_process_group = _replicas(layer)
+
+
+def prepare(engine: Any) -> None:
+    """For an engine that is being built, and has found our layers."""
+    from deepspeed.runtime.zero.leaf_module_config import DEFAULT_LEAF_MODULE_CLASSES
+
+    engine.has_moe_layers = False  # which would refuse the stage, and save the experts to files of their own
+    for path in _units(engine.module):
+        # These are leaves because their experts used to run as the routing had it. A leaf cannot train them alone.
+        block = engine.module.get_submodule(path.rpartition(".")[0])
+        if f"{type(block).__module__}.{type(block).__name__}" in DEFAULT_LEAF_MODULE_CLASSES:
+            deepspeed.utils.unset_z3_leaf_modules(block, [type(block)])
+
+
+@contextlib.contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """A collective. Inside, the module's weights are whole on every rank that holds a part of them."""
+    with contextlib.ExitStack() as stack:
+        # One by one: of a list, DeepSpeed 0.19.3 waits only for the last, and gloo finishes them in any order.
+        for weight in module.parameters():
+            stack.enter_context(deepspeed.zero.GatheredParameters([weight]))
+        yield
+
+
+def is_partitioned(module: nn.Module) -> bool:
+    return any(hasattr(weight, "ds_id") for weight in module.parameters())
+
+
+def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any:
+    """Each layer gathers all its weights at once, and ZeRO puts no hook inside it.
+
+    Those hooks would not fire, since the grouped matmul calls no expert, or fire only on the ranks where an expert has
+    tokens.
+    """
+    with contextlib.ExitStack() as stack:
+        for unit in map(engine.module.get_submodule, _units(engine.module)):
+            for weight in (weight for child in unit.children() for weight in child.parameters()):
+                deepspeed.zero.register_external_parameter(unit, weight)
+            stack.enter_context(replaced(unit, "children", lambda: iter(())))
+        result = configure(optimizer)
+    for path, layer in _layers(engine.module):
+        due = dist.get_process_group_ranks(_replicas(layer))
+        for group in {weight.ds_process_group for weight in layer.deepspeed_moe.experts.parameters()}:
+            if (found := dist.get_process_group_ranks(group)) != due:
+                raise ValueError(
+                    f"ZeRO-3 has partitioned the experts of {path!r} over the ranks {found}, but only {due} hold the "
+                    "same ones. Build the model inside `with zero.Init()`, and do not pass it as zero.Init(module=...)."
+                )
+    return result
+
+
+def _replicas(layer: MoE) -> dist.ProcessGroup:
+    return DEEPSPEED.get("_get_expert_data_parallel_group_dict")()[layer.expert_group_name]
+
+
+def _layers(model: nn.Module) -> Sequence[tuple[str, MoE]]:
+    return [(path, module) for path, module in model.named_modules() if isinstance(module, MoE)]
+
+
+def _units(model: nn.Module) -> list[str]:
+    """The paths of the layers, each with the adapters around it."""
+    return [outermost_path(path) for path, _ in _layers(model)]

@@ -1,0 +1,158 @@
+"""Resuming, exporting and resharding under ZeRO-3."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from safetensors.torch import load_file
+
+from ds_moe_npu import explain, initialize
+from tests.checkpoint.jobs import command, succeed
+from tests.hf.models import close
+from tests.hf.test_lora import with_lora
+from tests.support.layers import Gated
+from tests.support.training import start
+from tests.zero3.jobs import Ours, build, config, engine_of, exportable, train, train_plainly
+
+FIXTURE = Path(__file__).with_name("fixture")
+SUBGROUPS = {"zero": {"sub_group_size": 300}}  # so that there are several of each kind
+
+
+class _Scaled(Gated):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += len(x)
+        return super().forward(x)
+
+
+def _model(kind, ep_size):
+    if kind == "LoRA":
+        return with_lora(build("qwen3_moe"))
+    if kind == "a shared layer":
+        model = Ours(ep_size)
+        model.blocks[1].moe = model.blocks[0].moe
+        return model
+    if kind == "frozen experts with buffers":
+        model = Ours(ep_size, {"router": {"balance": "bias", "bias_update_rate": 0.1}}, expert=_Scaled)
+        for block in model.blocks:
+            block.moe.deepspeed_moe.experts.requires_grad_(False)
+        return model
+    return build(kind, ep_size)
+
+
+def _saving(kind, ep_size, folder, settings=SUBGROUPS):
+    """The first three steps, and the two that follow the checkpoint."""
+    engine = engine_of(_model(kind, ep_size), ep_size, **settings)
+    before = train(engine)
+    engine.save_checkpoint(folder, exclude_frozen_parameters=kind == "LoRA")
+    return before, train(engine, 2, first=3), explain(engine)
+
+
+def _resuming(kind, ep_size, folder, settings=SUBGROUPS):
+    model = _model(kind, ep_size)
+    for weight in model.parameters():
+        weight.data += weight.requires_grad or kind != "LoRA"
+    engine = engine_of(model, ep_size, **settings)
+    engine.load_checkpoint(folder, load_module_strict=kind != "LoRA")
+    return train(engine, 2, first=3)
+
+
+@pytest.mark.parametrize("ep_size", [2, 4])
+@pytest.mark.parametrize("kind", ["NPUMoE", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_a_job_matches_one_process_resumes_exactly_and_goes_on_with_fewer_ranks(ranks, tmp_path, kind, ep_size):
+    before, after, explained = ranks(4, _saving, kind, ep_size, tmp_path / "saved")[0]
+    assert explained.count("experts: grouped matmul") == explained.count("schedule: pipelined") == 2
+    plain = build(kind)
+    close(before, train_plainly(plain))
+    succeed("export", tmp_path / "saved", tmp_path / "exported")
+    close(load_file(tmp_path / "exported" / "model.safetensors"), exportable(plain), atol=5e-4)
+    assert ranks(4, _resuming, kind, ep_size, tmp_path / "saved")[0] == after
+    succeed("reshard", tmp_path / "saved", tmp_path / "fewer", "--ep-size", 2, "--world-size", 2)
+    close(ranks(2, _resuming, kind, 2, tmp_path / "fewer")[0], after, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("LoRA", {}),
+        ("a shared layer", {}),
+        ("frozen experts with buffers", {}),
+        ("mixtral", {"use_data_before_expert_parallelism": True, "scheduler": {"type": "WarmupLR", "params": {}}}),
+        ("NPUMoE", {"bf16": {"enabled": True}}),
+    ],
+)
+def test_there_and_back_again_loses_nothing(ranks, tmp_path, kind, settings):
+    _, after, _ = ranks(2, _saving, kind, 2, tmp_path / "saved", settings)[0]
+    succeed("reshard", tmp_path / "saved", tmp_path / "more", "--ep-size", 2, "--world-size", 4)
+    tolerance = 2e-2 if "bf16" in settings else 1e-5
+    close(ranks(4, _resuming, kind, 2, tmp_path / "more", settings)[0], after, atol=tolerance, rtol=tolerance)
+    succeed("reshard", tmp_path / "more", tmp_path / "odd", "--ep-size", 1, "--world-size", 3)
+    succeed("reshard", tmp_path / "odd", tmp_path / "back", "--ep-size", 2, "--world-size", 2)
+    assert ranks(2, _resuming, kind, 2, tmp_path / "back", settings)[0] == after
+    for name in ("saved", "odd"):
+        succeed("export", tmp_path / name, tmp_path / f"{name}-whole")
+    close(*(load_file(tmp_path / f"{name}-whole/model.safetensors") for name in ("saved", "odd")), atol=0, rtol=0)
+
+
+def test_the_committed_checkpoint_resumes_and_reshards(ranks, tmp_path):
+    expected = json.loads((FIXTURE / "expected.json").read_text())
+    close(ranks(2, _resuming, "NPUMoE", 2, FIXTURE)[0], expected)
+    succeed("reshard", FIXTURE, tmp_path, "--ep-size", 4, "--world-size", 4)
+    close(ranks(4, _resuming, "NPUMoE", 4, tmp_path)[0], expected)
+
+
+def _misfits(folder):
+    for ep_size, settings, message in [
+        (1, SUBGROUPS, "of ep_size 2. This job .* of ep_size 1"),
+        (2, {}, "same sub_group_size"),
+    ]:
+        engine = engine_of(Ours(ep_size), ep_size, **settings)
+        with pytest.raises(ValueError, match=message):
+            engine.load_checkpoint(FIXTURE)
+    with pytest.raises(ValueError, match="keeps the stacks of a transformers model whole"):
+        engine_of(build("mixtral"), 1).load_checkpoint(FIXTURE)
+    engine = engine_of(Ours(2), 2, zero={"stage3_gather_16bit_weights_on_model_save": True})
+    with pytest.raises(RuntimeError, match="only rank 0's 2 of 4 experts"):
+        engine.save_16bit_model(folder)
+    assert not list(folder.iterdir())
+
+
+def test_nothing_takes_one_ranks_experts_for_anothers_or_for_all(ranks, tmp_path):
+    ranks(2, _misfits, tmp_path)
+    with pytest.raises(NotImplementedError, match="partitioned over expert replica groups"):
+        get_fp32_state_dict_from_zero_checkpoint(str(FIXTURE))
+
+
+def _own_optimizer(folder):
+    model, settings = Ours(2), config(2)
+    del settings["optimizer"]
+    trained = [weight for weight in model.parameters() if weight is not model.bend.weight]
+    optimizer = torch.optim.AdamW([{"params": [], "lr": 1.0}, {"params": trained}], lr=0.01)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+    engine = start(model, settings, initialize, optimizer=optimizer, lr_scheduler=scheduler)
+    train(engine, 1)
+    assert engine.get_lr() == [0.005]
+    with pytest.warns(RuntimeWarning, match=r"does not save bend\.weight,"):
+        engine.save_checkpoint(folder)
+
+
+def test_an_empty_group_keeps_the_schedule_and_a_weight_outside_the_optimizer_is_reported(ranks, tmp_path):
+    ranks(2, _own_optimizer, tmp_path / "saved")
+    with pytest.warns(RuntimeWarning, match=r"has no values for bend\.weight:"):
+        succeed("export", tmp_path / "saved", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", ["model", "optim"])
+def test_a_missing_or_misplaced_file_is_named(tmp_path, kind):
+    root = shutil.copytree(FIXTURE, tmp_path / "saved")
+    first, second = sorted(root.glob(f"*/*_{kind}_states.pt"))
+    second.unlink()
+    assert f"{second.name} is missing" in command("export", root, tmp_path / "out")[1]
+    shutil.copy(first, second)
+    assert f"was saved as {first.name}" in command("export", root, tmp_path / "out")[1]

@@ -1,0 +1,92 @@
+"""Loading, Trainer, saving and generating, with experts that are shared out under ZeRO-3."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
+
+from ds_moe_npu import convert, hf
+from ds_moe_npu.huggingface.layout import ExpertReader
+from tests.hf import models
+from tests.hf.models import close, logits, reopen
+from tests.hf.test_lora import with_lora
+from tests.hf.test_trainer import _isolated, _losses, _trainer
+from tests.support.layers import rank
+from tests.support.ranks import forget_groups
+from tests.zero3.jobs import build, config, engine_of, train, train_plainly
+
+
+def _loading_and_saving(folder, family, lora):
+    plain, alive = reopen(folder), HfDeepSpeedConfig(config(2))
+    forget_groups()
+    with mock.patch.object(ExpertReader, "read", autospec=True, side_effect=ExpertReader.read) as read:
+        model = hf.from_pretrained(folder, config(2), attn_implementation="eager")
+    assert {call.args[2] for call in read.mock_calls} == set(range(rank() % 2 * 4, rank() % 2 * 4 + 4))
+    assert is_deepspeed_zero3_enabled()
+    pieces = sum(weight.ds_tensor.numel() for weight in model.parameters())
+    assert pieces == pytest.approx(plain.num_parameters() / 4, rel=0.01)
+    del alive
+    if lora:
+        model, plain = with_lora(model), with_lora(plain)
+    engine = engine_of(model, 2)
+    close(train(engine), train_plainly(plain))
+
+    plain = plain.merge_and_unload() if lora else plain
+    close(dict(hf.named_weights(engine)), dict(plain.named_parameters()), atol=1e-3)
+    hf.save_pretrained(engine, folder / "tuned")
+    close(reopen(folder / "tuned").state_dict(), plain.state_dict(), atol=1e-3)
+    assert not any(weight.numel() for weight in engine.parameters())
+
+
+@pytest.mark.parametrize(("family", "lora"), [("granitemoe", False), ("gpt_oss", False), ("qwen3_moe", True)])
+def test_a_rank_loads_its_share_and_the_whole_model_is_saved(ranks, tmp_path, family, lora):
+    build(family).save_pretrained(tmp_path)
+    ranks(4, _isolated, _loading_and_saving, tmp_path, family, lora)
+
+
+def _with_trainer(folder, lora):
+    def adapted(model):
+        return with_lora(model) if lora else model
+
+    section = models.section(2, 3)
+    plain = _trainer(adapted(reopen(folder)), folder / "plain", models.section(1), ours=False, save_strategy="no")
+    expected, outputs = _losses(plain), logits(plain.model)
+    alive = HfDeepSpeedConfig(section)
+    model = adapted(hf.from_pretrained(folder, section, attn_implementation="eager"))
+    trainer = _trainer(model, folder / "ours", section)
+    close(losses := _losses(trainer), expected)
+    trainer.save_model(str(folder / "final"))
+    trainer.accelerator.wait_for_everyone()
+    resumed = _trainer(
+        adapted(hf.from_pretrained(folder, section, attn_implementation="eager")), folder / "on", section
+    )
+    assert _losses(resumed, resume_from_checkpoint=str(folder / "ours" / "checkpoint-2")) == losses
+    del alive
+    return outputs.cpu()
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_trainer_trains_resumes_and_saves(ranks, tmp_path, lora):
+    build("qwen3_moe").save_pretrained(tmp_path)
+    expected = ranks(2, _isolated, _with_trainer, tmp_path, lora)[0]
+    for saved in (tmp_path / "final", tmp_path / "ours" / "checkpoint-4"):
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path), saved) if lora else None
+        close(logits(model.to(reopen(tmp_path).device) if lora else reopen(saved)).cpu(), expected, atol=2e-3, rtol=0)
+
+
+def _generating(decode):
+    plain = with_lora(models.build(output_router_logits=False)).eval()
+    engine = engine_of(copy.deepcopy(plain), 2)
+    engine.eval()
+    convert(engine.module, {"moe_npu": {"decode": {} if decode else None}})
+    options = {"input_ids": models.batch(0, rank())["input_ids"], "max_new_tokens": 2 + rank()}
+    assert torch.equal(engine.module.generate(**options), plain.generate(**options))
+
+
+@pytest.mark.parametrize("decode", [False, True], ids=["ordinary", "decode"])
+def test_generate_keeps_the_whole_job_in_step(ranks, decode):
+    ranks(4, _generating, decode)
