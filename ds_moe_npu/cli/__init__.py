@@ -10,7 +10,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-COMMANDS = ("run", "build", "doctor", "bench", "export", "reshard")
+COMMANDS = ("run", "build", "doctor", "bench", "plan", "export", "reshard")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

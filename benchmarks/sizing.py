@@ -1,0 +1,33 @@
+"""The manual's sizing table: what `ds_moe_npu plan` picks for three models, on cards of 64 GiB."""
+
+from pathlib import Path
+
+from ds_moe_npu.huggingface.sizes import read_sizes
+from ds_moe_npu.planning import GIB, Job, Sizes, best
+
+MODELS = {"Qwen3-30B": "qwen3-30b-a3b", "Qwen3-235B": "qwen3-235b-a22b", "DeepSeek-V3": "deepseek-v3"}
+WAYS = {
+    "in full": Job(0),
+    "`--bf16-optimizer`": Job(0, bf16_optimizer=True),
+    "`--offload`": Job(0, offload=True),
+    "`--lora 16`": Job(0, lora=16),
+}
+CARDS = (8, 16, 32, 64, 128, 256)
+
+
+def cell(model: Sizes, job: Job) -> str:
+    chosen = best(model, job, 64 * GIB)
+    return "no" if chosen is None else f"Z{chosen.stage}, ep {chosen.ep_size}: {chosen.total / GIB:.0f}"
+
+
+def main() -> None:
+    print("| Model | Tuning |", *(f"{cards} cards |" for cards in CARDS))
+    print("|---" * (2 + len(CARDS)) + "|")
+    for name, file in MODELS.items():
+        model = read_sizes(Path(__file__).parents[1] / "configs" / "models" / f"{file}.json")
+        for way, job in WAYS.items():
+            print(f"| {name} | {way} |", *(f"{cell(model, job._replace(ranks=cards))} |" for cards in CARDS))
+
+
+if __name__ == "__main__":
+    main()

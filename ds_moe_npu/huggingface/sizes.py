@@ -1,0 +1,50 @@
+"""What the planner needs to know of a model, from its config alone."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ds_moe_npu.experts.hf_interface import has_interface
+from ds_moe_npu.huggingface.compute import matrix_names
+from ds_moe_npu.planning import Layer, Sizes
+
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+
+
+def read_sizes(path: str | os.PathLike[str]) -> Sizes:
+    """`path` is a config file, a folder with one, or a model's name on the Hugging Face Hub. No weight is read."""
+    config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    own = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config) if own is None else own(config)
+    text = config.get_text_config()
+    if not (stacks := [module for module in model.modules() if has_interface(module)]):
+        raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface.")
+    layers = [_layer(module, text) for module in stacks]
+    linears = [
+        each for each in model.modules() if isinstance(each, nn.Linear) and each is not model.get_output_embeddings()
+    ]
+    return Sizes(
+        name=type(model).__name__,
+        dense=model.num_parameters() - sum(layer.weights for layer in layers),
+        dense_sides=sum(each.in_features + each.out_features for each in linears),
+        depth=text.num_hidden_layers,
+        hidden=text.hidden_size,
+        vocabulary=text.vocab_size,
+        layers=layers,
+    )
+
+
+def _layer(experts: Any, config: Any) -> Layer:
+    k = next((value for name in _TOP_K if isinstance(value := getattr(config, name, None), int)), None)
+    if k is None:
+        raise ValueError(f"The config does not say to how many experts a token goes, under any of {', '.join(_TOP_K)}.")
+    shapes = [getattr(experts, name).shape for name in matrix_names(experts)]
+    count, *sides = shapes[1]
+    hidden, width = reversed(sides) if experts.is_transposed else sides
+    weights = sum(stack.numel() for stack in experts.parameters())
+    return Layer(count, k, hidden, width, weights, sum(count * (rows + columns) for _, rows, columns in shapes))

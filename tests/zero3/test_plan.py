@@ -1,0 +1,142 @@
+"""`ds_moe_npu plan`, against the bytes that real engines hold and send."""
+
+import contextlib
+import json
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+
+from ds_moe_npu import initialize, planning
+from ds_moe_npu.huggingface.sizes import read_sizes
+from tests.checkpoint.jobs import command
+from tests.hf.models import VOCABULARY, build
+from tests.product.commands import ROOT, python
+from tests.support.training import ADAM, start
+
+TOKENS = 96
+SIZES = {"hidden_size": 64, "moe_intermediate_size": 48, "head_dim": 32, "num_experts": 16, "num_experts_per_tok": 4}
+QWEN = ROOT / "configs" / "models" / "qwen3-30b-a3b.json"
+
+
+def _model():
+    return build(**SIZES, output_router_logits=False, initializer_range=0.02)
+
+
+@contextlib.contextmanager
+def _counting(sent):
+    """Collectives count as rings do. Of an all-to-all, what stays on the rank does not count."""
+
+    def size(tensors):
+        return sum(each.nbytes for each in tensors) if isinstance(tensors, list) else tensors.nbytes
+
+    def ring(*args, **named):
+        given = (*args, *named.values())
+        group = next((each for each in given if isinstance(each, dist.ProcessGroup)), None)
+        whole = max(size(each) for each in given if isinstance(each, torch.Tensor | list))
+        return whole * (1 - 1 / dist.get_world_size(group))
+
+    def all_to_all(_output, input, output_split_sizes=None, input_split_sizes=None, group=None, **_):
+        return input.nbytes * (1 - input_split_sizes[dist.get_rank(group)] / max(len(input), 1))
+
+    def counted(owner, name, count):
+        stock = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *a, **k: (sent.append(count(*a, **k)), stock(*a, **k))[1])
+
+    with contextlib.ExitStack() as stack:
+        for name in ("all_gather", "reduce_scatter", "broadcast", "reduce"):
+            stack.enter_context(counted(dist, name, ring))
+        for name in ("all_gather_function", "reduce_scatter_function"):  # DeepSpeed has looked these up already.
+            stack.enter_context(counted(deepspeed.comm.comm.cdb, name, ring))
+        stack.enter_context(counted(dist, "all_reduce", lambda *a, **k: 2 * ring(*a, **k)))
+        stack.enter_context(counted(dist, "all_to_all_single", all_to_all))
+        yield
+
+
+def _bytes(tensors):
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+
+
+def _measure(job, chosen):
+    model, sent = _model(), []
+    model.gradient_checkpointing_enable()
+    if job.lora:
+        experts = ["experts.gate_up_proj", "experts.down_proj"]
+        model = get_peft_model(
+            model, LoraConfig(r=job.lora, target_modules=r".*attn\..*_proj", target_parameters=experts)
+        )
+    # As in a real job, what ZeRO-3 fetches ahead is a small part of the model.
+    with mock.patch.object(planning, "BUCKET", 500 if chosen.stage == 3 else 10**5), _counting(sent):
+        engine = start(model.train(), planning.ds_config(job, chosen) | {"optimizer": ADAM}, initialize)
+        for step in range(3):
+            sent.clear()
+            ids = torch.randint(
+                VOCABULARY, (1, TOKENS), generator=torch.Generator().manual_seed(step + dist.get_rank())
+            )
+            engine.backward(engine(input_ids=ids.to(engine.device), labels=ids.to(engine.device)).loss)
+            engine.step()
+    weights = [each for weight in model.parameters() for each in (weight, getattr(weight, "ds_tensor", weight))]
+    state = engine.optimizer.optimizer.state
+    optimizer = [*state, *(value for each in state.values() for value in each.values())]
+    return _bytes(weights), _bytes(optimizer), sum(sent)
+
+
+CASES = [
+    *((planning.Job(world, TOKENS), stage, size) for world, size in [(2, 2), (4, 2), (8, 4)] for stage in (2, 3)),
+    (planning.Job(4, TOKENS, lora=4), 2, 4),
+    (planning.Job(4, TOKENS, lora=4), 3, 2),
+    (planning.Job(2, TOKENS, bf16_optimizer=True), 2, 2),
+    (planning.Job(2, TOKENS, bf16_optimizer=True), 3, 1),
+]
+
+
+@pytest.mark.parametrize(
+    ("job", "stage", "ep_size"), CASES, ids=lambda each: str(tuple(each) if isinstance(each, tuple) else each)
+)
+def test_bytes_held_and_sent_are_within_a_tenth_of_the_plan(ranks, tmp_path, job, stage, ep_size):
+    _model().config.save_pretrained(tmp_path)
+    chosen = planning.plan(read_sizes(tmp_path), job, stage, ep_size)
+    measured = torch.tensor(ranks(job.ranks, _measure, job, chosen), dtype=torch.float64).mean(0).tolist()
+    planned = [chosen.weights, chosen.optimizer, chosen.sent]
+    print("planned over measured:", *(f"{ours / theirs:.3f}" for ours, theirs in zip(planned, measured, strict=True)))
+    assert planned == pytest.approx(measured, rel=0.1)
+
+
+def test_the_command_prints_each_layout_and_writes_the_config_that_fits(tmp_path):
+    words = ["plan", QWEN, "--ranks", 16, "--memory", 64, "--output", tmp_path / "ds_config.json"]
+    assert command(*words)[0] == 0
+    written = (tmp_path / "ds_config.json").read_text()
+    assert json.loads(written)["moe_npu"]["ep_size"] > 1
+    assert "File exists" in command(*words, "--lora", 8)[1]
+    assert (tmp_path / "ds_config.json").read_text() == written
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (
+            ["--ranks", 8, "--memory", 60],
+            "Nothing fits in 60 GiB. It would with --bf16-optimizer or --offload or --lora",
+        ),
+        (["--ranks", 1, "--memory", 8], "Use more ranks"),
+        (["--ranks", 0, "--memory", 8], "--ranks is 0"),
+        (["--ranks", 8, "--memory", "nan"], "--memory is nan"),
+    ],
+)
+def test_the_command_says_why_there_is_no_plan(words, message):
+    assert message in command("plan", QWEN, *words)[1]
+
+
+def test_a_model_without_experts_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
+    assert "has no experts" in command("plan", tmp_path, "--ranks", 2, "--memory", 8)[1]
+
+
+@pytest.mark.slow
+def test_the_manuals_sizing_table_is_the_planners(tmp_path):
+    table = "|" + python(ROOT / "benchmarks" / "sizing.py", cwd=tmp_path).stdout.partition("|")[2]
+    assert table.count("\n") > 6
+    assert table in (ROOT / "docs" / "zero-3.md").read_text()
