@@ -14,7 +14,7 @@ from tests.hf.models import FAMILIES, batch, build, close, logits, reopen, secti
 
 
 def test_the_public_names():
-    assert hf.__all__ == ["MoECallback", "enable", "from_pretrained", "save_pretrained"]
+    assert hf.__all__ == ["MoECallback", "enable", "from_pretrained", "named_weights", "save_pretrained"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,5 +1,6 @@
 """Real ranks that start once and serve many tests. A failure or a timeout ends them, so nothing can hang the suite."""
 
+import collections
 import datetime
 import gc
 import multiprocessing
@@ -33,6 +34,8 @@ CONTEXT = multiprocessing.get_context("forkserver" if accelerator.device().type 
 CONTEXT.set_forkserver_preload(_PRELOADED)
 TIMEOUT_S = 240
 MOST_THREADS = 70
+_PORTS = iter(range(20000, 29000))
+_claims = collections.deque(maxlen=64)  # The older ones have been bound by now, or are done with.
 
 
 def preload(*modules):
@@ -42,9 +45,22 @@ def preload(*modules):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free until its ranks have started, whatever other tests run meanwhile.
+
+    It is below those that the kernel hands out. A name in the abstract namespace keeps other test runs off it.
+    """
+    for port in _PORTS:
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0ds_moe_npu-tests-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            _claims.append(claim)
+            return port
+    raise RuntimeError("No port is free.")
 
 
 def forget_groups():
