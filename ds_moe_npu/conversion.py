@@ -9,6 +9,7 @@ from torch import nn
 
 from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig, load_section
 from ds_moe_npu.experts.hf_interface import is_from_transformers
+from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.layer import NPUMoE
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,6 +27,8 @@ def convert(model: Model, config: ConfigLike) -> Model:
         config: the ds_config, as anything that `MoEConfig.load` takes.
     """
     layers = {path: m for path, m in model.named_modules() if isinstance(m, MoE) and not is_from_transformers(m)}
+    # One that has been given another `MOELayer` has no settings left.
+    layers = {path: m for path, m in layers.items() if not isinstance(m, NPUMoE) or hasattr(m.deepspeed_moe, "core")}
     section = load_section(config, MOE_ARGUMENTS if layers else ())
     planned = [(path, layer, *_settings(path, layer, section)) for path, layer in layers.items()]
     if any(is_from_transformers(module) for module in model.modules()):
@@ -43,7 +46,7 @@ def convert(model: Model, config: ConfigLike) -> Model:
         else:
             layer.__class__ = NPUMoE
             layer.adopt(settings, explicit)
-        layer.deepspeed_moe.experts.tag()
+        tag(layer.deepspeed_moe.experts, layer.expert_group_name)
         if path:
             layer.deepspeed_moe.core.label = f"MoE layer {path!r}"
     return model
@@ -76,7 +79,7 @@ def _read_stock(path: str, layer: MoE) -> tuple[MoEConfig, frozenset[str]]:
     """A stock layer's arguments. Those that differ from the default must have been passed on purpose."""
     routed = layer.deepspeed_moe
     for part, stock in ((layer, MoE), (routed, MOELayer), (routed.gate, TopKGate), (routed.experts, Experts)):
-        if type(part) is not stock:
+        if type(part) is not stock and not (stock is TopKGate and isinstance(part, TopKGate)):
             raise TypeError(
                 f"The layer {path!r} has a {type(part).__name__} in place of DeepSpeed's {stock.__name__}, whose "
                 "behaviour a conversion would lose. Derive the layer from NPUMoE instead."

@@ -8,6 +8,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
+from ds_moe_npu.dispatch import comms_log
 from ds_moe_npu.dispatch.lockstep import lockstep_of
 from ds_moe_npu.private import TORCH
 
@@ -48,10 +49,13 @@ class Link:
         """Start an all-to-all: `sent[r]` consecutive rows go to rank r, and `received[r]` come from it."""
         if into is None:
             into = rows.new_empty(sum(received), rows.shape[1])
+        arguments = into, rows.contiguous(), list(received), list(sent), self.group
         with self.starting():
-            work = dist.all_to_all_single(
-                into, rows.contiguous(), list(received), list(sent), self.group, async_op=True
-            )
+            if comms_log.is_on():
+                with comms_log.recorded(rows, self.group):
+                    (work := dist.all_to_all_single(*arguments, async_op=True)).wait()
+            else:
+                work = dist.all_to_all_single(*arguments, async_op=True)
         return Transfer(self, work, into)
 
     def starting(self) -> contextlib.AbstractContextManager[None]:

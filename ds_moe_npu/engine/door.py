@@ -15,6 +15,7 @@ from ds_moe_npu.dispatch import cores
 from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
 from ds_moe_npu.engine import optimizer, ownership, refusals, saving, steps, ties, zero3
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
+from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.intercept import calling
 from ds_moe_npu.log import inform_once
 from ds_moe_npu.private import DEEPSPEED
@@ -80,7 +81,7 @@ def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
             f"moe_npu.ep_size is {layer.ep_size}, which does not divide the {ranks} ranks {whose}. "
             f"Use {divisors_in_words(ranks)}."
         )
-    layer.deepspeed_moe.experts.tag()
+    tag(layer.deepspeed_moe.experts, layer.expert_group_name)
     with for_new_groups():
         MoE.set_deepspeed_parallelism(layer, data_first)
     group = DEEPSPEED.get("_get_expert_parallel_group_dict")()[layer.expert_group_name]

@@ -6,15 +6,18 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from deepspeed.moe.experts import Experts
 from deepspeed.moe.layer import MoE
+from deepspeed.moe.sharded_moe import MOELayer, TopKGate
 from torch import Tensor, nn
 
 from ds_moe_npu import dispatch
 from ds_moe_npu.checks import check_eager
 from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
-from ds_moe_npu.engine import attach, ownership, zero3
+from ds_moe_npu.engine import attach, inference, ownership, zero3
 from ds_moe_npu.experts import NPUExperts, SwiGLU
 from ds_moe_npu.layer.routed import RoutedExperts
+from ds_moe_npu.layer.stock import check_parts, own_part, run_stock
 from ds_moe_npu.routing import Gate, Router
 
 
@@ -74,7 +77,7 @@ class NPUMoE(MoE):
         if shared_mlp is not None:
             self.own_keys |= {"shared_intermediate_size"}
         elif settings.shared_intermediate_size is not None:
-            shared_mlp = SwiGLU(self.deepspeed_moe.gate.wg.in_features, settings.shared_intermediate_size)
+            shared_mlp = SwiGLU(given["hidden_size"], settings.shared_intermediate_size)
         self.shared_mlp, self._adds_shared = shared_mlp, shared_mlp is not None
 
     @classmethod
@@ -100,15 +103,24 @@ class NPUMoE(MoE):
         return layer
 
     def adopt(self, settings: MoEConfig, explicit: Iterable[str]) -> None:
-        """Turn the parts that `MoE` has built into ours. They stay the same objects, with the same Parameters."""
+        """Turn the parts that `MoE` has built into ours. They stay the same objects, with the same Parameters.
+
+        A part of a project's own class stays as it is.
+        """
+        check_parts(self)
         routed = self.deepspeed_moe
-        routed.__class__, routed.gate.__class__, routed.experts.__class__ = RoutedExperts, Gate, NPUExperts
-        routed.gate.ep_group = None
-        if settings.router is not None:
-            routed.gate.__class__ = Router
-            routed.gate.adopt(settings.router)
+        if type(routed) is MOELayer:
+            routed.__class__ = RoutedExperts
+        if type(gate := routed.gate) is TopKGate:
+            gate.__class__, gate.ep_group = Gate if settings.router is None else Router, None
+            if settings.router is not None:
+                gate.adopt(settings.router)
+        elif settings.router is not None:
+            raise ValueError(f"moe_npu.router is set, but the gate is a {type(gate).__name__}. Give up one of them.")
+        if type(routed.experts) is Experts:
+            routed.experts.__class__ = NPUExperts
+            routed.experts.adopt(self.expert_group_name)
         routed.core = dispatch.ExpertParallel(settings, f"MoE layer {next(_numbers)}")
-        routed.experts.adopt(self.expert_group_name)
         ownership.watch(self)
         self.own_keys = frozenset([*explicit, "intermediate_size"])
         self.configure(settings)
@@ -120,7 +132,12 @@ class NPUMoE(MoE):
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         """Create the expert-parallel groups. The engine calls this; without one, call it on all ranks."""
+        check_parts(self)
         attach(self, use_data_before_expert_parallel_)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "NPUMoE":
+        inference.attach_if_called(self)
+        return super()._apply(*args, **kwargs)
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Send each token to its experts and add up what they return.
@@ -133,10 +150,18 @@ class NPUMoE(MoE):
         Returns:
             The output [..., H], the balancing loss, and how often this rank's tokens chose each expert [E].
         """
+        return self._run(hidden_states, used_token)
+
+    @torch.compiler.disable  # it would break the graph at every check, kernel, count and collective
+    def _run(self, hidden_states: Tensor, used_token: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        if cause := own_part(self):
+            output, l_aux, counts = run_stock(self, cause, hidden_states, used_token)
+            shared = _first(self.shared_mlp(hidden_states)) if self._adds_shared else None
+            return output if shared is None else output + shared, l_aux, counts
         routed = self.deepspeed_moe
-        with routed.core.errors_shared(routed.gate.wg.weight.device):
+        with routed.core.errors_shared(routed.device):
             check_eager(hidden_states)
-            mask = _read_mask(hidden_states, used_token, routed.gate.wg.in_features)
+            mask = _read_mask(hidden_states, used_token, routed.core.settings.hidden_size)
         if mask is not None:
             hidden_states = hidden_states.masked_fill(~mask, 0)
         dense: dict[str, Tensor] = {}
@@ -157,11 +182,17 @@ class NPUMoE(MoE):
             parts.update(residual=self.mlp(hidden_states), mix=self.coefficient(hidden_states).softmax(dim=-1))
         if self._adds_shared:
             parts.update(shared=self.shared_mlp(hidden_states))
-        return {name: part[0] if isinstance(part, tuple) else part for name, part in parts.items()}
+        return {name: _first(part) for name, part in parts.items()}
 
     def explain(self) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
+        if cause := own_part(self):
+            return f"not on ds_moe_npu: {cause}, so DeepSpeed's own code runs."
         return self.deepspeed_moe.explain()
+
+
+def _first(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _check_modules(expert: nn.Module, shared_mlp: nn.Module | None) -> None:
@@ -179,7 +210,7 @@ def _check_modules(expert: nn.Module, shared_mlp: nn.Module | None) -> None:
             )
 
 
-def _read_mask(hidden_states: Tensor, used_token: Tensor | None, hidden_size: int) -> Tensor | None:
+def _read_mask(hidden_states: Tensor, used_token: Tensor | None, hidden_size: int | None) -> Tensor | None:
     """Check the arguments of `forward`, and return `used_token` as [..., 1] bool."""
     if not isinstance(hidden_states, Tensor):
         raise TypeError(f"hidden_states should be a tensor, not {type(hidden_states).__name__}.")

@@ -1,6 +1,7 @@
 """The routed part of the layer, which DeepSpeed knows as `deepspeed_moe`: route, then run the experts."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,30 +9,39 @@ from deepspeed.moe.sharded_moe import MOELayer
 from torch import Tensor
 
 from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.layer.gating import routes_from
 from ds_moe_npu.layer.tensor_parallel import join_shares, take_share
 from ds_moe_npu.routing import Gate
 
 
 class RoutedExperts(MOELayer):
     core: ExpertParallel
+    _runs_stock = False  # the layer sets it for the time of a call
 
     def _set_ep_group(self, ep_group: torch.distributed.ProcessGroup) -> None:
         self.ep_group = ep_group
         self.core.join(ep_group)
+        if not isinstance(self.gate, Gate) and getattr(self.gate, "ep_group", True) is None:
+            self.gate.ep_group = ep_group
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     def forward(
         self, hidden_states: Tensor, mask: Tensor | None = None, meanwhile: Callable[[], None] = lambda: None
     ) -> Tensor:
         """`mask` is [T] bool. `meanwhile` is called once, while tokens travel."""
+        if self._runs_stock:
+            return super().forward(hidden_states, mask)
         core, gate = self.core, self.gate
         core.wall_clock_breakdown = self.wall_clock_breakdown
         with core.timing() as clock:
-            with core.errors_shared(gate.wg.weight.device):
+            with core.errors_shared(self.device):
                 tokens = hidden_states.flatten(0, -2) if hidden_states.dim() > 1 else hidden_states[None]
-                if not isinstance(gate, Gate):
-                    raise TypeError(f"The gate has been replaced by a {type(gate).__name__}, which NPUMoE cannot run.")
+                length = hidden_states.shape[-2] if hidden_states.dim() > 1 else 1
                 with clock.phase("route"):
-                    routing = gate(tokens, mask, hidden_states.shape[-2] if hidden_states.dim() > 1 else 1)
+                    routing = routes_from(gate, tokens, mask, length, core.settings.k)
                 experts = self.experts.local(self._busy(routing.ids))
             share, ids, weights = take_share(tokens, routing.ids, routing.weights)
             output = core(
@@ -46,7 +56,7 @@ class RoutedExperts(MOELayer):
             )
             output = join_shares(output, tokens.shape[0])
         self.l_aux, self.exp_counts = routing.l_aux, routing.counts
-        if self.training and gate.drop_tokens and core.outcome is not None:
+        if self.training and getattr(gate, "drop_tokens", False) and core.outcome is not None:
             core.tally.add_dropped(routing.counts, routing.ids)
             # The host cannot tell a masked choice from a dropped one. Then only the monitor's reports can warn.
             if mask is None:
@@ -57,7 +67,7 @@ class RoutedExperts(MOELayer):
         return output.view(hidden_states.shape)
 
     def explain(self) -> str:
-        return self.core.explain(self.experts.local(), next(self.experts.parameters(), self.gate.wg.weight))
+        return self.core.explain(self.experts.local(), next(chain(self.experts.parameters(), self.parameters())))
 
     def _busy(self, ids: Tensor) -> set[int] | None:
         """The few experts that a decoding step uses, where they are free to know. It spares checking the others."""

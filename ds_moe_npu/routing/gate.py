@@ -6,6 +6,7 @@ Random numbers are drawn in the same order and shapes as there, so that a seeded
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
+from typing import Any
 
 import torch
 from deepspeed.moe.sharded_moe import TopKGate, gumbel_rsample, multiplicative_jitter
@@ -13,7 +14,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ds_moe_npu.backends.values import count_ids
+from ds_moe_npu.patches import IN_THE_GATE, patched
 from ds_moe_npu.routing.logits import fp32_logits
+from ds_moe_npu.routing.padded import as_dense, as_sparse
 from ds_moe_npu.routing.routes import Capacity, Routing, balancing_loss, by_position, masked
 
 ChoiceHook = Callable[[Tensor], Tensor | None]
@@ -21,8 +24,31 @@ ChoiceHook = Callable[[Tensor], Tensor | None]
 
 class Gate(TopKGate):
     _choice_hooks: Mapping[int, ChoiceHook] = MappingProxyType({})
+    # The layer sets these for the time of a call.
+    _sequence_length: int | None = None
+    _runs_stock = False
 
-    def forward(self, tokens: Tensor, mask: Tensor | None = None, sequence_length: int | None = None) -> Routing:
+    def forward(
+        self, input: Tensor, used_token: Tensor | None = None, sparse_routes: bool = False, use_tutel: bool = False
+    ) -> tuple[Any, ...]:
+        """The routes in DeepSpeed's forms, for hooks and other callers. No other rank is asked for its capacity."""
+        if self._runs_stock or self.patch():
+            return super().forward(input, used_token, sparse_routes)
+        mask = None if used_token is None else used_token.reshape(-1) != 0
+        routing = self.route(input, mask, self._sequence_length)
+        capacity = routing.counts.max()
+        if self.drop_tokens:
+            capacity = torch.tensor(self._capacity().rows(len(input), len(routing.counts)))
+        return (as_sparse if sparse_routes else as_dense)(routing, capacity)
+
+    def has_deepspeeds_rules(self) -> bool:
+        return type(self)._route is Gate._route
+
+    def patch(self) -> str | None:
+        """The name of a function that a project has replaced, if this gate would otherwise pass it by."""
+        return patched(IN_THE_GATE) if self.has_deepspeeds_rules() else None
+
+    def route(self, tokens: Tensor, mask: Tensor | None = None, sequence_length: int | None = None) -> Routing:
         """Route those of `tokens` [T, H] that `mask` [T] bool marks. By default they are one sequence."""
         with torch.autocast(tokens.device.type, enabled=False):
             if self.training and self.noisy_gate_policy == "Jitter":

@@ -20,12 +20,15 @@ class Capacity(NamedTuple):
     factor: float
     minimum: int
 
+    def rows(self, tokens: int, experts: int) -> int:
+        # DeepSpeed rounds in fp32, and a capacity that is off by one would drop other tokens.
+        share = np.ceil(np.float32(tokens / experts) * np.float32(self.factor))
+        return int(max(min(share, 2**62), self.minimum))
+
     def apply(self, ids: Tensor, priority: Tensor, experts: int, mask: Tensor | None) -> Tensor:
         """Set to -1 the `ids` [T, K] that lose to others of a higher `priority` [T, K], which is positive."""
         tokens = ids.shape[0]
-        # DeepSpeed rounds in fp32, and a capacity that is off by one would drop other tokens.
-        share = np.ceil(np.float32(tokens / experts) * np.float32(self.factor))
-        most = int(min(max(share, self.minimum), tokens))
+        most = min(self.rows(tokens, experts), tokens)
         chosen = ids.clamp(min=0)
         if mask is not None:
             priority = priority.masked_fill(ids < 0, 0)

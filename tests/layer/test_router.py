@@ -29,7 +29,7 @@ def test_sigmoid_group_limited_router_is_deepseek_v3s(groups, top, k, normalize)
     )
     gate.e_score_correction_bias.normal_(std=0.2)
     theirs.load_state_dict({"weight": gate.wg.weight, "e_score_correction_bias": gate.e_score_correction_bias})
-    ours, (_, weights, ids) = gate(tokens(200)), theirs(tokens(200).cpu())
+    ours, (_, weights, ids) = gate.route(tokens(200)), theirs(tokens(200).cpu())
     assert torch.equal(ours.ids.cpu().sort().values, ids.sort().values)
     torch.testing.assert_close(dense(ours.ids, ours.weights, 32), dense(ids, weights, 32))
 
