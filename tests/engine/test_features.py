@@ -10,6 +10,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils.comms_logging import CommsLogger
 
 from ds_moe_npu import NPUMoE, explain
+from tests.oldest.recording import deepspeed_at_most
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, rank, spread, tokens
 from tests.support.ranks import forget_groups
 from tests.support.training import ds_config, model_of, outcome, start, train
@@ -17,6 +18,7 @@ from tests.support.training import ds_config, model_of, outcome, start, train
 
 def compare_compiled(kind):
     graphs, results = [], []
+    traces_timers = deepspeed_at_most("0.16.9")  # of its own, which break the graph and change in the third step
 
     def backend(graph, _):
         graphs.append(graph)
@@ -29,13 +31,13 @@ def compare_compiled(kind):
         if compiled:
             engine.compile(backend=backend)
         losses = train(engine, 2)
-        with torch.compiler.set_stance("fail_on_recompile"):
+        with torch.compiler.set_stance("default" if traces_timers else "fail_on_recompile"):
             results.append(outcome(engine, losses + train(engine, 2, first=2)))
         assert explain(engine).count("grouped matmul") == 2
     assert_same(*results)
     assert graphs
     breaks = torch._dynamo.utils.counters["graph_break"]
-    assert sum(breaks.values()) <= 2 * 2, breaks
+    assert traces_timers or sum(breaks.values()) <= 2 * 2, breaks
     torch.compiler.reset()
 
 
