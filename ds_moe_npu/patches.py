@@ -29,6 +29,11 @@ def patched(places: Places) -> str | None:
     return None
 
 
+def has_forward_of(module: torch.nn.Module, cls: type) -> bool:
+    """Whether the module's class has the `forward` that `cls` was written with."""
+    return _is_from(type(module).forward, "forward", cls.__module__)
+
+
 def _is_from(function: Any, name: str, home: str) -> bool:
     # Some releases of DeepSpeed compile or script one of these.
     function = getattr(function, "_torchdynamo_orig_callable", function)

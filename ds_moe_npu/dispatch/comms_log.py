@@ -1,14 +1,15 @@
-"""Listing our exchanges in DeepSpeed's `comms_logger`."""
+"""Listing our exchanges in DeepSpeed's `comms_logger`.
+
+To find stragglers, it pairs the ranks' entries by their sizes and expects equally many of each. Our sizes follow the
+routing, so all are entered under 0, and the plan does not let the volume decide on the number of chunks.
+"""
 
 import contextlib
 import time
 from collections.abc import Iterator
 
 import deepspeed.comm
-import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from torch import Tensor
 
 from ds_moe_npu.log import Fallback
 
@@ -22,16 +23,11 @@ def is_on() -> bool:
 
 
 @contextlib.contextmanager
-def recorded(rows: Tensor, group: dist.ProcessGroup) -> Iterator[None]:
-    """A collective, around the whole of an exchange of `rows`.
-
-    The size is the group's mean: to find stragglers, the logger pairs the ranks' entries by their sizes.
-    """
+def recorded() -> Iterator[None]:
+    """Around the whole of an exchange."""
     _WAITING.log()
     get_accelerator().synchronize()
     start = time.perf_counter()
     yield
     get_accelerator().synchronize()
-    milliseconds = 1000 * (time.perf_counter() - start)
-    dist.all_reduce(total := torch.tensor([rows.nbytes], device=rows.device), group=group)
-    deepspeed.comm.comms_logger.append(_NAME, _NAME, milliseconds, int(total) // dist.get_world_size(group))
+    deepspeed.comm.comms_logger.append(_NAME, _NAME, 1000 * (time.perf_counter() - start), 0)

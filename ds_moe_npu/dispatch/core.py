@@ -59,16 +59,19 @@ class ExpertParallel:
         self.group, self.number = group, next(_numbers.setdefault(group, itertools.count(1)))
 
     def link(self) -> Link | None:
-        size = self.settings.ep_size
-        if size == 1 or self.decoder_link is not None:
+        if self.settings.ep_size == 1 or self.decoder_link is not None:
             return self.decoder_link
+        return Link(self.find_group(), self.label)
+
+    def find_group(self) -> ProcessGroup:
+        size = self.settings.ep_size
         group = self.group or DEEPSPEED.get("_get_expert_parallel_group_dict")().get(f"ep_size_{size}")
         if group is None:
             raise RuntimeError(
                 f"{self.label}: ep_size is {size}, but the expert-parallel groups do not exist yet. Call "
                 "deepspeed.initialize first, or, without an engine, the layer's set_deepspeed_parallelism()."
             )
-        return Link(group, self.label)
+        return group
 
     def errors_shared(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """Around whatever precedes a call: if it raises here, the other ranks' calls raise too."""

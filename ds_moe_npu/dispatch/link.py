@@ -52,7 +52,7 @@ class Link:
         arguments = into, rows.contiguous(), list(received), list(sent), self.group
         with self.starting():
             if comms_log.is_on():
-                with comms_log.recorded(rows, self.group):
+                with comms_log.recorded():
                     (work := dist.all_to_all_single(*arguments, async_op=True)).wait()
             else:
                 work = dist.all_to_all_single(*arguments, async_op=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ds_moe_npu.backends.values import count_bins, to_device
 from ds_moe_npu.checks import FLOATS
+from ds_moe_npu.dispatch import comms_log
 from ds_moe_npu.dispatch.agreement import OPERATORS, Agreement, Header, agree, errors_shared, gather_counts
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link
@@ -61,7 +62,7 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
         grouped=batch.experts.grouped is not None,
         overlap=settings.may_overlap,
         chunks=settings.chunks or 0,
-        most_chunks=backend.cut(ranks).most_chunks,
+        most_chunks=1 if comms_log.is_on() else backend.cut(ranks).most_chunks,
         fusable=fusable,
         release=backend.fused_exchange.release() if fusable and backend.fused_exchange else 0,
     )

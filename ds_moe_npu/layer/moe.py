@@ -17,7 +17,7 @@ from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
 from ds_moe_npu.engine import attach, inference, ownership, zero3
 from ds_moe_npu.experts import NPUExperts, SwiGLU
 from ds_moe_npu.layer.routed import RoutedExperts
-from ds_moe_npu.layer.stock import check_parts, own_part, run_stock
+from ds_moe_npu.layer.stock import announce, check_parts, own_part
 from ds_moe_npu.routing import Gate, Router
 
 
@@ -107,7 +107,7 @@ class NPUMoE(MoE):
 
         A part of a project's own class stays as it is.
         """
-        check_parts(self)
+        check_parts(self.deepspeed_moe)
         routed = self.deepspeed_moe
         if type(routed) is MOELayer:
             routed.__class__ = RoutedExperts
@@ -132,7 +132,7 @@ class NPUMoE(MoE):
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         """Create the expert-parallel groups. The engine calls this; without one, call it on all ranks."""
-        check_parts(self)
+        check_parts(self.deepspeed_moe)
         attach(self, use_data_before_expert_parallel_)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "NPUMoE":
@@ -154,19 +154,23 @@ class NPUMoE(MoE):
 
     @torch.compiler.disable  # it would break the graph at every check, kernel, count and collective
     def _run(self, hidden_states: Tensor, used_token: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        if cause := own_part(self):
-            output, l_aux, counts = run_stock(self, cause, hidden_states, used_token)
+        routed = self.deepspeed_moe
+        if cause := own_part(routed, RoutedExperts):
+            announce(routed, cause)
+            if isinstance(routed, RoutedExperts):
+                routed.find_group()
+            output, l_aux, counts = super().forward(hidden_states, used_token)
             shared = _first(self.shared_mlp(hidden_states)) if self._adds_shared else None
             return output if shared is None else output + shared, l_aux, counts
-        routed = self.deepspeed_moe
         with routed.core.errors_shared(routed.device):
             check_eager(hidden_states)
             mask = _read_mask(hidden_states, used_token, routed.core.settings.hidden_size)
+        unmasked = None if mask is None else hidden_states
         if mask is not None:
             hidden_states = hidden_states.masked_fill(~mask, 0)
         dense: dict[str, Tensor] = {}
         flat_mask = None if mask is None else mask.reshape(-1)
-        output = routed(hidden_states, flat_mask, lambda: dense.update(self._dense_parts(hidden_states)))
+        output = routed(hidden_states, flat_mask, lambda: dense.update(self._dense_parts(hidden_states)), unmasked)
         if self.use_residual:
             output = output * dense["mix"][..., :1] + dense["residual"] * dense["mix"][..., 1:]
         if self._adds_shared:
@@ -186,7 +190,7 @@ class NPUMoE(MoE):
 
     def explain(self) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
-        if cause := own_part(self):
+        if cause := own_part(self.deepspeed_moe, RoutedExperts):
             return f"not on ds_moe_npu: {cause}, so DeepSpeed's own code runs."
         return self.deepspeed_moe.explain()
 

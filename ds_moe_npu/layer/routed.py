@@ -9,30 +9,50 @@ from deepspeed.moe.sharded_moe import MOELayer
 from torch import Tensor
 
 from ds_moe_npu.dispatch import ExpertParallel
-from ds_moe_npu.layer.gating import routes_from
+from ds_moe_npu.layer.gating import own_gate, routes_from_ours, routes_from_theirs
+from ds_moe_npu.layer.stock import announce, own_part
 from ds_moe_npu.layer.tensor_parallel import join_shares, take_share
-from ds_moe_npu.routing import Gate
 
 
 class RoutedExperts(MOELayer):
     core: ExpertParallel
-    _runs_stock = False  # the layer sets it for the time of a call
 
     def _set_ep_group(self, ep_group: torch.distributed.ProcessGroup) -> None:
         self.ep_group = ep_group
         self.core.join(ep_group)
-        if not isinstance(self.gate, Gate) and getattr(self.gate, "ep_group", True) is None:
-            self.gate.ep_group = ep_group
+        self._tell_gate()
+
+    def _tell_gate(self) -> None:
+        gate = self.gate
+        if hasattr(gate, "_set_ep_group") and getattr(gate, "ep_group", None) is not self.ep_group:
+            gate.ep_group = None  # DeepSpeed's gate takes a group only once
+            gate._set_ep_group(self.ep_group)
+
+    def find_group(self) -> None:
+        """For DeepSpeed's code, which would take a copy's missing group for the whole job."""
+        if self.ep_group is None and self.ep_size > 1:
+            self.ep_group = self.core.find_group()
+            self._tell_gate()
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
     def forward(
-        self, hidden_states: Tensor, mask: Tensor | None = None, meanwhile: Callable[[], None] = lambda: None
+        self,
+        hidden_states: Tensor,
+        mask: Tensor | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+        unmasked: Tensor | None = None,
     ) -> Tensor:
-        """`mask` is [T] bool. `meanwhile` is called once, while tokens travel."""
-        if self._runs_stock:
+        """`mask` is [T] bool. `meanwhile` is called once, while tokens travel.
+
+        `unmasked` is `hidden_states` before the masked ones were zeroed. A project's gate may ignore the mask, and
+        equal rows would then fill the same experts.
+        """
+        if cause := own_part(self, RoutedExperts):
+            announce(self, cause)
+            self.find_group()
             return super().forward(hidden_states, mask)
         core, gate = self.core, self.gate
         core.wall_clock_breakdown = self.wall_clock_breakdown
@@ -41,7 +61,12 @@ class RoutedExperts(MOELayer):
                 tokens = hidden_states.flatten(0, -2) if hidden_states.dim() > 1 else hidden_states[None]
                 length = hidden_states.shape[-2] if hidden_states.dim() > 1 else 1
                 with clock.phase("route"):
-                    routing = routes_from(gate, tokens, mask, length, core.settings.k)
+                    if is_theirs := own_gate(gate):
+                        self.find_group()
+                        seen = tokens if unmasked is None else unmasked.reshape(tokens.shape)
+                        routing = routes_from_theirs(gate, seen, mask, length, core.settings)
+                    else:
+                        routing = routes_from_ours(gate, tokens, mask, length)
                 experts = self.experts.local(self._busy(routing.ids))
             share, ids, weights = take_share(tokens, routing.ids, routing.weights)
             output = core(
@@ -56,7 +81,8 @@ class RoutedExperts(MOELayer):
             )
             output = join_shares(output, tokens.shape[0])
         self.l_aux, self.exp_counts = routing.l_aux, routing.counts
-        if self.training and getattr(gate, "drop_tokens", False) and core.outcome is not None:
+        is_countable = mask is None or not is_theirs  # their counts may include masked choices
+        if self.training and getattr(gate, "drop_tokens", False) and is_countable and core.outcome is not None:
             core.tally.add_dropped(routing.counts, routing.ids)
             # The host cannot tell a masked choice from a dropped one. Then only the monitor's reports can warn.
             if mask is None:

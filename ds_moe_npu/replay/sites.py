@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from ds_moe_npu.experts.hf_interface import is_from_transformers, outermost_path
 from ds_moe_npu.layer import NPUMoE
 from ds_moe_npu.layer.gating import own_gate
+from ds_moe_npu.layer.routed import RoutedExperts
 from ds_moe_npu.layer.stock import own_part
 from ds_moe_npu.replay.routes import Routes, Steering
 
@@ -45,7 +46,7 @@ class OurSite(_Site):
     """An `NPUMoE`."""
 
     def __init__(self, path: str, layer: NPUMoE) -> None:
-        if cause := own_part(layer) or own_gate(layer.deepspeed_moe.gate):
+        if cause := own_part(layer.deepspeed_moe, RoutedExperts) or own_gate(layer.deepspeed_moe.gate):
             raise TypeError(f"The routes of the layer {path!r} are out of reach: {cause}.")
         self.path, self.block, self.num_experts = path, layer, layer.num_experts
         self._gate = layer.deepspeed_moe.gate

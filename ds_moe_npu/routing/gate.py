@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ds_moe_npu.backends.values import count_ids
-from ds_moe_npu.patches import IN_THE_GATE, patched
 from ds_moe_npu.routing.logits import fp32_logits
 from ds_moe_npu.routing.padded import as_dense, as_sparse
 from ds_moe_npu.routing.routes import Capacity, Routing, balancing_loss, by_position, masked
@@ -24,18 +23,22 @@ ChoiceHook = Callable[[Tensor], Tensor | None]
 
 class Gate(TopKGate):
     _choice_hooks: Mapping[int, ChoiceHook] = MappingProxyType({})
-    # The layer sets these for the time of a call.
-    _sequence_length: int | None = None
-    _runs_stock = False
+    sequence_length: int | None = None  # of the layer's latest batch, since DeepSpeed's arguments have no room for it
+    is_only_watched = False  # set while our layer calls it for the sake of its hooks
 
-    def forward(
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes and returns what DeepSpeed's gate does. Where that has the same rules, it runs."""
+        if self.has_deepspeeds_rules() and not self.is_only_watched:
+            return super().forward(*args, **kwargs)
+        return self._padded(*args, **kwargs)
+
+    def _padded(
         self, input: Tensor, used_token: Tensor | None = None, sparse_routes: bool = False, use_tutel: bool = False
     ) -> tuple[Any, ...]:
-        """The routes in DeepSpeed's forms, for hooks and other callers. No other rank is asked for its capacity."""
-        if self._runs_stock or self.patch():
-            return super().forward(input, used_token, sparse_routes)
+        """No other rank is asked for its capacity: the hook may be on this one alone."""
         mask = None if used_token is None else used_token.reshape(-1) != 0
-        routing = self.route(input, mask, self._sequence_length)
+        length = self.sequence_length
+        routing = self.route(input, mask, length if length and len(input) % length == 0 else None)
         capacity = routing.counts.max()
         if self.drop_tokens:
             capacity = torch.tensor(self._capacity().rows(len(input), len(routing.counts)))
@@ -44,9 +47,11 @@ class Gate(TopKGate):
     def has_deepspeeds_rules(self) -> bool:
         return type(self)._route is Gate._route
 
-    def patch(self) -> str | None:
-        """The name of a function that a project has replaced, if this gate would otherwise pass it by."""
-        return patched(IN_THE_GATE) if self.has_deepspeeds_rules() else None
+    def _set_ep_group(self, ep_group: torch.distributed.ProcessGroup) -> None:
+        self.ep_group = ep_group
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "ep_group": None}
 
     def route(self, tokens: Tensor, mask: Tensor | None = None, sequence_length: int | None = None) -> Routing:
         """Route those of `tokens` [T, H] that `mask` [T] bool marks. By default they are one sequence."""

@@ -4,6 +4,8 @@ Sparse: `(l_aux, C, E, ids [K, T], places [K, T], weights [K, T], counts)`.
 Dense: `(l_aux, weights [T, E, C], mask [T, E, C], counts)`.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,11 +18,19 @@ from ds_moe_npu.routing.routes import Routing, masked
 LAYER_ARGUMENTS = () if DEEPSPEED.is_before("0.19.4") else (True, False)
 
 
+@contextlib.contextmanager
+def _unseen_by_checkpointing() -> Iterator[None]:
+    """A hook may be gone by the time of the recomputation, which then saves none of these tensors."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+        yield
+
+
 def as_sparse(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
     ids, places, weights = (part.t().contiguous() for part in (routing.ids, _places(routing), routing.weights))
     return routing.l_aux, capacity, len(routing.counts), ids.int(), places.int(), weights, routing.counts
 
 
+@_unseen_by_checkpointing()
 def as_dense(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
     ids, experts, rows = routing.ids, len(routing.counts), int(capacity)
     # A dropped choice goes to a spare column.
@@ -30,6 +40,7 @@ def as_dense(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
     return routing.l_aux, weights, weights.bool(), routing.counts
 
 
+@_unseen_by_checkpointing()
 def read(result: Any, k: int, mask: Tensor | None) -> Routing:
     """Either form as routes. `k` is the most experts that a token of the dense form may have."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 7):

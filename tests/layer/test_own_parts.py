@@ -1,6 +1,7 @@
 """What a project has replaced, subclassed, patched or hooked runs as it does in DeepSpeed's MoE."""
 
 import contextlib
+import copy
 import functools
 import types
 import warnings
@@ -14,8 +15,10 @@ from deepspeed.moe.experts import Experts
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.sharded_moe import MOELayer, TopKGate
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from ds_moe_npu import NPUMoE, convert, recording_routes
+from ds_moe_npu import NPUMoE, convert, recording_routes, routing_stats
+from ds_moe_npu.layer.gating import own_gate
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.routing.padded import LAYER_ARGUMENTS
 from tests.oldest.recording import OLDER
@@ -72,7 +75,15 @@ def new_experts(layer):
 
 def new_experts_forward(layer):
     experts = layer.deepspeed_moe.experts
-    experts.forward = lambda x: Experts.forward(experts, x) / 2
+    experts.forward = lambda x, *_: Experts.forward(experts, x) / 2
+
+
+def derive(module):
+    class Derived(type(module)):
+        def forward(self, x, *rest):
+            return super().forward(3 * x, *rest)
+
+    module.__class__ = Derived
 
 
 # A patch around building and running, and a change to the built layer.
@@ -81,6 +92,7 @@ GATES = {
     "gate's class": (lambda: mock.patch.object(deepspeed.moe.layer, "TopKGate", Sharp), None),
     "gate's forward": (None, lambda layer: own_forward(layer.deepspeed_moe.gate, TopKGate)),
     "wrapped gate": (None, lambda layer: wrap_forward(layer.deepspeed_moe.gate)),
+    "derived gate": (None, lambda layer: derive(layer.deepspeed_moe.gate)),
     "TopKGate.forward": (lambda: patch(TopKGate, "forward", 1), None),
     "top2gating": (lambda: patch(sharded_moe, "top2gating"), None),
 }
@@ -94,6 +106,8 @@ LAYERS = {
     "experts": (None, new_experts),
     "experts' class": (lambda: mock.patch.object(deepspeed.moe.layer, "Experts", Halving), None),
     "experts' forward": (None, new_experts_forward),
+    "derived layer": (None, lambda layer: derive(layer.deepspeed_moe)),
+    "derived experts": (None, lambda layer: derive(layer.deepspeed_moe.experts)),
     "Experts.forward": (lambda: patch(Experts, "forward", 1), None),
 }
 
@@ -126,6 +140,70 @@ def compare_changes(ep_size):
 @pytest.mark.parametrize("world", [1, 2])
 def test_own_gate_keeps_the_fast_path_and_any_other_part_runs_on_stock_with_one_warning(ranks, world):
     ranks(world, compare_changes, world)
+
+
+def copy_and_groups():
+    sizes, real = [], sharded_moe.top2gating
+
+    def gating(logits, factor, least, drop, group, *rest):
+        sizes.append(torch.distributed.get_world_size(group))
+        return real(logits, factor, least, drop, group, *rest)
+
+    for patching in (contextlib.nullcontext(), patch(MOELayer, "forward", 1)):
+        with patching, mock.patch.object(sharded_moe, "top2gating", gating):
+            layer = changed(NPUMoE, None, 2)
+            assert_same(step(copy.deepcopy(layer), tokens(19)), step(layer, tokens(19)))
+    assert sizes == [2] * 4
+
+
+def test_patches_get_the_layers_group_in_a_copy_too(ranks):
+    ranks(4, copy_and_groups)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_inside_a_patch_runs_the_same_code(reentrant):
+    results = []
+    for cls in (MoE, NPUMoE):
+        layer = build(cls, k=2).eval()
+        routed = layer.deepspeed_moe
+        routed.forward = functools.partial(checkpoint, routed.forward, use_reentrant=reentrant)
+        results.append(step(layer, tokens(19)))
+    assert_same(*results)
+
+
+def test_hook_may_be_gone_by_the_recomputation():
+    layer = build(k=2, **PLAIN)
+
+    def hooked_once(x):
+        with layer.deepspeed_moe.gate.register_forward_hook(lambda *_: None):
+            return checkpoint(layer, x, use_reentrant=False)
+
+    assert_same(step(layer, tokens(19), call=hooked_once), step(layer, tokens(19)))
+
+
+def test_own_gate_sees_masked_tokens_as_they_were():
+    used, outputs = torch.arange(32, device=tokens(1).device) >= 16, []
+    for cls in (MoE, NPUMoE):
+        layer = build(cls, k=2, top2_2nd_expert_sampling=False)
+        derive(layer.deepspeed_moe.gate)
+        outputs.append(layer(tokens(32), used)[0])
+    torch.testing.assert_close(outputs[1], outputs[0] * used[:, None])
+    assert routing_stats(layer)[""].dropped == 0
+
+
+def test_wrapped_router_keeps_its_sequences():
+    class Wrapper(nn.Module):
+        def __init__(self, gate):
+            super().__init__()
+            self.gate = gate
+
+        def forward(self, *args):
+            return self.gate(*args)
+
+    layer = build(section={"router": {"balance": "sequence"}}, k=2)
+    expected = layer(tokens(3, 7))
+    layer.deepspeed_moe.gate = Wrapper(layer.deepspeed_moe.gate)
+    torch.testing.assert_close(layer(tokens(3, 7)), expected)
 
 
 def train_with_own_parts(folder):
@@ -163,7 +241,7 @@ def test_shared_mlp_is_added_on_stocks_code_too():
 def test_compiling_a_function_of_deepspeeds_is_no_patch():
     layer = build(k=2)
     with mock.patch.object(sharded_moe, "top2gating", torch.compile(sharded_moe.top2gating)):
-        assert layer.deepspeed_moe.gate.patch() is None
+        assert own_gate(layer.deepspeed_moe.gate) is None
 
 
 def seen_and_called(cls, arguments):
@@ -220,5 +298,7 @@ def test_parts_that_cannot_run_are_named():
     router = {"moe_npu": {"router": {}}}
     with pytest.raises(TypeError, match=r"experts is a Halving.*moe_npu\.router"):
         changed(NPUMoE, new_experts, config=router)(tokens(3))
+    with pytest.raises(ValueError, match="router is set, but the gate is a Sharp"):
+        changed(NPUMoE, new_gate, config=router)(tokens(3))
     with GATES["gate's class"][0](), pytest.raises(ValueError, match="router is set, but the gate is a Sharp"):
         changed(NPUMoE, None, config=router)
