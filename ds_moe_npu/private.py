@@ -132,6 +132,7 @@ DEEPSPEED = PrivateNames(
             "_get_ckpt_name": "checking that a checkpoint fits",
             "_get_non_moe_state_dict": "saving shared experts and adapters",
             "_get_zero_param_shapes": "checking that a checkpoint of ZeRO-3 fits",
+            "_muon_param_groups": "keeping the settings of the experts' groups under Muon",
             "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "leaving out frozen converted experts, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
@@ -158,6 +159,7 @@ DEEPSPEED = PrivateNames(
             "_get_sequence_data_parallel_group": "giving all ranks the same balancing biases",
         },
     },
+    since={"_muon_param_groups": "0.20.3"},
 )
 
 TORCH = PrivateNames(

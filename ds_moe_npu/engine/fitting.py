@@ -25,6 +25,10 @@ NODE_LOCAL = (
     "With use_node_local_storage, DeepSpeed writes most files of an MoE model on one node only. To resume, copy all "
     "nodes' files to each node."
 )
+_MUON = (
+    "Under Muon, DeepSpeed's MoE and our earlier releases merged the experts' groups. To resume such a checkpoint, "
+    "pass groups with equal settings: loading restores the saved ones."
+)
 _NO_OPTIMIZER = f"Restore it, or resume at the checkpoint's ZeRO stage. {_RESHARD}"
 
 
@@ -95,8 +99,13 @@ def check_split(engine: Any, partition: State) -> None:
     saved = partition.get("partition_count")
     if saved != (needed := getattr(engine.optimizer, "partition_count", saved)):
         raise MisfitError(
-            f"The checkpoint's parameter groups are split over {saved} ranks, but this job's over {needed}. {_RESHARD}"
+            f"The checkpoint's parameter groups are split over {saved} ranks, but this job's over {needed}. "
+            f"{_for_other_groups(engine)}"
         )
+
+
+def _for_other_groups(engine: Any) -> str:
+    return f"{_RESHARD} {_MUON}" if engine.optimizer_name() == "muon" else _RESHARD
 
 
 class _Files:
@@ -203,7 +212,8 @@ def _open_whole(engine: Any, files: _Files, ep_rank: int) -> tuple[str, State]:
     needed = _sizes(engine.optimizer.param_groups)
     if (groups := saved.get("optimizer_state_dict", saved).get("param_groups")) and _sizes(groups) != needed:
         raise MisfitError(
-            f"The parameter groups of {files.path(name)} have {_sizes(groups)}, but this job's {needed}. {_RESHARD}"
+            f"The parameter groups of {files.path(name)} have {_sizes(groups)}, but this job's {needed}. "
+            f"{_for_other_groups(engine)}"
         )
     return name, state
 

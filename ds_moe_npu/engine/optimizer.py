@@ -59,6 +59,16 @@ def _configure_stage_3(engine: Any, configure: Callable[..., None], optimizer: A
     configure(optimizer, parameters)
 
 
+def _halve_for_muon(_engine: Any, halve: Callable[..., list[ParamGroup]], *args: Any) -> list[ParamGroup]:
+    """The engine goes on to merge the experts' groups by name. Only those whose settings are equal may share one."""
+    groups, kinds = halve(*args), []
+    for group in groups:
+        if any(map(is_moe_param, group["params"])):
+            kinds.append(settings := group | {"params": None})
+            group["name"] += f"-{kinds.index(settings)}"
+    return groups
+
+
 def _unstepped_groups(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
     if any(hasattr(parameter, "_moe_npu_slices") for parameter in optimizer.state):
         raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
@@ -134,6 +144,7 @@ WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_optimizer": _configure,
     "_configure_zero_optimizer": _partition,
     "_configure_bf16_optimizer": _partition,
+    "_muon_param_groups": _halve_for_muon,
 }
 STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_optimizer": _configure_stage_3,

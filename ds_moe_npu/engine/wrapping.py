@@ -26,7 +26,7 @@ def wrap(engine: Any, wrappers: Mapping[str, Callable[..., Any]]) -> None:
         if hasattr(engine, name):
             method = DEEPSPEED.get(name, engine)
             setattr(engine, name, functools.update_wrapper(functools.partial(call, name, method), method))
-        else:
+        elif DEEPSPEED.offers(name):
             warn_once(DEEPSPEED.lacks(name))
 
 
