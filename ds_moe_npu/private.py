@@ -145,8 +145,13 @@ DEEPSPEED = PrivateNames(
             "step": "checking that optimizer steps are seen",
         },
         "deepspeed:PipelineEngine": {"train_batch": "checking that optimizer steps are seen"},
+        "deepspeed:PipelineModule": {"_synchronize_tied_weights": "resuming a pipeline that has a dense stage"},
+        "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
+            "_model_parallel_all_reduce": "the gradient norm of a pipeline"
+        },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.
+        "deepspeed.runtime.bf16_optimizer": {"get_norm_with_moe_layers": "the gradient norm of a pipeline"},
         "deepspeed.runtime.fp16.unfused_optimizer": {"get_global_norm": "the gradient norm at ZeRO stage 0"},
         "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": {
             "unscale_and_clip_grads": "the gradient norm at ZeRO stage 0"

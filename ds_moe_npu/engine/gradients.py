@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.utils import is_model_parallel_parameter
+from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 from torch import Tensor
 
+from ds_moe_npu.engine import stages
 from ds_moe_npu.engine.parallelism import is_pipeline, tensor_parallel_size
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
@@ -24,10 +27,38 @@ Replacement = tuple[object, str, Any]  # an attribute, and its value during the 
 def seen_whole(engine: Any, layers: Sequence[MoE]) -> Iterator[None]:
     """An optimizer step inside clips, or is skipped, according to the gradients of all ranks' experts."""
     with contextlib.ExitStack() as stack:
-        if layers:
-            for owner, name, value in (_under_zero if engine.zero_optimization() else _at_stage_0)(engine, layers):
+        if layers or stages.expert_groups(engine):
+            whole = _under_zero if engine.zero_optimization() else _at_stage_0
+            for owner, name, value in (*_across_stages(engine), *whole(engine, layers)):
                 stack.enter_context(replaced(owner, name, value))
         yield
+
+
+def _across_stages(engine: Any) -> Iterator[Replacement]:
+    """The optimizers add up the stages' norms group by group, which hangs unless all stages have as many groups."""
+    optimizer, names = engine.optimizer, stages.expert_groups(engine)
+    if not names:
+        return
+    if hasattr(optimizer, "bit16_groups"):  # ZeRO's
+        DEEPSPEED.get("_model_parallel_all_reduce", optimizer)
+        yield optimizer, "scaled_global_norm", partial(_in_one_sum, engine, optimizer.scaled_global_norm)
+    elif hasattr(optimizer, "has_moe_layers"):  # the bf16 optimizer, and the fused one for fp16
+        home = inspect.getmodule(type(optimizer))
+        add_experts = DEEPSPEED.get("get_norm_with_moe_layers", home)
+
+        def with_every_group(dense: Any, *, expert_tensors: dict[str, list[Tensor]], **kwargs: Any) -> Any:
+            padded = {name: expert_tensors.get(name) or [torch.zeros(1, device=engine.device)] for name in names}
+            return add_experts(dense, expert_tensors=padded, **kwargs)
+
+        yield optimizer, "has_moe_layers", True
+        yield home, "get_norm_with_moe_layers", with_every_group
+
+
+def _in_one_sum(engine: Any, norm: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    with replaced(engine.optimizer, "_model_parallel_all_reduce", lambda *_, **__: None):
+        square = norm(*args, **kwargs).square().to(engine.device)
+    dist.all_reduce(square, group=engine.mpu.get_model_parallel_group())
+    return square.sqrt().to(engine.optimizer.device)
 
 
 def _under_zero(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
@@ -41,18 +72,18 @@ def _under_zero(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
 def _at_stage_0(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
     optimizer = engine.optimizer
     in_16_bits = hasattr(optimizer, "fp16_groups")  # in bf16 too
-    if is_pipeline(engine):
+    if is_pipeline(engine) and not stages.expert_groups(engine):
         if engine.gradient_clipping() or _scaler_of(engine) is not None:
             warn_once(
                 "in a pipeline at ZeRO stage 0, DeepSpeed may clip or skip a step without regard to other ranks' "
-                "experts. Use stage 1."
+                "experts. Use stage 1, or start the PipelineModule with ds_moe_npu.initialize."
             )
     elif in_16_bits:
         norm = _norm(engine, (weight for group in optimizer.fp16_groups for weight in group)).item()
         home = inspect.getmodule(DEEPSPEED.get("unscale_and_clip_grads", optimizer))
         DEEPSPEED.get("get_global_norm", home)
         yield home, "get_global_norm", lambda norm_list: norm
-    elif any(layer.ep_size > 1 for layer in layers):
+    elif is_pipeline(engine) or any(layer.ep_size > 1 for layer in layers):
         if _scaler_of(engine) is not None:
             _share_overflow(engine)
         yield engine, "clip_fp32_gradients", lambda: _clip(engine)
@@ -73,7 +104,7 @@ def _norm(engine: Any, weights: Iterable[Any]) -> Tensor:
     """A collective of all ranks. Each adds its part for every weight that it has a copy of."""
     squares = [torch.zeros((), device=engine.device)]
     for weight in weights:
-        if weight.grad is not None:
+        if weight.grad is not None and not getattr(weight, "ds_pipe_replicated", False):  # tied to an earlier stage's
             values = weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad
             norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
             squares.append(norm.float().square() / _copies(engine, weight))
@@ -86,7 +117,7 @@ def _copies(engine: Any, weight: Any) -> int:
         return dist.get_world_size(engine.expert_data_parallel_group[weight.group_name])
     if is_model_parallel_parameter(weight):
         return engine.seq_dp_world_size
-    return dist.get_world_size()
+    return dist.get_world_size() // bwc_pipeline_parallel_world_size(engine.mpu)
 
 
 def _clip(engine: Any) -> None:

@@ -6,7 +6,7 @@ from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_mod
 
 
 def is_pipeline(engine: Any) -> bool:
-    """A stage without our layers has none of our wrappers, so they cannot wait for all ranks."""
+    """A stage without our layers may have none of our wrappers, so they cannot wait for all ranks."""
     return engine.pipeline_parallelism or bwc_pipeline_parallel_world_size(engine.mpu) > 1
 
 
