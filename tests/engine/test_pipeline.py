@@ -12,6 +12,7 @@ from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from torch import nn
 
 from ds_moe_npu import initialize, log, routing_stats
+from ds_moe_npu.private import DEEPSPEED
 from tests.engine.matrix import Setting, circumstances
 from tests.engine.settings import FP16, FP32_SUMS, UNCLIPPED, Fused
 from tests.support.layers import HIDDEN, PLAIN, assert_same, rank, tokens
@@ -85,6 +86,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_unlike_stages_train_as_one_stage_does_and_resume(ranks, tmp_path, case):
+    if DEEPSPEED.is_before("0.20") and case in ("dense last, stage 0", "bf16 optimizer", "fused fp16, stage 0"):
+        pytest.skip("DeepSpeed 0.16.9 cannot train or resume experts this way on a CPU, even in one stage")
     ranks(4, compare_with_one_stage, *CASES[case], str(tmp_path))
 
 
@@ -127,7 +130,7 @@ def resume_plainly(folder):
     train(engine, 1)
     engine.save_checkpoint(folder)
     losses = train(engine, 1, first=1)
-    engine.load_checkpoint(folder)
+    engine.load_checkpoint(folder, load_module_only=True)
     return losses, train(engine, 1, first=1)
 
 
