@@ -42,6 +42,18 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+Balance = Literal["aux_loss", "sequence", "bias", "none"]
+
+
+def _one_or_several(value: Any) -> Any:
+    """Lists that mean the same become equal, and a list of one is that one."""
+    given = list(value) if isinstance(value, list | tuple) else [value]
+    known = tuple(way for way in get_args(Balance) if way in given)
+    if not given or len(known) != len(given) or ("none" in known and known[1:]):
+        raise ValueError("it should be 'aux_loss', 'sequence', 'bias' or 'none', or list some of the first three once")
+    return known if known[1:] else known[0]
+
+
 Number = BeforeValidator(_not_a_flag)
 Width = Annotated[int, Field(ge=1, le=65535), Number]
 Factor = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
@@ -92,9 +104,12 @@ class RouterConfig(Section):
     scale: Annotated[float, Field(gt=0, allow_inf_nan=False), Number] = 1.0
     num_groups: Annotated[int, Field(ge=1), Number] | None = None
     top_groups: Annotated[int, Field(ge=1), Number] | None = None
-    balance: Literal["aux_loss", "sequence", "bias", "none"] = "aux_loss"
+    balance: Annotated[Balance | tuple[Balance, ...], BeforeValidator(_one_or_several)] = "aux_loss"
     bias_update_rate: Factor = 0.001
     z_loss: Factor = 0.0
+
+    def balances_by(self, way: Balance) -> bool:
+        return way == self.balance if isinstance(self.balance, str) else way in self.balance
 
     def _check(self, experts: int, k: int) -> None:
         groups, top = self.num_groups, self.top_groups

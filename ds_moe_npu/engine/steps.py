@@ -15,15 +15,16 @@ from ds_moe_npu.engine.gradients import seen_whole, skips_so_far
 from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.engine.stats import monitor_events, read_stats
 from ds_moe_npu.engine.wrapping import confirm, wrap
+from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
-from ds_moe_npu.routing import Router
+from ds_moe_npu.routing.bias import Balancer, balancers
 
 _DEFAULT_INTERVAL = 10
 
 
 @dataclass
 class Watched:
-    routers: list[Router]  # those that have a balancing bias
+    routers: list[Balancer]  # those that have a balancing bias
     has_converted: bool
     layers: list[MoE]
     interval: int  # optimizer steps between reports to the monitor
@@ -35,14 +36,16 @@ def of(engine: Any) -> Watched:
 
 def watch(engine: Any) -> None:
     """A collective of the ranks that hold these layers and see different tokens, as each step is from now on."""
-    modules, routers = list(engine.module.modules()), []
-    for router in modules:
-        if isinstance(router, Router) and router.e_score_correction_bias is not None:
-            # The engine can be told to cast buffers, and never broadcasts them.
-            router.is_stepped, router.e_score_correction_bias = True, router.e_score_correction_bias.float()
-            group = DEEPSPEED.get("_get_sequence_data_parallel_group")()
-            dist.broadcast(router.e_score_correction_bias, dist.get_global_rank(group, 0), group)
-            routers.append(router)
+    modules, routers = list(engine.module.modules()), list(balancers(engine.module))
+    for router in routers:
+        router.expect_steps()
+        group = DEEPSPEED.get("_get_sequence_data_parallel_group")()
+        dist.broadcast(router.current_bias(), dist.get_global_rank(group, 0), group)  # The engine leaves buffers out.
+    if routers and getattr(engine.module, "peft_config", None):
+        warn_once(
+            "moe_npu.router.balance moves the routers' biases, which an adapter's files do not hold. Save the whole "
+            "model, with hf.save_pretrained or engine.save_checkpoint."
+        )
     # accelerate sets it to infinity.
     interval = every if isinstance(every := engine.steps_per_print(), int) and every > 0 else _DEFAULT_INTERVAL
     layers = [module for module in modules if isinstance(module, MoE)]
@@ -78,11 +81,8 @@ def _check_step(engine: Any, step: Callable[..., Any], *args: Any, **kwargs: Any
     return result
 
 
-def _move_biases(routers: list[Router], group: dist.ProcessGroup) -> None:
-    loads = [
-        torch.zeros(router.wg.out_features, dtype=torch.float32, device=router.wg.weight.device) + router.step_load
-        for router in routers
-    ]
+def _move_biases(routers: list[Balancer], group: dist.ProcessGroup) -> None:
+    loads = [torch.zeros_like(router.current_bias()).flatten() + router.step_load for router in routers]
     dist.all_reduce(total := torch.cat(loads), group=group)
     for router, load in zip(routers, total.split([len(load) for load in loads]), strict=True):
         router.move_bias(load)

@@ -96,7 +96,7 @@ class ParallelExperts(MoE):
     ) -> Tensor:
         """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `updates` cover all E experts."""
         self.join()
-        return run(self.core, self._share(updates), self.training, hidden_states, top_k_index, top_k_weights)
+        return run(self, self.core, self._share(updates), hidden_states, top_k_index, top_k_weights)
 
     def explain(self, updates: Sequence[LowRank] = ()) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""

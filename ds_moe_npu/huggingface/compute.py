@@ -58,14 +58,17 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         # transformers' own expert parallelism marks other ranks' choices with an id past the end.
         top_k_index = torch.where(top_k_index < count, top_k_index, -1)
     core = vars(module).get("core") or ExpertParallel.over(None, type(module).__name__)
-    return run(core, Share(module, weights), module.training, hidden_states, top_k_index, top_k_weights)
+    return run(module, core, Share(module, weights), hidden_states, top_k_index, top_k_weights)
 
 
-def run(core: ExpertParallel, share: Share, training: bool, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def run(module: nn.Module, core: ExpertParallel, share: Share, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts' outputs: `tokens` [T, H], global `ids` [T, K], `weights` [T, K]."""
     with core.errors_shared(share.weights["down_proj"][0].device):
         experts = _local_experts(share)
-    return core(tokens, ids, weights, experts, training=training).to(tokens.dtype)
+    output = core(tokens, ids, weights, experts, training=module.training)
+    if module.training and (balancer := vars(module).get("balancer")) is not None:
+        balancer.note_choices(ids)
+    return output.to(tokens.dtype)
 
 
 def explain(core: ExpertParallel, share: Share) -> str:

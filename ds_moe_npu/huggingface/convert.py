@@ -12,7 +12,7 @@ from ds_moe_npu.dispatch import ExpertParallel
 from ds_moe_npu.engine import attach, zero3
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.recognise import has_hooks
-from ds_moe_npu.huggingface import lora, patches
+from ds_moe_npu.huggingface import balancing, lora, patches
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.compute import IMPLEMENTATION, weight_names
 from ds_moe_npu.huggingface.generation import keep_in_step
@@ -32,6 +32,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
     request = Request.read(config)
     found: dict[str, Any] = {path: module for path, module in model.named_modules() if is_from_transformers(module)}
     check_request(request, alone=alone)
+    balancing.check_model(model, request.section.router, alone=alone)
     if not request.keeps_stacks:
         refuse_ties(model)
     planned: dict[str, Any] = {}
@@ -61,17 +62,20 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
             patches.override(module)
             module.core = ExpertParallel(plan, f"MoE layer {path!r}")
             module.set_deepspeed_parallelism = functools.partial(attach, module)
-    finish(model)
+    finish(model, request)
 
 
 def check_request(request: Request, *, alone: bool = True) -> None:
     if request.zero3 and request.section.ep_size > 1:
         zero3.refuse_older()
-    if alone and (refused := [key for key in request.section.given() if key not in ("ep_size", *RUNTIME_KEYS)]):
+    keys = ("ep_size", *RUNTIME_KEYS, "router")
+    if alone and (refused := [key for key in request.section.given() if key not in keys]):
         raise ValueError(
             f"A Hugging Face model keeps its own router and experts and drops no token, so remove "
-            f"{', '.join(f'moe_npu.{key}' for key in refused)}. The keys for it are ep_size, {', '.join(RUNTIME_KEYS)}."
+            f"{', '.join(f'moe_npu.{key}' for key in refused)}. The keys for it are {', '.join(keys)}."
         )
+    if alone and request.section.router is not None:
+        balancing.check_keys(request.section.router)
 
 
 def empty_block(path: str, module: nn.Module, request: Request) -> ParallelExperts:
@@ -81,7 +85,7 @@ def empty_block(path: str, module: nn.Module, request: Request) -> ParallelExper
     return ParallelExperts(module, settings, request.data_first)
 
 
-def finish(model: nn.Module) -> None:
+def finish(model: nn.Module, request: Request) -> None:
     """What remains once the blocks are in place."""
     for path, block in blocks(model).items():
         block.core.label = f"MoE layer {path!r}"
@@ -90,6 +94,7 @@ def finish(model: nn.Module) -> None:
             guard_saving(module)
             keep_in_step(module)
     lora.adopt_wrappers(model)
+    balancing.apply_rules(model, request.section.router)
 
 
 def _slice(original: Any, block: ParallelExperts) -> None:

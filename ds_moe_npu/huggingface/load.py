@@ -22,6 +22,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from ds_moe_npu.config import ConfigLike
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.experts.hf_interface import has_interface, is_from_transformers
+from ds_moe_npu.huggingface import balancing
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.convert import check_request, convert_experts, empty_block, finish
 from ds_moe_npu.huggingface.layout import ExpertReader
@@ -123,7 +124,9 @@ def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mappin
     for module in model.modules():
         vars(module).pop("post_init", None)  # if it has not been called
     if blocks(model):
+        balancing.check_model(model, request().section.router, alone=True)
         _read_experts(model, path, kwargs)
+        finish(model, request())
         if partitions:
             _partition(model)
     elif any(map(is_from_transformers, model.modules())):  # ZeRO-3 has partitioned them
@@ -159,7 +162,6 @@ def _read_experts(model: PreTrainedModel, path: Any, kwargs: Mapping[str, Any]) 
         for name in block.weights():
             for number, weight in block.local_weights(name).items():
                 weight.detach().copy_(reader.read(f"{at}.{name}", number))
-    finish(model)
 
 
 def _stacks(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:

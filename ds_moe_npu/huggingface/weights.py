@@ -16,6 +16,7 @@ from ds_moe_npu.huggingface.block import ParallelExperts, blocks
 from ds_moe_npu.huggingface.gather import own_experts
 from ds_moe_npu.huggingface.save import unwrap
 from ds_moe_npu.log import warn_once
+from ds_moe_npu.routing.bias import balancers
 
 Named = Iterator[tuple[str, Tensor]]
 
@@ -24,7 +25,7 @@ def named_weights(model: nn.Module) -> Named:
     """What the unconverted model's `named_parameters()` would give, detached, and with PEFT adapters merged.
 
     All ranks call this, and run it to its end. Each weight is gathered when its turn comes. One that needs neither
-    gathering nor merging shares the model's memory.
+    gathering nor merging shares the model's memory. The routers' biases follow, if `moe_npu.router.balance` moves them.
 
     Args:
         model: a transformers model, or the engine or the `PeftModel` around one.
@@ -33,7 +34,12 @@ def named_weights(model: nn.Module) -> Named:
     uses = Counter(parameter for _, parameter in plain.named_parameters(remove_duplicate=False))
     if any(uses[weight] > 1 for each in filter(lora.is_wrapper, plain.modules()) for weight in each.parameters()):
         warn_once("a tied weight has an adapter, so named_weights gives it under each name. Do not tie them again.")
-    return _walk(plain, "", set())
+    return itertools.chain(_walk(plain, "", set()), _moved_biases(plain))
+
+
+def _moved_biases(model: nn.Module) -> Named:
+    moved = {balancer.current_bias() for balancer in balancers(model)}
+    return ((lora.plain_path(name), bias) for name, bias in model.named_buffers() if bias in moved)
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> Named:

@@ -3,26 +3,23 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_moe_npu.backends.values import count_ids
 from ds_moe_npu.config import RouterConfig
-from ds_moe_npu.dispatch.recomputation import is_recomputation
+from ds_moe_npu.routing.bias import Balancer, apply_keeping_fp32
 from ds_moe_npu.routing.gate import Gate
 from ds_moe_npu.routing.routes import Routing, balancing_loss, masked
 
 
-class Router(Gate):
-    rules: RouterConfig
+class Router(Gate, Balancer):
     # [E] fp32, added to the scores when choosing but not when weighting. A name with "expert" would break saving.
     e_score_correction_bias: Tensor | None
-    step_load: Tensor | int  # choices since the last optimizer step
-    is_stepped: bool  # whether anything will call `move_bias`
 
     def adopt(self, rules: RouterConfig) -> None:
         self.rules, self.step_load, self.is_stepped = rules, 0, False
         bias = self.wg.weight.new_zeros(self.wg.out_features, dtype=torch.float32)
-        self.register_buffer("e_score_correction_bias", bias if rules.balance == "bias" else None)
+        self.register_buffer("e_score_correction_bias", bias if rules.balances_by("bias") else None)
 
     def _route(self, logits: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
         rules, experts = self.rules, logits.shape[1]
@@ -36,7 +33,7 @@ class Router(Gate):
             mean = squares.sum() / max(len(squares), 1) if mask is None else (squares * mask).sum() / _at_least_1(mask)
             l_aux = l_aux + rules.z_loss * mean
         if self.e_score_correction_bias is not None and self.training:
-            self._note_load(counts)
+            self.note_load(counts)
         if self.drop_tokens:
             ids = self._capacity().apply(ids, weights.detach(), experts, mask)
         if rules.normalize:
@@ -61,13 +58,18 @@ class Router(Gate):
         return grouped.masked_fill(outside[:, :, None], -torch.inf).flatten(1)
 
     def _balancing_loss(self, scores: Tensor, ids: Tensor, counts: Tensor, mask: Tensor | None, length: int) -> Tensor:
-        """1 for an even load. It is always in the graph, so that `l_aux` can go into any loss on any rank."""
-        tokens, experts = scores.shape
-        if self.rules.balance in ("bias", "none") or tokens == 0:
+        """Each is 1 for an even load. It is always in the graph, so that `l_aux` can go into any loss on any rank."""
+        whole, each = self.rules.balances_by("aux_loss"), self.rules.balances_by("sequence")
+        if not (whole or each) or len(scores) == 0:
             return scores[:0].sum()
         shares = scores if self.rules.score == "softmax" else _normalised(scores)
-        if self.rules.balance == "aux_loss":
+        if not each:
             return balancing_loss(shares, counts, mask, self.k)
+        loss = self._sequence_loss(shares, ids, mask, length)
+        return loss + balancing_loss(shares, counts, mask, self.k) if whole else loss
+
+    def _sequence_loss(self, shares: Tensor, ids: Tensor, mask: Tensor | None, length: int) -> Tensor:
+        tokens, experts = shares.shape
         sequence = torch.arange(tokens, dtype=torch.int32, device=ids.device)[:, None] // length
         load = count_ids(torch.where(ids < 0, -1, ids + sequence * experts), tokens // length * experts).view(
             -1, experts
@@ -77,31 +79,11 @@ class Router(Gate):
         losses = (totals * load).sum(dim=1) * (experts / self.k) / used.clamp(min=1).square()
         return losses.sum() / _at_least_1(used > 0)
 
-    def _note_load(self, counts: Tensor) -> None:
-        if not self.is_stepped:
-            raise RuntimeError(
-                "moe_npu.router.balance is 'bias', which has to know of each optimizer step. Start the engine with "
-                "deepspeed.initialize or ds_moe_npu.initialize, and train the model that it was given."
-            )
-        if not is_recomputation():
-            self.step_load = self.step_load + counts
-
-    def move_bias(self, load: Tensor) -> None:
-        """Favour the experts whose `load` [E], over the whole job and step, was below the mean."""
-        assert self.e_score_correction_bias is not None
-        self.e_score_correction_bias += self.rules.bias_update_rate * (load.mean() - load).sign()
+    def home(self) -> tuple[nn.Module, str]:
+        return self, "e_score_correction_bias"
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Router":
-        # In bf16 a step of 0.001 is lost once the bias reaches 0.5, so it follows the device but not the dtype.
-        before = self.e_score_correction_bias
-        super()._apply(*args, **kwargs)
-        after = self.e_score_correction_bias
-        if before is not None and after is not None:
-            if before.is_meta:
-                self.e_score_correction_bias = torch.zeros_like(after, dtype=torch.float32)
-            else:
-                self.e_score_correction_bias = before.to(after.device, torch.float32)
-        return self
+        return apply_keeping_fp32(*self.home(), super()._apply, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "step_load": 0, "is_stepped": False}

@@ -17,7 +17,7 @@ from ds_moe_npu.log import warn_once
 from tests.support.layers import build, step, tokens
 from tests.support.training import Converted, Model, ds_config, model_of, start, train
 
-SECTION = {"moe_npu": {"router": {"score": "sigmoid", "balance": "bias", "bias_update_rate": 0.01}}}
+SECTION = {"moe_npu": {"router": {"score": "sigmoid", "balance": ["bias", "sequence"], "bias_update_rate": 0.01}}}
 RECOMPUTE = [None, partial(checkpoint, use_reentrant=True), partial(checkpoint, use_reentrant=False)]
 
 

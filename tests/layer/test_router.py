@@ -73,6 +73,15 @@ def test_router_is_dropless_unless_asked():
     assert output.any(dim=1).sum() == counts.clamp(max=8).sum() < 64
 
 
+@pytest.mark.parametrize("ways", [["bias", "sequence"], ["sequence", "aux_loss"], ["aux_loss"]])
+def test_a_list_of_ways_to_balance_adds_their_losses(ways):
+    layer, x = routed(score="sigmoid", balance=ways).eval(), tokens(3, 7)
+    alone = sum(routed(score="sigmoid", balance=way).eval()(x)[1] for way in ways)
+    assert alone > 0
+    torch.testing.assert_close(layer(x)[1], alone)
+    assert ("deepspeed_moe.gate.e_score_correction_bias" in layer.state_dict()) == ("bias" in ways)
+
+
 def test_bias_stays_fp32_and_needs_the_step_signal():
     layer = routed(balance="bias")
     layer.deepspeed_moe.gate.e_score_correction_bias.fill_(0.5001)
@@ -86,6 +95,10 @@ def test_bias_stays_fp32_and_needs_the_step_signal():
     [
         ({"router": {"scor": "sigmoid"}}, "moe_npu.router.scor is not a key. The nearest is 'score'"),
         ({"router": {"num_groups": 3, "top_groups": 1}}, "num_groups is 3, which does not divide num_experts, 8"),
+        *(
+            ({"router": {"balance": ways}}, "moe_npu.router.balance is .*, but it should be 'aux_loss', 'sequence'")
+            for ways in ("biased", [], ["bias", "bias"], ["bias", "none"], ["bias", {}])
+        ),
         ({"router": {"num_groups": 4}}, "Set both or neither"),
         ({"router": {"num_groups": 4, "top_groups": 1}}, "top_groups is 1.* Use 2 to 4"),
         ({"router": {}, "noisy_gate_policy": "Jitter"}, "adds no noise"),
