@@ -78,7 +78,12 @@ def pretrain(folder, family, ep_size, stage, reentrant):
 
 @pytest.mark.parametrize(
     ("family", "ep_size", "stage", "reentrant"),
-    [("deepseek_v3", 2, 2, False), ("ernie4_5_moe", 1, 3, False), ("minimax_m2", 2, 0, True)],
+    [
+        ("deepseek_v3", 2, 2, False),
+        ("ernie4_5_moe", 1, 3, False),
+        ("minimax_m2", 2, 0, True),
+        ("deepseek_v3", 2, 3, True),
+    ],
 )
 def test_bias_moves_as_by_hand_and_is_published(ranks, tmp_path, family, ep_size, stage, reentrant):
     ranks(2, pretrain, tmp_path, family, ep_size, stage, reentrant)
