@@ -132,6 +132,7 @@ DEEPSPEED = PrivateNames(
             "_get_ckpt_name": "checking that a checkpoint fits",
             "_get_non_moe_state_dict": "saving shared experts and adapters",
             "_get_zero_param_shapes": "checking that a checkpoint of ZeRO-3 fits",
+            "_muon_param_groups": "keeping the settings of the experts' groups under Muon",
             "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "leaving out frozen converted experts, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
@@ -144,8 +145,13 @@ DEEPSPEED = PrivateNames(
             "step": "checking that optimizer steps are seen",
         },
         "deepspeed:PipelineEngine": {"train_batch": "checking that optimizer steps are seen"},
+        "deepspeed:PipelineModule": {"_synchronize_tied_weights": "resuming a pipeline that has a dense stage"},
+        "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
+            "_model_parallel_all_reduce": "the gradient norm of a pipeline"
+        },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.
+        "deepspeed.runtime.bf16_optimizer": {"get_norm_with_moe_layers": "the gradient norm of a pipeline"},
         "deepspeed.runtime.fp16.unfused_optimizer": {"get_global_norm": "the gradient norm at ZeRO stage 0"},
         "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": {
             "unscale_and_clip_grads": "the gradient norm at ZeRO stage 0"
@@ -158,6 +164,7 @@ DEEPSPEED = PrivateNames(
             "_get_sequence_data_parallel_group": "giving all ranks the same balancing biases",
         },
     },
+    since={"_muon_param_groups": "0.20.3"},
 )
 
 TORCH = PrivateNames(
