@@ -1,6 +1,7 @@
 """All of a rank's experts as one autograd node, in which a back end may fuse what it can."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,17 @@ from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import MLP, Piece, Stack, stacked
 from ds_moe_npu.clock import Clock
 
-Positions = tuple[int | tuple[int, ...], ...]
+
+@dataclass(frozen=True)
+class Positions:
+    """How the gradients of `MLP.stacks()` become those of `GroupedExperts.leaves`."""
+
+    stacks: tuple[int | tuple[int, ...], ...]  # where among the leaves each one is
+    transposed: frozenset[int]  # the leaves that store a weight as [in, out]
+    unused: tuple[tuple[int, Tensor], ...]  # the leaves that are in no stack, such as a bias that is only returned
+
+    def __len__(self) -> int:
+        return len(self.stacks)
 
 
 class GroupedExperts(NamedTuple):
@@ -23,13 +34,24 @@ class GroupedExperts(NamedTuple):
 
     mlp: MLP
     leaves: tuple[Tensor, ...]
-    positions: Positions  # where in `leaves` each of `mlp.stacks()` is
+    positions: Positions
 
     @classmethod
-    def of(cls, mlp: MLP, leaves: Sequence[Tensor]) -> "GroupedExperts":
+    def of(cls, mlp: MLP, leaves: Sequence[Tensor], transposed: Sequence[Tensor] = ()) -> "GroupedExperts":
+        """If some of the listed weights are `transposed`, call `oriented` before each use."""
         at = {id(leaf): index for index, leaf in enumerate(leaves)}
-        positions = (at[id(s)] if isinstance(s, Tensor) else tuple(at[id(t)] for t in s) for s in mlp.stacks())
-        return cls(mlp, tuple(leaves), tuple(positions))
+        stacks = tuple(at[id(s)] if isinstance(s, Tensor) else tuple(at[id(t)] for t in s) for s in mlp.stacks())
+        used = {index for where in stacks for index in ([where] if isinstance(where, int) else where)}
+        unused = tuple((index, leaves[index]) for index in at.values() if index not in used)
+        return cls(mlp, tuple(leaves), Positions(stacks, frozenset(at[id(t)] for t in transposed), unused))
+
+    def oriented(self) -> "GroupedExperts":
+        """With every weight as [out, in]. The views must not outlive the call, since ZeRO moves the weights."""
+        if not (transposed := self.positions.transposed):
+            return self
+        views = [leaf.t() if index in transposed else leaf for index, leaf in enumerate(self.leaves)]
+        stacks = (views[at] if isinstance(at, int) else [views[i] for i in at] for at in self.positions.stacks)
+        return self._replace(mlp=self.mlp.with_stacks(stacks))
 
     def cast(self, dtype: torch.dtype) -> MLP:
         """The `MLP` in the dtype of the tokens. That makes a copy only under autocast, and of wider adapters."""
@@ -43,20 +65,22 @@ class GroupedExperts(NamedTuple):
 
 def wanted_stacks(positions: Positions, wants: Sequence[bool]) -> list[bool]:
     """Which of `MLP.stacks()` need a gradient, given which of `GroupedExperts.leaves` do."""
-    return [wants[at] if isinstance(at, int) else any(wants[index] for index in at) for at in positions]
+    return [wants[at] if isinstance(at, int) else any(wants[index] for index in at) for at in positions.stacks]
 
 
 def spread_grads(stacks: Sequence[Stack | None], positions: Positions, leaves: int) -> list[Tensor | None]:
-    """From one gradient for each stack to one for each leaf. An idle expert's is zero, never None."""
+    """From one gradient for each stack to one for each leaf. An idle or unused one's is zero, never None."""
     grads: list[Tensor | None] = [None] * leaves
-    for at, stack in zip(positions, stacks, strict=True):
+    for at, stack in zip(positions.stacks, stacks, strict=True):
         if stack is None:
             continue
         if isinstance(at, int):
             grads[at] = stacked(stack)
         else:
             for index, grad in zip(at, stack, strict=True):
-                grads[index] = grad
+                grads[index] = grad.t() if index in positions.transposed else grad
+    for index, leaf in positions.unused:
+        grads[index] = leaf.new_zeros(()).expand(getattr(leaf, "ds_shape", leaf.shape))
     return grads
 
 

@@ -17,6 +17,7 @@ from ds_moe_npu.dispatch import LocalExperts
 from ds_moe_npu.experts.loop import run_one_by_one
 from ds_moe_npu.experts.recognise import Recognition, has_hooks
 from ds_moe_npu.experts.snapshot import HOOKS
+from ds_moe_npu.experts.stacked import activation_notice
 from ds_moe_npu.log import Fallback
 
 _UNHOOK = "Remove the hook, or turn off the profiler that sets it, to get the grouped matmul and the overlap back"
@@ -70,7 +71,8 @@ class NPUExperts(Experts):
             raise ValueError(f"tokens_per_expert asks for inputs [{sum(sizes)}, H], not {list(inputs.shape)}.")
         if isinstance(grouped, str):
             return run_one_by_one(self.deepspeed_experts, inputs, sizes)
-        inputs = hold_gradients(inputs.to(compute_dtype(inputs, grouped.leaves[0])), grouped.leaves)
+        inputs = inputs.to(compute_dtype(inputs, grouped.leaves[0]))
+        inputs = hold_gradients(inputs, grouped.leaves, zeros=bool(grouped.positions.unused))
         return unfused_mlp(backend_for(inputs, self.backend_name), grouped.mlp, inputs, sizes)
 
     def _grouped(self, busy: Collection[int] | None = None) -> GroupedExperts | str:
@@ -91,7 +93,9 @@ class NPUExperts(Experts):
             if busy is None
             else [t for i in (0, *busy) for t in grouped.leaves[i * step : (i + 1) * step]]
         )
-        return grouped if len({leaf.dtype for leaf in used}) == 1 else "the experts' weights have several dtypes"
+        if len({leaf.dtype for leaf in used}) > 1:
+            return "the experts' weights have several dtypes"
+        return grouped.oriented()
 
     def local(self, busy: Collection[int] | None = None) -> LocalExperts:
         """These experts as the core takes them. `busy` names all that will have rows, if that is known."""
@@ -101,7 +105,8 @@ class NPUExperts(Experts):
         elif isinstance(grouped := self._grouped(busy), str):
             slow = _one_by_one(grouped)
         else:
-            return LocalExperts(self.num_local_experts, grouped.leaves, grouped, mlp=grouped.mlp)
+            notice = activation_notice(grouped.mlp)
+            return LocalExperts(self.num_local_experts, grouped.leaves, grouped, None, notice, grouped.mlp)
         return LocalExperts(self.num_local_experts, list(self.parameters()), None, lambda _, *rows: self(*rows), slow)
 
     def tag(self) -> None:
@@ -129,5 +134,7 @@ def _tag_after_loading(experts: NPUExperts, _incompatible_keys: Any) -> None:
 
 
 def _one_by_one(cause: str) -> Fallback:
-    cure = "The grouped matmul takes two or three linear layers around a usual activation; see docs/migrating.md"
+    cure = (
+        "The grouped matmul takes two or three linear layers around an element-wise activation; see docs/migrating.md"
+    )
     return Fallback("the experts run one by one, without overlap", cause, _UNHOOK if "hook" in cause else cure)

@@ -1,47 +1,27 @@
-"""Watching an expert's forward run on made-up numbers, to see whether it is linear layers around element-wise work.
+"""Running an expert on symbols, to write down what it computes.
 
-No linear layer is computed. The first ones hand out probe values, and the last one receives what the expert made of
-them. Any operation that is not known to be harmless ends the probe before it runs.
+Nothing is computed: each operation gives a new symbol that stands for its result. One that is not in `OPERATIONS` ends
+the probe before it runs.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-# Smooth, or bent at 0 only. A clamp or a comparison could hide between the probe values, so neither is here.
-_ELEMENTWISE = frozenset(
-    {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "sigmoid", "tanh", "erf", "silu", "gelu", "relu"}
-    | {"radd", "rmul", "iadd", "imul", "truediv"}
-)
-_SPLITS = frozenset({"chunk", "split", "tensor_split"})
+from ds_moe_npu.experts.derivative import Claim
+from ds_moe_npu.experts.formula import NotAnMLP, Term
+from ds_moe_npu.experts.opaque import apply_function, call_script, interpret
+from ds_moe_npu.experts.operations import OPERATIONS
+from ds_moe_npu.experts.symbol import LEADING, MARK, Refuse, RowCount, Symbol, Value, content_for
 
-
-class NotAnMLP(Exception):
-    """The message completes "the expert ..."."""
-
-
-class _LastDimension:
-    """Stands in for a shape. An expert that reads its number of rows might act on it."""
-
-    def __init__(self, probe: "Probe", width: int) -> None:
-        self._probe, self._width = probe, width
-
-    def __getitem__(self, index: Any) -> int:
-        return self._width if index == -1 else self._probe.refuse("depends on the shape of its input")
-
-
-@functools.lru_cache(maxsize=16)
-def _values(width: int, seed: int) -> Tensor:
-    """[1, 1, rows, width] in float64: half of the rows near 0, and half spread over 33 orders of magnitude."""
-    shape = (2, 1, 1, max(1024 // width, 1), width)
-    first, second = torch.rand(shape, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(seed))
-    return torch.cat([(first - 0.5) * 16, (first - 0.5).sign() * 10 ** (second * 33 - 3)], dim=2)
+_SYNONYMS = {"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "rdiv", "concat": "cat"}
+_IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itruediv": "div"}
+_CASTS = ("to", "type_as", "float")
+_SIZES = ("shape", "size", "dim", "ndim")
 
 
 def _state() -> tuple[bool, int]:
@@ -50,108 +30,191 @@ def _state() -> tuple[bool, int]:
     return torch.is_grad_enabled(), torch.autocast_decrement_nesting()
 
 
+class _Context:
+    """The `ctx` of an `autograd.Function`."""
+
+    def __init__(self, args: Iterable[Any]) -> None:
+        self.needs_input_grad = tuple(isinstance(argument, Tensor) for argument in args)
+        self.saved_tensors: tuple[Any, ...] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def set_materialize_grads(self, _value: bool) -> None:
+        """It makes no difference to a function with one output."""
+
+
 class Probe(TorchFunctionMode):
-    def __init__(self, parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
+    """One run of an expert.
+
+    Attributes:
+        output: what the expert returned, or the first item of that.
+        returned: the Parameters among the other items, which DeepSpeed ignores.
+        claims: one for each `autograd.Function`. `output` is what the expert computes only if they hold.
+        read_dtype: whether the expert asked for a dtype.
+        widened: whether it cast something to fp32.
+    """
+
+    output: Term
+
+    def __init__(self, parameters: Iterable[nn.Parameter], dtype: torch.dtype, refuse: Refuse) -> None:
         """An expert that asks is told that its tensors are of `dtype`."""
         super().__init__()
-        self.read_dtype = False
-        self._dtype, self._state = dtype, _state()
-        self.ups: list[tuple[Tensor, Tensor | None]] = []
-        self.down: tuple[Tensor, Tensor | None] | None = None
-        self.pre: list[Tensor] = []  # what each of `ups` handed out
-        self.hidden = torch.empty(0, device="cpu")  # what `down` received
-        self.refusal: str | None = None
-        self._parameters = {id(parameter) for parameter in parameters}
-        # By id: "input", "middle" or "output". Another tensor came from where the probe cannot see, such as
-        # TorchScript or an autograd.Function, whose backward may be anything.
-        self._roles: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self.returned: list[nn.Parameter] = []
+        self.claims: list[Claim] = []
+        self.read_dtype = self.widened = False
+        self._dtype, self._refuse = dtype, refuse
+        self._state: tuple[bool, int] | None = _state()
+        self._parameters = {
+            id(each): Value(Term("parameter", (each,)), tuple(each.shape), None)
+            for each in parameters
+            if type(each) is nn.Parameter
+        }
+        self._symbols: list[weakref.ref[Symbol]] = []
+        self._values: dict[int, Value] = {}  # by the symbol's id. One that is missing may no longer be used
+        self._rows: list[Tensor] = []
 
-    def run(self, expert: nn.Module) -> None:
-        """Raises `NotAnMLP`, or fills in the public attributes."""
-        start = self._new(_values(1, 0), "input")
+    def run(self, expert: nn.Module, width: int) -> None:
+        """Give the expert rows of this width. Raises `NotAnMLP`, or fills in the public attributes."""
+        start = Value(Term("input"), (*((each,) for each in LEADING), width), object())
+        rows = self._symbol(start)
         with self:
-            result = expert(start)
-        if self.refusal is not None:
-            self.refuse(self.refusal)
-        if self._role(result[0] if isinstance(result, tuple) else result) != "output":
-            self.refuse("is not two linear layers around an activation")
-        del start, result
-        if any(reference() is not None for reference, _ in self._roles.values()):
-            self.refuse("keeps its activations")
-
-    def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or reason
-        raise NotAnMLP(self.refusal)
+            result = expert(rows)
+        first, *others = result if isinstance(result, tuple) else [result]
+        if not isinstance(first, Tensor):
+            self._refuse("returns something other than a tensor or a tuple")
+        output = self._value(first)
+        self.output, self.returned = output.term, [each for each in others if id(each) in self._parameters]
+        if output.shape != start.shape:
+            self._refuse("returns another shape than it takes")
+        del rows, result, first, others
+        if any(reference() is not None for reference in self._symbols):
+            self._refuse("keeps its activations")
+        if not all(content.eq(MARK).all() for content in self._rows):
+            self._refuse("has code that the probe cannot see into")
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")  # type: ignore[attr-defined]
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
         if name == "dtype":
             self.read_dtype = True
             return self._dtype
-        if _state() != self._state:
-            self.refuse("turns gradients off or has an autograd.Function, or sets autocast")
-        if func is functional.linear:
-            return self._linear(*args, **kwargs)
-        if not args or self._role(args[0]) is None:
-            self.refuse(f"uses {name} on something other than its activations")
-        if self._changes_nothing(name, args, kwargs):
-            return args[0]
-        if name in ("shape", "size"):
-            if self._role(args[0]) != "middle":
-                self.refuse("depends on the shape of its input")
-            shape = self._known(_LastDimension(self, args[0].shape[-1]), "shape")
-            index = (*args[1:], *kwargs.values())
-            return shape[index[0]] if index else shape
-        slices_columns = name == "getitem" and isinstance(args[1], tuple) and len(args[1]) == 2 and args[1][0] is ...
-        if not (name in _ELEMENTWISE or name in _SPLITS or slices_columns):
-            self.refuse(f"uses {name}")
-        if any(isinstance(value, Tensor) and self._role(value) != "middle" for value in (*args, *kwargs.values())):
-            self.refuse(f"uses {name} outside the activation")
-        result = func(*args, **kwargs)
-        for tensor in result if isinstance(result, tuple) else [result]:
-            self._known(tensor, "middle")
-        return result
+        if name == "_set_grad_enabled":
+            return func(*args)
+        try:
+            if self._state not in (None, _state()):
+                raise NotAnMLP("turns gradients on or off, or sets autocast")
+            if func is apply_function:
+                return self._apply(*args)
+            if func is call_script:
+                return interpret(args[0], args[1:], self._call)
+            module = getattr(func, "__module__", None) or "torch"
+            if module.partition(".")[0] != "torch" or module.startswith("torch._ops"):
+                raise NotAnMLP(f"uses {module}.{name}")  # whatever its name, it may compute anything
+            return self._call(name, args, dict(kwargs or {}))
+        except NotAnMLP as refusal:
+            self._refuse(str(refusal))
+        except Exception as error:  # the expert might catch it, and go a way that it does not go with real tensors
+            self._refuse(f"could not be examined ({type(error).__name__} in {name}: {error})")
 
-    def _changes_nothing(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-        if name == "dropout":
-            return kwargs.get("p") == 0 or kwargs.get("training") is False
-        if name == "to":
-            # A round trip through fp32 is what the kernels do anyway.
-            own = (self._dtype,) if self.read_dtype else ()
-            wide = (torch.float32, *own) if self._role(args[0]) == "middle" else own
-            return all(isinstance(value, torch.dtype) and value in wide for value in (*args[1:], *kwargs.values()))
-        if name == "type_as":
-            return self._role(args[1]) is not None
-        return name == "contiguous" or (name == "float" and self._role(args[0]) == "middle")
+    def _call(self, spelling: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = spelling.strip("_")
+        in_place = kwargs.pop("inplace", False) or name in _IN_PLACE or spelling == f"{name}_"
+        name = _IN_PLACE.get(name) or _SYNONYMS.get(name, name)
+        if name not in (*OPERATIONS, *_CASTS, *_SIZES):
+            raise NotAnMLP(f"uses {name}")
+        given, keywords = self._read(args, name), {key: self._read(each, name) for key, each in kwargs.items()}
+        if name in _SIZES:
+            return self._size(name, *given, **keywords)
+        result = self._cast(name, *given, **keywords) if name in _CASTS else OPERATIONS[name](*given, **keywords)
+        if not isinstance(result, Value):
+            return tuple(map(self._symbol, result))
+        if not in_place or result is given[0]:
+            return self._symbol(result)
+        if (memory := given[0].memory) is None:
+            raise NotAnMLP("changes its weights")
+        self._values = {key: value for key, value in self._values.items() if value.memory is not memory}
+        self._values[id(args[0])] = result._replace(memory=memory)
+        return args[0]
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        for tensor in (weight, bias):
-            if tensor is not None and (id(tensor) not in self._parameters or type(tensor) is not nn.Parameter):
-                self.refuse("has a linear layer whose weights are not plain Parameters")
-        role = self._role(input)
-        if role is None:
-            self.refuse("has TorchScript or an autograd.Function")
-        if self.down is not None or (role == "input" and len(self.ups) == 2):
-            self.refuse("has more linear layers than an MLP")
-        if weight.dim() != 2 or (role == "middle" and weight.shape[1] != input.shape[-1]):
-            self.refuse("has linear layers whose sizes do not fit")
-        if role == "input":
-            self.ups.append((weight, bias))
-            self.pre.append(_values(weight.shape[0], len(self.ups)))
-            return self._new(self.pre[-1], "middle")
-        self.down, self.hidden = (weight, bias), input.detach().clone()
-        return self._new(_values(weight.shape[0], 0), "output")
+    def _size(self, name: str, value: Value, dim: int | None = None) -> Any:
+        sizes = tuple(size if isinstance(size, int) else RowCount(size, self._refuse) for size in value.shape)
+        return len(sizes) if name in ("dim", "ndim") else sizes if dim is None else sizes[dim]
 
-    def _new(self, values: Tensor, role: str) -> Tensor:
-        return self._known(values.detach().requires_grad_().clone(), role)
-
-    def _known(self, value: Any, role: str) -> Any:
-        self._roles[id(value)] = weakref.ref(value), role
+    def _cast(self, name: str, value: Value, *args: Any, **kwargs: Any) -> Value:
+        """To the expert's own dtype, or to fp32 between the layers, which is what the kernels do anyway."""
+        for target in [torch.float32] if name == "float" else [*args, *kwargs.values()]:
+            if isinstance(target, Value) or (target is self._dtype and self.read_dtype and name == "to"):
+                self.widened |= target is torch.float32
+            elif target is torch.float32 and value.is_rows and value.term.plain().operation != "input":
+                self.widened = True
+            else:
+                raise NotAnMLP(f"uses {name}")
         return value
 
-    def _role(self, value: Any) -> str | None:
-        reference, role = self._roles.get(id(value), (None, None))
-        return role if reference is not None and reference() is value else None
+    def _apply(self, function: Any, *args: Any) -> Symbol:
+        """Follow the forward, and with gradients on the backward too. It sees symbols in place of the Parameters."""
+        inputs = {
+            index: value._replace(term=Term("same", (value.term,)))
+            for index, value in enumerate(self._value(each) if isinstance(each, Tensor) else None for each in args)
+            if value is not None
+        }
+        outer, known, differentiate = self._state, len(self._symbols), torch.is_grad_enabled()
+        args = tuple(self._symbol(inputs[index]) if index in inputs else each for index, each in enumerate(args))
+        context = _Context(args)
+        with torch.no_grad():
+            self._state = outer and _state()
+            with self:
+                if function.setup_context is torch.autograd.Function.setup_context:
+                    result = function.forward(context, *args)
+                else:
+                    function.setup_context(context, args, result := function.forward(*args))
+            if not isinstance(result, Tensor):
+                raise NotAnMLP(f"has an autograd.Function, {function.__name__}, with several outputs")
+            output = self._value(result)
+            if differentiate:
+                self._state = None  # `custom_bwd` sets autocast
+                self.claims.append(self._claim(function, context, inputs, output))
+        self._state = outer
+        # Any other result has no gradient.
+        for reference in self._symbols[known:]:
+            self._values.pop(id(reference()), None)
+        return self._symbol(output)
+
+    def _claim(self, function: Any, context: _Context, inputs: dict[int, Value], output: Value) -> Claim:
+        grad = Value(Term("gradient"), output.shape, object())
+        symbol = self._symbol(grad)
+        with self:
+            result = function.backward(context, symbol)
+        grads = [(result if isinstance(result, tuple) else (result,))[index] for index in inputs]
+        if any(each is None for each in grads):
+            raise NotAnMLP(f"has an autograd.Function, {function.__name__}, that gives an argument no gradient")
+        return Claim.of(function.__name__, list(inputs.values()), output, grad, list(map(self._value, grads)))
+
+    def _read(self, argument: Any, name: str) -> Any:
+        if isinstance(argument, tuple | list):
+            return tuple(self._read(each, name) for each in argument)
+        return self._value(argument, name) if isinstance(argument, Tensor) else argument
+
+    def _value(self, tensor: Tensor, name: str = "") -> Value:
+        if isinstance(tensor, Symbol):
+            return self._values.get(id(tensor)) or self._stale()
+        if id(tensor) in self._parameters:
+            return self._parameters[id(tensor)]
+        if name == "linear":
+            self._refuse("has a linear layer whose weights or input are not plain Parameters or activations")
+        self._refuse(f"uses {name and f'{name} on '}something other than its activations and plain Parameters")
+
+    def _stale(self) -> NoReturn:
+        self._refuse("uses a tensor that has been changed through a view, or taken out of an autograd.Function")
+
+    def _symbol(self, value: Value) -> Symbol:
+        content = content_for(value)
+        if value.is_rows:
+            self._rows.append(content)
+        symbol = content.as_subclass(Symbol)
+        symbol.refuse = self._refuse
+        self._symbols.append(weakref.ref(symbol))
+        self._values[id(symbol)] = value
+        return symbol

@@ -4,15 +4,19 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from itertools import product
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ds_moe_npu.autograd.mlp import GroupedExperts
-from ds_moe_npu.backends.values import ELEMENTWISE, MLP, Activation, Projection
+from ds_moe_npu.backends.values import MLP, Projection
 from ds_moe_npu.checks import check_eager
-from ds_moe_npu.experts.probe import NotAnMLP, Probe
+from ds_moe_npu.experts.form import Form, form_of
+from ds_moe_npu.experts.formula import NotAnMLP
+from ds_moe_npu.experts.opaque import opaque_calls_shown
+from ds_moe_npu.experts.operations import MISFIT
+from ds_moe_npu.experts.probe import Probe
 from ds_moe_npu.experts.randomness import no_random_numbers
 from ds_moe_npu.experts.snapshot import HOOKS, Snapshot
 from ds_moe_npu.experts.twin import twin_of
@@ -21,20 +25,10 @@ from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TORCH
 
 _TOO_MANY_PROBES = 20
+_NO_LAYERS = "has no Parameter that is a matrix"
 # An expert may ask for its dtype, or whether gradients are on, and act on the answer.
 _CONDITIONS = list(product((torch.float32, torch.bfloat16, torch.float16), (True, False)))
 _named: dict[int, tuple[Snapshot, str | None]] = {}
-
-
-class _Form(NamedTuple):
-    linears: list[tuple[Tensor, Tensor | None]]  # weight and bias: the gate, its partner, and `down` last
-    activation: Activation
-
-    def outline(self) -> tuple[object, ...]:
-        return self.activation, [(weight.shape, bias is None) for weight, bias in self.linears]
-
-    def identity(self) -> tuple[object, ...]:
-        return self.activation, [id(tensor) for linear in self.linears for tensor in linear]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -67,55 +61,64 @@ class Recognition:
 def recognise(experts: Sequence[nn.Module]) -> GroupedExperts | str:
     """The experts as one grouped MLP, or the reason why they have to run one by one."""
     check_eager()  # what those tools do to the probe would be remembered as the experts' fault
-    forms: list[_Form] = []
+    forms: list[Form] = []
+    ignored: list[set[int]] = []
     for index, expert in enumerate(experts):
         try:
             # Selective checkpointing, for one, would hand the probe's results to the recomputation.
             with TORCH.get("_disable_current_modes")():
-                forms.append(_form(expert))
+                form, returned = _examine(expert)
         except NotAnMLP as refusal:
             return f"expert {index} {refusal}"
-        if forms[-1].outline() != forms[0].outline():
+        except Exception as error:
+            return f"expert {index} {_failure(error)}"
+        forms.append(form)
+        ignored.append(returned - {id(tensor) for linear in form.linears for tensor in linear[:2]})
+        if form.outline() != forms[0].outline() or len(ignored[-1]) != len(ignored[0]):
             return f"expert {index} has another form than expert 0"
     *ups, down = (
-        Projection([weight for weight, _ in linears], None if linears[0][1] is None else [b for _, b in linears])
+        Projection([each.weight for each in linears], None if linears[0].bias is None else [e.bias for e in linears])
         for linears in zip(*(form.linears for form in forms), strict=True)
     )
     mlp = MLP(tuple(ups), down, forms[0].activation)
     leaves = [parameter for expert in experts for parameter in expert.parameters()]
-    used = [id(tensor) for stack in mlp.stacks() for tensor in stack]
-    if len(set(used)) != len(used):
+    known = [id(tensor) for stack in mlp.stacks() for tensor in stack] + [key for keys in ignored for key in keys]
+    if len(set(known)) != len(known):
         return "the experts use one weight in several places"
-    if len(used) != len(leaves):
+    if len(known) != len(leaves):
         return "the experts have parameters outside their linear layers"
-    return GroupedExperts.of(mlp, leaves)
+    transposed = [each.weight for form in forms for each in form.linears if each.transposed]
+    return GroupedExperts.of(mlp, leaves, transposed)
 
 
-def _form(expert: nn.Module) -> _Form:
+def _examine(expert: nn.Module) -> tuple[Form, set[int]]:
+    """The expert's form, and the ids of the Parameters that it returns beside its output."""
     if any(has_hooks(module) for module in expert.modules()):
         raise NotAnMLP("has a hook")
     if any(isinstance(module, torch.jit.ScriptModule) for module in expert.modules()):
         raise NotAnMLP("has TorchScript")
-    first, *others = map(_form_of, _probes(expert))
+    probes = _probes_of_some_width(expert)
+    first, *others = (form_of(probe.output, any(each.widened for each in probes)) for probe in probes)
     if any(other.identity() != first.identity() for other in others):
         raise NotAnMLP("depends on its dtype or on whether gradients are on")
-    return first
+    for probe in probes:
+        for claim in probe.claims:
+            claim.check()
+    return first, {id(parameter) for parameter in probes[0].returned}
 
 
-def _form_of(probe: Probe) -> _Form:
-    assert probe.down is not None
-    if any(weight.shape[1] != probe.down[0].shape[0] for weight, _ in probe.ups):
-        raise NotAnMLP("returns another width than it takes")
-    if len({values.shape for values in probe.pre}) == 1:
-        for order in (1, -1)[: len(probe.ups)]:
-            if (
-                activation := _identify(torch.cat(probe.pre[::order], dim=-1), probe.hidden, len(probe.ups))
-            ) is not None:
-                return _Form([*probe.ups[::order], probe.down], activation)
-    raise NotAnMLP(f"has an activation other than {', '.join(ELEMENTWISE)}, plain or gated")
+def _probes_of_some_width(expert: nn.Module) -> list[Probe]:
+    """An expert does not say how wide its input is, but an MLP's is a side of its weights."""
+    refusals: list[NotAnMLP] = []
+    for width in dict.fromkeys(size for each in expert.parameters() if each.dim() == 2 for size in each.shape[::-1]):
+        try:
+            return _probes(expert, width)
+        except NotAnMLP as refusal:
+            refusals.append(refusal)
+    raise next((each for each in refusals if MISFIT not in str(each)), NotAnMLP(MISFIT if refusals else _NO_LAYERS))
 
 
-def _probes(expert: nn.Module) -> list[Probe]:
+def _probes(expert: nn.Module, width: int) -> list[Probe]:
     """Probe a copy that shares the weights, and leave no trace in the expert or in any random stream."""
     probes: list[Probe] = []
     refusals: list[str] = []  # the expert may catch the exception
@@ -127,41 +130,27 @@ def _probes(expert: nn.Module) -> list[Probe]:
     try:
         twin = twin_of(expert, refuse)
         before = Snapshot(twin)
-        # Hooks of our own keep the probe's tensors away from activation checkpointing.
-        drop = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
         # A ZeRO-3 engine anywhere in the process replaces `linear` with an equivalent that the probe cannot see into.
         plain_linear = functools.partial(replaced, nn.functional, "linear", TORCH.get("_nn").linear)
-        with torch.inference_mode(False), drop, plain_linear(), no_random_numbers(refuse):
+        with torch.inference_mode(False), plain_linear(), opaque_calls_shown(), no_random_numbers(refuse):
             for dtype, gradients in _CONDITIONS:
                 if dtype == torch.float32 or any(probe.read_dtype for probe in probes):
                     with torch.set_grad_enabled(gradients):
-                        probes.append(Probe(expert.parameters(), dtype))
-                        probes[-1].run(twin)
+                        probes.append(Probe(expert.parameters(), dtype, refuse))
+                        probes[-1].run(twin, width)
         if not before.holds():
             refuse("changes its own attributes")
     except NotAnMLP as refusal:
         refusals.append(str(refusal))
     except Exception as error:
-        refused = probes[-1].refusal if probes else None
-        refusals.append(refused or f"could not be examined ({type(error).__name__}: {error})")
+        refusals.append(_failure(error))
     if refusals:
         raise NotAnMLP(refusals[0])
     return probes
 
 
-def _identify(pre: Tensor, hidden: Tensor, ups: int) -> Activation | None:
-    """The activation that turns `pre` into `hidden`, if the kernels have it."""
-    gated = pre.shape[-1] == 2 * hidden.shape[-1]
-    if pre.shape[:-1] != hidden.shape[:-1] or not (gated or (pre.shape == hidden.shape and ups == 1)):
-        return None
-    scale = torch.mul(*pre.abs().chunk(2, dim=-1)) if gated else pre.abs()
-    for name in ELEMENTWISE:
-        for gate_last in (False, True) if gated and ups == 1 else (False,):
-            activation = Activation(name, gated, gate_last)
-            expected = activation(pre)
-            if ((hidden - expected).abs() <= 1e-7 * (expected.abs() + scale)).all():
-                return activation
-    return None
+def _failure(error: Exception) -> str:
+    return f"could not be examined ({type(error).__name__}: {error})"
 
 
 class _Around(nn.Module):

@@ -14,6 +14,12 @@ from ds_moe_npu.log import Fallback
 USUAL_ACTIVATIONS = f"The fast path takes {', '.join(ELEMENTWISE)}, without hooks or parameters"
 
 
+def activation_notice(mlp: MLP) -> Fallback | None:
+    if isinstance(mlp.activation.function, str):
+        return None
+    return Fallback("the activation runs as separate PyTorch operators", "no kernel has it", USUAL_ACTIVATIONS)
+
+
 def stacked_experts(
     mlp: MLP,
     cause: str = "",
@@ -33,9 +39,7 @@ def stacked_experts(
     leaves = [*(leaf for expert in listed for leaf in expert), *(s for s in stacks if isinstance(s, Tensor))]
     count = len(mlp.down.weight)
     if not cause:
-        unnamed = Fallback("the activation runs as separate PyTorch operators", "no kernel has it", USUAL_ACTIVATIONS)
-        slow = unnamed if callable(mlp.activation.function) else None
-        return LocalExperts(count, leaves, GroupedExperts.of(mlp, leaves), None, slow, mlp)
+        return LocalExperts(count, leaves, GroupedExperts.of(mlp, leaves), None, activation_notice(mlp), mlp)
 
     def loop(batch: Batch, rows: Tensor, sizes: Sequence[int]) -> Tensor:
         rows = hold_gradients(rows, others, zeros=True) if others else rows  # some of them may take no part

@@ -27,7 +27,7 @@ from torch import Tensor
 _DEPTH = 3  # as in `self.config.mlp.scale`
 _CONSTANT = (type(None), Number, np.bool_, str, bytes, range, Enum, PurePath, re.Pattern, torch.dtype, torch.device)
 # The probe refuses any use of a tensor's values. The others belong to the program, and not to one expert.
-_OPAQUE = (Tensor, Logger, ModuleType, type)
+_OPAQUE = (Tensor, Logger, ModuleType, type, torch.jit.ScriptFunction)
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque, tuple, frozenset)
 # Classes written in C that hide nothing from `_views`.
 _TRANSPARENT = frozenset({object, SimpleNamespace, functools.partial, *_CONTAINERS})

@@ -61,7 +61,7 @@ def test_fused_schedule_that_cannot_run_falls_back_once(ranks):
 
 def test_experts_that_run_one_by_one_say_why_once(ranks):
     for lines, _, _ in ranks(2, run_twice, {}, Clamped):
-        assert "expert 0 uses clamp. The grouped matmul takes" in only(lines, "run one by one")
+        assert "expert 0 uses device. The grouped matmul takes" in only(lines, "run one by one")
 
 
 def test_a_hook_on_one_rank_is_named_there_and_felt_on_the_other(ranks):

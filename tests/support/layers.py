@@ -31,9 +31,10 @@ class Gated(nn.Module):
 
 
 class Clamped(Gated):
-    """Not a usual expert, so it runs one by one."""
+    """It asks for its device, so it runs one by one. The clamp shows whether its own forward ran."""
 
     def forward(self, x):
+        x = x.to(x.device)
         return self.w2(self.w3(x).clamp(-0.3, 0.3) * self.act(self.w1(x)))
 
 

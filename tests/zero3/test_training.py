@@ -17,6 +17,7 @@ from ds_moe_npu.private import DEEPSPEED
 from tests.hf.models import batch, close
 from tests.hf.test_lora import with_lora
 from tests.support.layers import HIDDEN, Clamped, experts_of, rank, tokens
+from tests.support.megatron import InputMajor
 from tests.support.ranks import forget_groups
 from tests.support.training import Block, TensorParallel, start
 from tests.zero3.jobs import Ours, build, config, engine_of, train, train_plainly
@@ -47,6 +48,7 @@ MODELS = {
     "non-reentrant": lambda _: _recomputing(build("gpt_oss"), False),
     "NPUMoE, reentrant": partial(Ours, wrap=partial(checkpoint, use_reentrant=True)),
     "NPUMoE, non-reentrant": partial(Ours, wrap=partial(checkpoint, use_reentrant=False)),
+    "weights stored as [in, out]": partial(Ours, expert=InputMajor),
     "one by one": partial(Ours, expert=Clamped, num_experts=32, use_residual=True),
 }
 

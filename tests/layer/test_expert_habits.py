@@ -1,0 +1,266 @@
+"""Experts as pre-training code writes them take the grouped path, and those that only look like them do not."""
+
+import threading
+from functools import partial
+
+import pytest
+import torch
+from deepspeed.moe.layer import MoE
+from torch import nn
+from torch.nn import functional as F
+
+from ds_moe_npu import NPUMoE
+from tests.support.layers import (
+    HIDDEN,
+    PLAIN,
+    WIDTH,
+    Gated,
+    assert_like_stock,
+    assert_same,
+    build,
+    chunked,
+    experts_of,
+    step,
+    tokens,
+)
+from tests.support.megatron import FORWARD, InputMajor, MegatronMLP, Product, bias_gelu, scripted
+from tests.support.training import Model, ds_config, outcome, start, train
+
+
+class Written(nn.Module):
+    """`function` takes the input, the two linear layers, and nothing else."""
+
+    def __init__(self, function, halves=1):
+        super().__init__()
+        self.up, self.down, self.function = nn.Linear(HIDDEN, halves * WIDTH), nn.Linear(WIDTH, HIDDEN), function
+
+    def forward(self, x):
+        return self.function(x, self.up, self.down)
+
+
+def around(activation, halves=1):
+    return partial(Written, lambda x, up, down: down(activation(up(x))), halves)
+
+
+def function(forward, backward):
+    """The `apply` of an `autograd.Function`. `backward` takes the gradient and the inputs."""
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(*inputs):
+            return forward(*inputs)
+
+        @staticmethod
+        def setup_context(ctx, inputs, _output):
+            ctx.save_for_backward(*inputs)
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return backward(grad, *ctx.saved_tensors)
+
+    return Custom.apply
+
+
+def projecting(backward):
+    project = function(F.linear, backward)
+    return partial(Written, lambda x, up, down: down(F.gelu(project(x, up.weight) + up.bias)))
+
+
+def weight_grad(grad, x):
+    return grad.flatten(0, -2).T @ x.flatten(0, -2)
+
+
+def silu_slope(x):
+    return torch.sigmoid(x) * (1 + x * (1 - torch.sigmoid(x)))
+
+
+def swiglu(pre):
+    return F.silu(pre[..., :WIDTH]) * pre[..., WIDTH:]
+
+
+def swiglu_backward(grad, pre):
+    gate, up = pre.chunk(2, -1)
+    return torch.cat([grad * up * silu_slope(gate), grad * F.silu(gate)], -1)
+
+
+def flattened(x, up, down):
+    first, second, third, hidden = x.shape
+    pre = x.reshape(first * second * third, hidden) @ up.weight.T
+    pre += up.bias
+    return down(pre.relu_()).view(x.shape)
+
+
+def clamped_halves(pre):
+    gate, up = pre[..., ::2].clamp(max=0.7), pre[..., 1::2].clamp(-0.7, 0.7)
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+def changed_through_a_view(pre):
+    pre[..., :3].mul_(2)
+    return F.silu(pre)
+
+
+def branching(x):
+    return F.silu(x) if x.size(2) < 10**6 else x
+
+
+def unseen(pre):
+    with torch._C.DisableTorchFunction():  # as a C++ extension would be
+        pre.clamp_(-0.3, 0.3)
+    return F.silu(pre)
+
+
+OWN = "MLP, its own activation"
+GROUPED = {
+    "bias-GELU": (MegatronMLP, "two-layer MLP, gelu_tanh, with bias"),
+    "SwiGLU": (partial(MegatronMLP, swiglu=True, bias=False), "fused gated MLP, silu)"),
+    "SwiGLU with bias": (partial(MegatronMLP, swiglu=True), "fused gated MLP, silu, with bias"),
+    "flattened, in place": (partial(Written, flattened), "two-layer MLP, relu, with bias"),
+    "linear function": (projecting(lambda g, x, w: (g @ w, weight_grad(g, x))), "two-layer MLP, gelu, with bias"),
+    "gated function": (around(function(swiglu, swiglu_backward), 2), "fused gated MLP, silu, with bias"),
+    "quick-GELU": (partial(Gated, act=lambda x: x * torch.sigmoid(1.702 * x)), OWN),
+    "clamp": (partial(Gated, act=lambda x: F.silu(x.clamp(max=0.3))), OWN),
+    "clamp beyond all values": (around(lambda x: F.silu(F.hardtanh(x, -1e35, 1e35))), OWN),
+    "nearly SiLU": (partial(Gated, act=lambda x: F.silu(1e6 * torch.tanh(x / 1e6))), OWN),
+    "interleaved and clamped": (around(clamped_halves, 2), OWN),
+    "reflected operators": (around(lambda x: (1 - x) * (2 / (3 + x**2)) - x / 4), OWN),
+    "no activation": (around(lambda x: x), OWN),
+}
+NOT_SHOWN = "whose backward is not shown to be the derivative"
+ONE_BY_ONE = {
+    "straight-through": (around(function(F.silu, lambda g, x: g)), NOT_SHOWN),
+    "clipped gradient": (around(function(F.silu, lambda g, x: g.clamp(-1e30, 1e30) * silu_slope(x))), NOT_SHOWN),
+    "softly clipped": (around(function(F.silu, lambda g, x: 1e9 * torch.tanh(g / 1e9) * silu_slope(x))), NOT_SHOWN),
+    "scaled weight gradient": (projecting(lambda g, x, w: (g @ w, weight_grad(g, x) * 1.001)), NOT_SHOWN),
+    "weight decay": (projecting(lambda g, x, w: (g @ w, weight_grad(g, x) + 0.1 * w)), NOT_SHOWN),
+    "no weight gradient": (projecting(lambda g, x, w: (g @ w, None)), "gives an argument no gradient"),
+    "main_grad": (
+        projecting(lambda g, x, w: (g @ w, None if hasattr(w, "main_grad") else weight_grad(g, x))),
+        "asks a tensor for main_grad",
+    ),
+    "weight that is no argument": (
+        partial(Written, lambda x, up, down: down(F.gelu(function(up, lambda g, _: g @ up.weight)(x)))),
+        "not among its arguments",
+    ),
+    "scripted branch": (around(scripted(branching)), "uses lt"),
+    "changed through a view": (around(changed_through_a_view), "changed through a view"),
+    "changed unseen": (around(unseen), "has code that the probe cannot see into"),
+    "scaled by the rows": (around(lambda x: F.silu(x) * (x.shape[2] > 0)), "depends on the shape of its input"),
+    "split along the rows": (around(lambda x: F.silu(x.chunk(1, dim=2)[0])), "uses chunk in a way"),
+    "view across rows": (around(lambda x: F.silu(x.view(-1, WIDTH // 2)).view(x.shape)), "uses view or reshape"),
+    "bias after the activation": (
+        partial(Written, lambda x, up, down: down(F.gelu(F.linear(x, up.weight)) + up.bias)),
+        "has a Parameter in its activation",
+    ),
+    "scaled bias": (
+        partial(Written, lambda x, up, down: down(F.gelu(torch.add(F.linear(x, up.weight), up.bias, alpha=2)))),
+        "has a Parameter in its activation",
+    ),
+    "bias for one of two uses": (
+        partial(Written, lambda x, up, down: down((pre := F.linear(x, up.weight)) * F.silu(pre + up.bias))),
+        "one weight in several places",
+    ),
+}
+
+
+def with_zeros(result, like):
+    """A Parameter that takes no part gets nothing from stock, and zeros from us."""
+    return {name: torch.zeros_like(like[name]) if value is None else value for name, value in result.items()}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_expert_takes_the_grouped_path(backend_name, name):
+    expert, form = GROUPED[name]
+    ours = assert_like_stock(tokens(21), {"backend": backend_name}, expert=expert, k=2)
+    assert f"experts: grouped matmul ({form}" in ours.explain()
+
+
+@pytest.mark.parametrize("name", ONE_BY_ONE)
+def test_lookalike_runs_as_it_is(name):
+    expert, cause = ONE_BY_ONE[name]
+    ours = build(expert=expert, k=2, **PLAIN)
+    assert "one by one" in ours.explain()
+    assert cause in ours.explain()
+    result = step(ours, tokens(21))
+    assert_same(result, with_zeros(step(build(MoE, expert=expert, k=2, **PLAIN), tokens(21)), result))
+
+
+@pytest.mark.parametrize("expert", [partial(MegatronMLP, returns_bias=True), InputMajor])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_returned_bias_is_not_added_and_gets_a_zero_gradient(backend_name, expert, hooked):
+    ours, stock = build(section={"backend": backend_name}, expert=expert, k=2), build(MoE, expert=expert, k=2)
+    assert "experts: grouped matmul" in ours.explain()
+    if hooked:
+        ours.deepspeed_moe.experts.register_forward_hook(lambda *_: None)
+    for _ in range(2):
+        result, expected = step(ours, tokens(21)), step(stock, tokens(21))
+        assert sum(value is None for value in expected.values()) == 4
+        assert_same(result, with_zeros(expected, result))
+        for weight in (*experts_of(ours).parameters(), *experts_of(stock).parameters()):
+            weight.data = weight.data * 0.5  # as ZeRO moves it
+
+
+def test_own_activation_keeps_its_fp32():
+    """In bf16, adding 256 would round the rest away."""
+    layer = build(expert=around(lambda x: ((x.float() + 256) - 256).type_as(x)), num_experts=1, **PLAIN)
+    expected = layer(tokens(21))[0]
+    assert OWN in layer.bfloat16().explain()
+    assert_same({"output": layer(tokens(21).bfloat16())[0].float()}, {"output": expected.detach()}, 2e-2)
+
+
+DEFERRED = []
+
+
+def test_weight_gradient_that_is_put_off_does_not_reach_the_weights_from_the_probe():
+    """Megatron-DeepSpeed's zero-bubble pipeline queues it."""
+    layer = build(expert=projecting(lambda g, x, w: (g @ w, DEFERRED.append((g, x, w)))))
+    assert "gives an argument no gradient" in layer.explain()
+    assert DEFERRED
+    while DEFERRED:
+        grad, x, weight = DEFERRED.pop()
+        weight.grad = weight_grad(grad, x)
+    assert all(weight.grad is None for weight in layer.parameters())
+
+
+def test_another_thread_runs_its_functions_and_scripts_during_the_probe():
+    x, weight, bias = torch.randn(3, HIDDEN), torch.randn(WIDTH, HIDDEN), torch.randn(WIDTH)
+    expected = F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+    def work():
+        pre = Product.apply(x, weight, None, False)
+        DEFERRED.extend([bias_gelu(pre, bias), FORWARD(pre, bias)])
+
+    Waiting.work = staticmethod(work)
+    assert "grouped matmul" in build(expert=Waiting, num_experts=1).explain()
+    assert DEFERRED
+    while DEFERRED:
+        torch.testing.assert_close(DEFERRED.pop(), expected)
+
+
+class Waiting(Gated):
+    def forward(self, x):
+        thread = threading.Thread(target=self.work)
+        thread.start()
+        thread.join()
+        return super().forward(x)
+
+
+TRAINED = {"bias-GELU": MegatronMLP, "SwiGLU": partial(MegatronMLP, swiglu=True), "input-major": InputMajor}
+
+
+def train_both(name):
+    results = []
+    for cls in (MoE, NPUMoE):
+        engine = start(Model(cls, expert=TRAINED[name], ep_size=2), ds_config(2))
+        with chunked(2):
+            results.append(outcome(engine, train(engine)))
+    assert_same(results[1], results[0])
+    return engine.module.blocks[0].moe.explain()
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_three_steps_on_four_ranks_match_stock(ranks, name):
+    for text in ranks(4, train_both, name):
+        assert "experts: grouped matmul" in text
+        assert "schedule: pipelined" in text
