@@ -17,7 +17,7 @@ _BENT = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6", "hardsw
 POINTWISE: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name, None) or getattr(functional, name) for name in (*_SMOOTH, *_SMOOTH_ACTIVATIONS, *_BENT)
 }
-POINTWISE["rdiv"] = lambda tensor, number: number / tensor
+POINTWISE["rdiv"] = Tensor.__rtruediv__
 # However the expert shapes its rows, here they are a matrix.
 COLUMNWISE: dict[str, Callable[..., Tensor]] = {
     "columns": lambda rows, start, stop, step: rows[:, start:stop:step],
