@@ -14,10 +14,11 @@ IN_THE_GATE: Places = (
     (sharded_moe.TopKGate, "forward", sharded_moe.__name__),
     *((sharded_moe, name, sharded_moe.__name__) for name in _GATING),
 )
+IN_THE_EXPERTS: Places = ((experts.Experts, "forward", experts.__name__),)
 IN_THE_LAYER: Places = (
     (layer.MoE, "forward", layer.__name__),
     (sharded_moe.MOELayer, "forward", sharded_moe.__name__),
-    (experts.Experts, "forward", experts.__name__),
+    *IN_THE_EXPERTS,
 )
 
 

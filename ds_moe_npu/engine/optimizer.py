@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
-from deepspeed.moe.sharded_moe import MOELayer
 from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
 from torch import nn
 
@@ -24,7 +23,7 @@ ParamGroup = dict[str, Any]
 
 def is_converted(module: nn.Module) -> bool:
     """Whether these are the shared-out experts of a transformers model."""
-    return isinstance(module, MoE) and not isinstance(module.deepspeed_moe, MOELayer)
+    return isinstance(module, MoE) and "core" in vars(module)
 
 
 def moe_groups(parameters: Iterable[Any]) -> list[ParamGroup]:

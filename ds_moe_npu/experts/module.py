@@ -18,7 +18,9 @@ from ds_moe_npu.experts.loop import run_one_by_one
 from ds_moe_npu.experts.recognise import Recognition, has_hooks
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import activation_notice
+from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.log import Fallback
+from ds_moe_npu.patches import IN_THE_EXPERTS, patched
 
 _UNHOOK = "Remove the hook, or turn off the profiler that sets it, to get the grouped matmul and the overlap back"
 
@@ -60,10 +62,10 @@ class NPUExperts(Experts):
         if tokens_per_expert is None:
             if inputs.dim() != 4 or inputs.shape[1] != count:
                 raise ValueError(f"Without tokens_per_expert, inputs is [W, {count}, C, H], not {list(inputs.shape)}.")
-            if isinstance(grouped, str):
+            if isinstance(grouped, str) or patched(IN_THE_EXPERTS):
                 return super().forward(inputs)
             by_expert = inputs.transpose(0, 1)
-            rows = self.forward(by_expert.flatten(0, 2), [inputs.shape[0] * inputs.shape[2]] * count)
+            rows = self._run(grouped, by_expert.flatten(0, 2), [inputs.shape[0] * inputs.shape[2]] * count)
             return rows.view(by_expert.shape).transpose(0, 1).contiguous()
 
         sizes = read_counts("tokens_per_expert", tokens_per_expert, count)
@@ -71,6 +73,9 @@ class NPUExperts(Experts):
             raise ValueError(f"tokens_per_expert asks for inputs [{sum(sizes)}, H], not {list(inputs.shape)}.")
         if isinstance(grouped, str):
             return run_one_by_one(self.deepspeed_experts, inputs, sizes)
+        return self._run(grouped, inputs, sizes)
+
+    def _run(self, grouped: GroupedExperts, inputs: Tensor, sizes: list[int]) -> Tensor:
         inputs = inputs.to(compute_dtype(inputs, grouped.leaves[0]))
         inputs = hold_gradients(inputs, grouped.leaves, zeros=bool(grouped.positions.unused))
         return unfused_mlp(backend_for(inputs, self.backend_name), grouped.mlp, inputs, sizes)
@@ -110,9 +115,7 @@ class NPUExperts(Experts):
         return LocalExperts(self.num_local_experts, list(self.parameters()), None, lambda _, *rows: self(*rows), slow)
 
     def tag(self) -> None:
-        """Mark the parameters as experts'. Copies lose the marks, and the engine would then give all ranks rank 0's."""
-        for parameter in self.parameters():
-            parameter.allreduce, parameter.group_name = False, self._group_name
+        tag(self, self._group_name)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "NPUExperts":
         super()._apply(*args, **kwargs)

@@ -91,6 +91,7 @@ class ParallelExperts(MoE):
         experts = zip(self.held, self.deepspeed_moe.experts.deepspeed_experts, strict=True)
         return {number: getattr(expert, name) for number, expert in experts if hasattr(expert, name)}
 
+    @torch.compiler.disable  # one region, as an `NPUMoE` is
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[LowRank] = ()
     ) -> Tensor:

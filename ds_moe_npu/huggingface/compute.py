@@ -50,6 +50,7 @@ def weight_names(form: Any) -> list[str]:
     return [name + suffix for name in matrix_names(form) for suffix in ("", "_bias")[: 1 + form.has_bias]]
 
 
+@torch.compiler.disable
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """What `experts_implementation="ds_moe_npu"` runs: the module's own stacked weights, all on this rank."""
     weights = {name: getattr(module, name) for name in weight_names(module)}

@@ -36,14 +36,14 @@ def compare_compiled(kind):
         assert explain(engine).count("grouped matmul") == 2
     assert_same(*results)
     assert graphs
-    breaks = torch._dynamo.utils.counters["graph_break"]
-    assert traces_timers or sum(breaks.values()) <= 2 * 2, breaks
+    places = torch._dynamo.utils.counters["graph_break"]  # each counted again for every frame around it
+    assert traces_timers or len(places) == 1, places
     torch.compiler.reset()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["NPUMoE", "converted"])
-def test_compiled_engine_keeps_the_fast_path_with_few_breaks_and_no_recompilation(ranks, kind):
+def test_compiled_engine_keeps_the_fast_path_with_one_break_a_layer_and_no_recompilation(ranks, kind):
     if kind == "converted":
         pytest.importorskip("transformers")
     ranks(2, compare_compiled, kind)
