@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ds_moe_npu.checkpoint.inert import Inert
 from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import SavedModel, find_tag, open_model
 from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, ExpertKey
@@ -26,7 +27,8 @@ def export(source: Path, output: Path, tag: str | None = None) -> str:
     model = stage_3.model if stage_3 else open_model(folder, tag)
     for name, value in model.weights.items():
         if not isinstance(value, Stored):
-            raise ValueError(f"The model's {name} is a {type(value).__name__}, but safetensors holds only tensors.")
+            kind = value.name if isinstance(value, Inert) else type(value).__name__
+            raise ValueError(f"The model's {name} is a {kind}, but safetensors holds only plain tensors.")
     model = replace(model, weights=model.weights | _shared_experts(model))
     masters = {name: model.weights[name] for name in stage_3.trained} if stage_3 else _masters(model)
     tensors = {name: masters.get(name, weight).shaped(weight.shape) for name, weight in model.weights.items()}

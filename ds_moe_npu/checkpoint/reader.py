@@ -1,95 +1,107 @@
 """Opening a file of `torch.save` without running its code or reading its tensors."""
 
-import argparse
-import copy
-import pickle
+import io
 import re
-import types
 import zipfile
-from pathlib import Path, PosixPath
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
 
 import numpy
 import torch
-from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
-from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
-from torch import Tensor
 
-from ds_moe_npu.checkpoint.stored import Span, Stored
+from ds_moe_npu.checkpoint.inert import Inert, InertUnpickler
+from ds_moe_npu.checkpoint.stored import Span, Storage, Stored
 from ds_moe_npu.private import TORCH
-
-_rebuild_array: Any = numpy.empty(0).__reduce__()[0]
-_rebuild_scalar: Any = numpy.float64(0).__reduce__()[0]
-# Beyond what torch allows: DeepSpeed's own values, and the plain ones that scripts put into `client_state`.
-ALLOWED: list[Any] = [
-    *(DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address),
-    *(argparse.Namespace, types.SimpleNamespace, PosixPath, set),
-    *(numpy.ndarray, numpy.dtype, *{type(numpy.dtype(code)) for code in "?bBhHiIlLefd"}),
-    *(
-        (function, f"numpy.{core}.multiarray.{function.__name__}")
-        for function in (_rebuild_array, _rebuild_scalar)
-        for core in ("core", "_core")
-    ),
-]
 
 
 def read(path: Path, *keys: str) -> dict[str, Any]:
-    """The dict that was saved, which must have `keys`, with a `Stored` in place of each tensor."""
+    """The dict that was saved, which must have `keys`. Tensors are `Stored`, and objects of most classes `Inert`."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing.")
     if path.stat().st_size == 0:
         raise ValueError(f"{path} is empty.")
-    addresses = []
-
-    def keep_mapped(storage: Any, _device: str) -> Any:
-        if storage.nbytes():
-            addresses.append(storage.data_ptr())
-        return storage
-
     with path.open("rb") as file:
         if b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19" in file.read(32):  # the magic number of torch's old format
             raise ValueError(
                 f"{path} is in torch's old format, which cannot be streamed. Save with torch's zip format."
             )
-    try:
-        first_offset = _first_tensor_offset(path)
-        with torch.serialization.safe_globals(ALLOWED):
-            state = torch.serialization.load(path, keep_mapped, weights_only=True, mmap=True)
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
-            raise ValueError(f"{path} holds a {found[1]}, which is not allowed: loading it could run code.") from error
-        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-        raise ValueError(f"{path} is truncated or damaged: {cause}") from error
+        open_archive = TORCH.get("PyTorchFileReader")
+        try:
+            state = _Unpickler(path, file, open_archive).load()
+        except Exception as error:
+            raise ValueError(f"{path} is truncated or damaged: {type(error).__name__}: {error}") from error
     if not isinstance(state, dict) or any(key not in state for key in keys):
         raise ValueError(f"{path} does not hold what DeepSpeed saves under that name.")
-    # Pages that are read through a mapping stay resident, so the mapping only serves to find where tensors lie.
-    base = min(addresses, default=0) - first_offset
-    return _replace_tensors(state, path, range(base, base + path.stat().st_size))
+    return state
 
 
-def _first_tensor_offset(path: Path) -> int:
-    with zipfile.ZipFile(path) as archive:
-        records = [info for info in archive.infolist() if info.file_size and info.filename.split("/")[-2] == "data"]
-    if not records:
-        return 0
-    first = min(records, key=lambda info: info.header_offset)
-    with path.open("rb") as file:
-        reader: Any = TORCH.get("PyTorchFileReader")(file)
-        return int(reader.get_record_offset(first.filename.partition("/")[2]))
+class _Unpickler(InertUnpickler):
+    def __init__(self, path: Path, file: IO[bytes], open_archive: Callable[[IO[bytes]], Any]) -> None:
+        with zipfile.ZipFile(file) as archive:
+            self._records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        file.seek(0)
+        self._path, self._archive = path, open_archive(file)
+        self._storages: dict[str, Storage] = {}
+        pickled = self._archive.get_record("data.pkl")
+        if pickled[1] > 3:  # Later protocols have names and instructions that torch's own cannot express.
+            raise ValueError(f"it has pickle protocol {pickled[1]}, but DeepSpeed writes 2")
+        super().__init__(io.BytesIO(pickled), _BUILDERS)
+
+    def persistent_load(self, identity: Any) -> Storage:
+        _, kind, key, _, numel = identity
+        if key not in self._storages:
+            name, record = kind.name.rpartition(".")[2], self._records[f"data/{key}"]
+            dtype = torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
+            if record.compress_type != zipfile.ZIP_STORED or record.file_size < numel * dtype.itemsize:
+                raise ValueError(f"its record {key} is compressed or too short")
+            span = Span(self._path, self._archive.get_record_offset(f"data/{key}"), numel * dtype.itemsize)
+            self._storages[key] = Storage(kind, Stored(dtype, (numel,), (span,)))
+        return self._storages[key]
 
 
-def _replace_tensors(value: Any, path: Path, mapping: range) -> Any:
-    if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_quantized or value.is_meta:
-            raise ValueError(f"{path} holds a sparse, quantised or meta tensor, which is not supported.")
-        if not value.is_contiguous() or value.data_ptr() not in mapping:
-            return Stored.of(value)
-        return Stored(value.dtype, tuple(value.shape), (Span(path, value.data_ptr() - mapping.start, value.nbytes),))
-    if isinstance(value, dict):
-        value = copy.copy(value)  # keeps the type, and the `_metadata` of a state dict
-        for key, item in value.items():
-            value[key] = _replace_tensors(item, path, mapping)
-    elif type(value) in (list, tuple):
-        value = type(value)(_replace_tensors(item, path, mapping) for item in value)
-    return value
+def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *more: Any) -> Any:
+    """`more` is requires_grad and the hooks. Then come a dtype, flags or an NPU's format, by the function's version."""
+    if any(isinstance(flags, dict) and (flags.get("conj") or flags.get("neg")) for flags in more[2:]):
+        return NotImplemented
+    dtype = next((each for each in more if isinstance(each, torch.dtype)), storage.values.dtype)
+    outline = torch.empty_strided(shape, strides, device="meta")
+    extent = outline.untyped_storage().nbytes() // outline.element_size()
+    flat = Stored(dtype, (storage.values.nbytes // dtype.itemsize,), storage.values.spans).cut(offset, offset + extent)
+    if flat.numel != extent:
+        raise ValueError("a tensor lies outside its record")
+    return flat.shaped(shape) if outline.is_contiguous() else Stored.of(flat.head(extent).as_strided(shape, strides))
+
+
+def _parameter(data: Any, *_: Any) -> Any:
+    return data if isinstance(data, Stored) else NotImplemented
+
+
+def _tensor_with_attributes(rebuild: Inert, kind: Inert, arguments: Any, _attributes: Any) -> Any:
+    is_plain = kind.name == "torch.Tensor" and rebuild.name in _BUILDERS
+    return _BUILDERS[rebuild.name](*arguments) if is_plain else NotImplemented
+
+
+def _numpy_number(dtype: Inert, data: Any = None) -> Any:
+    """Sizes and counters are sometimes NumPy's."""
+    _, (code, *_) = dtype.steps[0].operands
+    return numpy.frombuffer(data, code)[0] if re.fullmatch(r"[biuf]\d", code) else NotImplemented
+
+
+# What the commands look into.
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": OrderedDict,
+    "_codecs.encode": lambda text, codec: str.encode(text, "latin1") if codec == "latin1" else NotImplemented,
+    "deepspeed.utils.tensor_fragment.fragment_address": lambda: fragment_address(numel=0, start=0),
+    "numpy.core.multiarray.scalar": _numpy_number,
+    "numpy._core.multiarray.scalar": _numpy_number,
+    "torch.Size": torch.Size,
+    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor,
+    "torch_npu.utils.storage._rebuild_npu_tensor": _tensor,
+}

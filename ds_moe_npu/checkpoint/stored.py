@@ -85,3 +85,11 @@ class Stored:
         """The first values, flat."""
         data = bytearray().join(self.cut(0, numel).chunks())
         return torch.frombuffer(data, dtype=self.dtype) if data else torch.empty(0, dtype=self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A record of a `torch.save` archive, of which tensors are views."""
+
+    kind: object  # the storage class that the pickle names
+    values: Stored

@@ -2,18 +2,17 @@
 
 import io
 import json
-import pickle
 import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from ds_moe_npu.checkpoint.stored import Stored
+from ds_moe_npu.checkpoint.inert import InertPickler
+from ds_moe_npu.checkpoint.stored import Storage, Stored
 from ds_moe_npu.private import TORCH
 
 _ALIGNMENT = 64
@@ -65,38 +64,30 @@ def write_torch(path: Path, state: Any) -> None:
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for name, content in (("data.pkl", pickled.getvalue()), ("byteorder", b"little"), ("version", b"3\n")):
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), content)
-        for key, tensor in enumerate(pickler.tensors):
+        for storage, key in pickler.keys.items():
             info = zipfile.ZipInfo(f"archive/data/{key}")
             padding = -(file.tell() + _ZIP_HEADER_BYTES + len(info.filename)) % _ALIGNMENT
             info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(info, "w", force_zip64=True) as record:
-                record.writelines(tensor.chunks())
+                record.writelines(storage.values.chunks())
 
 
-@dataclass(frozen=True)
-class _Record:
-    key: int
-    nbytes: int
-
-
-class _Pickler(pickle.Pickler):
+class _Pickler(InertPickler):
     """Pickles a tensor as `torch.save` does: as a view of a numbered record of the archive."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
-        self.tensors: list[Stored] = []
+        self.keys: dict[Storage, int] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        tensor = Stored.of(value) if isinstance(value, torch.Tensor) else value
-        if not isinstance(tensor, Stored):
+        if not isinstance(value, Stored):
             return NotImplemented
-        record = _Record(len(self.tensors), tensor.nbytes)
-        self.tensors.append(tensor)
-        strides = torch.empty(tensor.shape, device="meta").stride()
-        arguments: Any = record, 0, tensor.shape, strides, False, OrderedDict(), tensor.dtype
+        storage = Storage(torch.UntypedStorage, Stored(torch.uint8, (value.nbytes,), value.spans))
+        strides = torch.empty(value.shape, device="meta").stride()
+        arguments: Any = storage, 0, value.shape, strides, False, OrderedDict(), value.dtype
         return TORCH.get("_rebuild_tensor_v3"), arguments
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, _Record):
-            return "storage", torch.UntypedStorage, str(value.key), "cpu", value.nbytes
+        if isinstance(value, Storage):
+            return "storage", value.kind, str(self.keys.setdefault(value, len(self.keys))), "cpu", value.values.numel
         return None

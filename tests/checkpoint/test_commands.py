@@ -80,9 +80,8 @@ class MakesAFolder:
 @pytest.mark.parametrize("file", [EXPERT, ZERO, MODEL])
 def test_code_in_a_checkpoint_is_not_run(checkpoint, how, file):
     edit(checkpoint / TAG / file, lambda state: state.update(extra=MakesAFolder(checkpoint / "ran")))
-    message = refusal(how, checkpoint)
-    assert file in message
-    assert "mkdir" in message
+    status, text = command(*how, checkpoint, checkpoint.parent / "out")
+    assert status == (file == EXPERT), text  # which holds nothing but weights
     assert not (checkpoint / "ran").exists()
 
 
