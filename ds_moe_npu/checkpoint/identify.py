@@ -7,7 +7,6 @@ from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import ExpertKey
 from ds_moe_npu.checkpoint.optimizer import Parameter, is_elementwise
 from ds_moe_npu.checkpoint.stored import Stored
-from ds_moe_npu.dispatch import ExpertPlacement
 
 
 class Identifier:
@@ -95,10 +94,10 @@ def _local_order(model: SavedModel, ep_size: int) -> list[str]:
     """The weights of one rank that may be parameters, in the order of `state_dict()`: experts follow their gate."""
     experts: dict[str, list[str]] = {layer: [] for layer in model.num_experts}
     for key in filter(None, map(ExpertKey.parse, model.weights)):
-        if key.number < ExpertPlacement(model.num_experts.get(key.layer, 0), ep_size).per_rank:
+        if key.layer in experts and key.number < len(model.held(key.layer, 0, ep_size)):
             experts[key.layer].append(str(key))
     order = []
-    for name in model.state["module"]:
+    for name in [name for name in model.weights if (ExpertKey.parse(name) or (None,))[0] not in model.num_experts]:
         order.append(name)
         if name.endswith(gate := "deepspeed_moe.gate.wg.weight"):
             order += experts.pop(name.removesuffix(gate), [])

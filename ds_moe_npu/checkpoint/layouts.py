@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from ds_moe_npu.checkpoint.model import SavedModel, find_tag, open_model
-from ds_moe_npu.checkpoint.names import unpartitioned_file
+from ds_moe_npu.checkpoint.model import SavedModel, find_tag
+from ds_moe_npu.checkpoint.names import MODEL_FILE, of_part, unpartitioned_file
 from ds_moe_npu.checkpoint.optimizer import SavedOptimizer
+from ds_moe_npu.checkpoint.parts import open_parts
 from ds_moe_npu.checkpoint.record import MisfitError, OtherValuesError
 from ds_moe_npu.checkpoint.unpartitioned import Unpartitioned, has_masters
 from ds_moe_npu.checkpoint.zero import Partitioned
@@ -23,8 +24,11 @@ def check_by_contents(folder: Path, partitioned: bool | None, data_first: bool) 
         partitioned: whether the job will load ZeRO's optimizer files or those of stage 0. None: neither.
         data_first: the job's use_data_before_expert_parallelism.
     """
+    if (folder / of_part(MODEL_FILE, 1)).exists():
+        logger.info("The files of a model-parallel checkpoint are loaded without being compared with each other.")
+        return
     try:
-        model = open_model(*find_tag(folder, None))
+        ((model,),) = open_parts(*find_tag(folder, None))
         if partitioned is False:
             _open_unpartitioned(model, masters_only=False)
         saved = _open_partitioned(model, data_first) if partitioned else None
@@ -52,9 +56,12 @@ def _open_partitioned(model: SavedModel, data_first: bool = False) -> Partitione
 
 
 def _open_unpartitioned(model: SavedModel, masters_only: bool) -> Unpartitioned | None:
-    if not any(model.folder.glob("expp_rank_*")):
+    if model.is_by_layer:
+        first = model.state.get("optimizer")
+    elif any(model.folder.glob("expp_rank_*")):
+        first = model.read(unpartitioned_file(model.share.rank), "optimizer")["optimizer"]
+    else:
         return None
-    first = model.read(unpartitioned_file(0), "optimizer")["optimizer"]
     if first is None or (masters_only and not has_masters(first)):
         return None
     return Unpartitioned(model, first)

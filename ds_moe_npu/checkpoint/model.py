@@ -1,13 +1,14 @@
 """The model's part of a checkpoint: finding it, refusing other layouts, and listing its weights."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE, ExpertKey, expert_file
+from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, ExpertKey, expert_file, of_part
 from ds_moe_npu.checkpoint.pending import PENDING, is_half_moved
 from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.record import MisfitError, check_belongs, record_of
@@ -19,20 +20,43 @@ SAMPLE = 256
 
 _OTHER_LAYOUTS = {
     "zero/*/fp32.pt": "the universal format",
-    "layer_*-model_*.pt": "pipeline parallelism",
-    "mp_rank_01_model_states.pt": "tensor or pipeline parallelism",
     "expert_*_model_states.pt": "DeepSpeed's old expert files, without layer numbers",
 }
 
 
+class Slice(NamedTuple):
+    """A tensor-parallel rank, where whole experts are spread over all of a stage's ranks.
+
+    It has every `size`th expert-parallel rank. Counting only those, its files are those of an ordinary job.
+    """
+
+    rank: int
+    size: int
+
+    def ep_rank(self, own: int) -> int:
+        return own * self.size + self.rank
+
+
+ALONE = Slice(0, 1)  # a part whose own files have all of its experts
+
+
 @dataclass(frozen=True)
 class SavedModel:
+    """A whole model, or one stage or slice of it."""
+
     folder: Path
     tag: str
     state: dict[str, Any]  # what the model file holds
     weights: dict[str, Stored]  # every expert under its global number
     num_experts: dict[str, int]  # by the layer's prefix, in module order
     expert_files: list[Path]
+    part: int = 0  # the mp_rank in the names of its files
+    share: Slice = ALONE
+
+    @property
+    def is_by_layer(self) -> bool:
+        """A pipeline stage without experts has layer files. At ZeRO stage 0, its optimizer is in its model file."""
+        return self.state["module"] is None
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -47,17 +71,27 @@ class SavedModel:
         saved = {name: weight.shape for name, weight in self.weights.items() if isinstance(weight, Stored)}
         return saved if recorded.keys() <= saved.keys() else recorded | saved
 
+    def path(self, name: str) -> Path:
+        """This part's file, from what part 0 calls it."""
+        return self.folder / of_part(name, self.part)
+
+    def find(self, pattern: str) -> list[Path]:
+        return list(self.folder.glob(of_part(pattern, self.part)))
+
     def read(self, name: str, *keys: str) -> dict[str, Any]:
         """Another file of the checkpoint, which must be of the same save."""
-        return _read_own(self.folder / name, self.state, *keys)
+        return _read_own(self.path(name), self.state, *keys)
+
+    def held(self, layer: str, ep_rank: int, ep_size: int) -> range:
+        """The global numbers of that rank's experts."""
+        return ExpertPlacement(self.num_experts[layer], ep_size * self.share.size).held_by(self.share.ep_rank(ep_rank))
 
     def global_name(self, name: str, ep_rank: int, ep_size: int) -> str:
         """The name in `weights` of what that rank calls `name`."""
         key = ExpertKey.parse(name)
         if key is None or key.layer not in self.num_experts:
             return name
-        held = ExpertPlacement(self.num_experts[key.layer], ep_size).held_by(ep_rank)
-        return str(key._replace(number=held.start + key.number))
+        return str(key._replace(number=self.held(key.layer, ep_rank, ep_size).start + key.number))
 
     def ties(self) -> dict[str, str]:
         """For each later name of a tied weight, its first. The file lists rank 0's; the other ranks' are alike."""
@@ -108,18 +142,19 @@ def find_tag(root: Path, tag: str | None) -> tuple[Path, str]:
     return folder, tag
 
 
-def open_model(folder: Path, tag: str) -> SavedModel:
-    """Check every file that holds weights."""
-    state = read(folder / MODEL_FILE, "module", "dp_world_size")
-    _check_layout(folder, state)
-
+def open_model(
+    folder: Path, tag: str, state: dict[str, Any], part: int, share: Slice, dense: dict[str, Any] | None
+) -> SavedModel:
+    """One part, from what its model file holds. `dense` has the weights of a stage that saves them by layer."""
+    if dense is None:
+        dense = _flat_module(state)
     # Under ZeRO-2, a frozen weight that `state_dict()` leaves out is saved all the same.
     frozen = state.get("frozen_param_fragments") or {}
-    weights = {name: value for name, value in frozen.items() if not ExpertKey.parse(name)} | state["module"]
+    weights = {name: value for name, value in frozen.items() if not ExpertKey.parse(name)} | dense
     num_experts: dict[str, int] = {}
     files, record = [], record_of(state)
-    for index, count in enumerate(state["num_experts"]):
-        paths = [folder / expert_file(index, number) for number in range(count)]
+    for index, count in enumerate(state.get("num_experts") or ()):
+        paths = [_expert_path(folder, expert_file(index, number), part, share) for number in range(count)]
         layer, experts = _read_layer(paths, state)
         if layer is None and record and record.experts:
             layer = list(record.experts)[index]
@@ -128,7 +163,32 @@ def open_model(folder: Path, tag: str) -> SavedModel:
         num_experts[f"<layer {index}>" if layer is None else layer] = count
         weights |= experts
         files += paths
-    return SavedModel(folder, tag, state, weights, num_experts, files)
+    return SavedModel(folder, tag, state, weights, num_experts, files, part, share)
+
+
+def _flat_module(state: dict[str, Any]) -> dict[str, Any]:
+    """Megatron-DeepSpeed nests its state dict, and lists rank 0's experts in it under names that no module has."""
+
+    def is_nested(name: str, value: Any) -> bool:
+        return isinstance(value, dict) and not name.endswith("_extra_state")
+
+    def leaves(prefix: str, tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            yield from leaves(f"{prefix}{name}.", value) if is_nested(name, value) else [(prefix + name, value)]
+
+    module = state["module"]
+    if not any(is_nested(name, value) for name, value in module.items()):
+        return module
+    for name in [name for name in module if ExpertKey.parse(name)]:
+        del module[name]  # also for reshard: they are no rank's experts at another ep_size
+    return {name: value for name, value in leaves("", module) if not ExpertKey.parse(name)}
+
+
+def _expert_path(folder: Path, name: str, part: int, share: Slice) -> Path:
+    paths = [folder / of_part(name, part - share.rank + peer) for peer in range(share.size)]
+    if not (found := [path for path in paths if path.is_file()]):
+        raise FileNotFoundError(f"{' or '.join(map(str, paths))} is missing.")
+    return found[0]
 
 
 def _read_own(path: Path, model_state: dict[str, Any], *keys: str) -> dict[str, Any]:
@@ -173,16 +233,6 @@ def _locate(root: Path, tag: str | None) -> tuple[Path, str]:
 def check_format(folder: Path, state: dict[str, Any]) -> None:
     if state.get(FORMAT_KEY, FORMAT) > FORMAT:
         raise ValueError(f"{folder} has format {state[FORMAT_KEY]}, but this release reads {FORMAT}. Upgrade.")
-
-
-def _check_layout(folder: Path, state: dict[str, Any]) -> None:
-    check_format(folder, state)
-    if max([state.get("mp_world_size", 1), *state.get("checkpoint_parallel_dimensions", {}).values()]) > 1:
-        raise ValueError(f"{folder} was saved with tensor or pipeline parallelism, which is not supported.")
-    if state.get("ds_autoep_layers") or state.get("autoep_layers"):
-        raise ValueError(f"{folder} was saved with AutoEP, which is not supported. Use DeepSpeed's ds_to_universal.")
-    if not state.get("num_experts") or not isinstance(state["num_experts"], list):
-        raise ValueError(f"{folder} has no MoE layer. Use DeepSpeed's zero_to_fp32 or ds_to_universal.")
 
 
 def _owner(name: str) -> tuple[str, int] | None:

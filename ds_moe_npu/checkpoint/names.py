@@ -12,6 +12,7 @@ LAYERS_KEY = "ds_moe_npu_layers"
 DATA_FIRST = "use_data_before_expert_parallelism"  # in the ds_config
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
+TIED = "tied_modules."  # how the names of a pipeline's tied layers begin
 
 _EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
 _EXPERT_KEY = re.compile(rf"(|.*\.){re.escape(_EXPERTS)}(\d+)\.(.+)")
@@ -31,11 +32,16 @@ class ExpertKey(NamedTuple):
         return f"{self.layer}{_EXPERTS}{self.number}.{self.weight}"
 
 
-def expert_file(layer: int, expert: int) -> str:
+def of_part(name: str, part: int) -> str:
+    """What a model-parallel rank calls the file that rank 0 calls `name`."""
+    return name.replace("mp_rank_00", f"mp_rank_{part:02d}")
+
+
+def expert_file(layer: int | str, expert: int | str) -> str:
     return f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt"
 
 
-def zero_file(rank: int, prefix: str) -> str:
+def zero_file(rank: int | str, prefix: str) -> str:
     return f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
@@ -43,5 +49,5 @@ def stage_3_model_file(rank: int | str) -> str:
     return f"zero_pp_rank_{rank}_{MODEL_FILE}"
 
 
-def unpartitioned_file(ep_rank: int) -> str:
+def unpartitioned_file(ep_rank: int | str) -> str:
     return f"expp_rank_{ep_rank}_mp_rank_00_optim_states.pt"

@@ -8,11 +8,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ds_moe_npu.checkpoint.groups import groups_at
+from ds_moe_npu.checkpoint.layer_files import layer_files
 from ds_moe_npu.checkpoint.layouts import open_optimizer
-from ds_moe_npu.checkpoint.model import SavedModel, find_tag, open_model
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE
+from ds_moe_npu.checkpoint.model import SavedModel, find_tag
+from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE, of_part
 from ds_moe_npu.checkpoint.optimizer import SavedFile, State
 from ds_moe_npu.checkpoint.output import check_output, staged
+from ds_moe_npu.checkpoint.parts import open_parts
 from ds_moe_npu.checkpoint.record import Record, record_of
 from ds_moe_npu.checkpoint.writers import write_torch
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
@@ -28,34 +30,53 @@ def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str 
     check_output(output, source)
     folder, tag = find_tag(source, tag)
     stage_3 = Stage3(folder, tag) if is_stage_3(folder) else None
-    model = stage_3.model if stage_3 else open_model(folder, tag)
-    counts = sorted(set(model.num_experts.values()))
-    possible = [size for size in range(1, counts[0] + 1) if not any(count % size for count in (*counts, world_size))]
-    if ep_size not in possible:
-        raise ValueError(
-            f"--ep-size is {ep_size}, but it should divide both --world-size ({world_size}) and the number of experts "
-            f"({', '.join(map(str, counts))}). Use {' or '.join(map(str, possible))}."
-        )
+    stages, *other_slices = [[stage_3.model]] if stage_3 else open_parts(folder, tag)
+    if other_slices:
+        raise ValueError(f"{folder} was saved with tensor parallelism, which reshard does not support. Use export.")
+    _check_sizes(stages, ep_size, world_size)
     if stage_3:
-        files, count = stage_3.files(ep_size, world_size), 2 * world_size
+        planned = [(stage_3.files(ep_size, world_size), 2 * world_size)]
     else:
-        files, count = _files(model, ep_size, world_size)
-    with staged(output) as root, tqdm(total=count + len(model.expert_files), desc="reshard", unit="file") as bar:
-        folder = root / model.tag
+        planned = [_files(model, ep_size, world_size // len(stages)) for model in stages]
+    # Expert files go by global numbers, and layer files by the layer's, whatever the layout.
+    copied = [*(path for model in stages for path in model.expert_files), *layer_files(folder).values()]
+    total = sum(count for _, count in planned) + len(copied)
+    with staged(output) as root, tqdm(total=total, desc="reshard", unit="file") as bar:
+        folder = root / tag
         folder.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            write_torch(folder / file.name, _with_record(file, record_of(model.state), ep_size))
-            bar.update()
-        # Expert files go by global numbers, whatever the layout.
-        for path in model.expert_files:
+        for model, (files, _) in zip(stages, planned, strict=True):
+            for file in files:
+                content = _with_record(file, record_of(model.state), ep_size)  # A pipeline's files have none.
+                write_torch(folder / of_part(file.name, model.part), content)
+                bar.update()
+        for path in copied:
             shutil.copyfile(path, folder / path.name)
             bar.update()
-        (root / "latest").write_text(model.tag)
-    return f"Wrote {model.tag} to {output}, for ep_size {ep_size} and world size {world_size}."
+        (root / "latest").write_text(tag)
+    pipeline = f", in {len(stages)} pipeline stages" if len(stages) > 1 else ""
+    return f"Wrote {tag} to {output}, for ep_size {ep_size} and world size {world_size}{pipeline}."
+
+
+def _check_sizes(stages: list[SavedModel], ep_size: int, world_size: int) -> None:
+    if world_size % len(stages):
+        raise ValueError(
+            f"--world-size is {world_size}, but it should be a multiple of the {len(stages)} pipeline stages, which "
+            "reshard keeps."
+        )
+    ranks, counts = world_size // len(stages), sorted({n for model in stages for n in model.num_experts.values()})
+    possible = [size for size in range(1, counts[0] + 1) if not any(count % size for count in (*counts, ranks))]
+    if ep_size not in possible:
+        raise ValueError(
+            f"--ep-size is {ep_size}, but it should divide both "
+            f"{'the ranks of a pipeline stage' if len(stages) > 1 else '--world-size'} ({ranks}) and the number of "
+            f"experts ({', '.join(map(str, counts))}). Use {' or '.join(map(str, possible))}."
+        )
 
 
 def _files(model: SavedModel, ep_size: int, world_size: int) -> tuple[Iterator[SavedFile], int]:
-    """Up to stage 2, all but the expert files; and their number."""
+    """Up to ZeRO stage 2, the files of a pipeline stage on that many ranks that are not copied; and their number."""
+    if model.is_by_layer and model.state.get("optimizer"):
+        return iter([SavedFile(MODEL_FILE, 0, model.state | {"dp_world_size": world_size, FORMAT_KEY: FORMAT})]), 1
     optimizer = open_optimizer(model)
     if optimizer is None:
         raise ValueError(

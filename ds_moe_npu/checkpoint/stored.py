@@ -81,6 +81,9 @@ class Stored:
             for offset in range(0, span.size, CHUNK_BYTES):
                 yield span.read(offset, min(CHUNK_BYTES, span.size - offset))
 
+    def load(self) -> Tensor:
+        return self.head(self.numel).view(self.shape)
+
     def head(self, numel: int) -> Tensor:
         """The first values, flat."""
         data = bytearray().join(self.cut(0, numel).chunks())

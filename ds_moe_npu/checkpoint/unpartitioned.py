@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ds_moe_npu.checkpoint.identify import Identifier
@@ -36,7 +37,7 @@ class Unpartitioned(SavedOptimizer):
         ep_size = _ep_size(model, first)
         names = []
         for ep_rank in range(ep_size):
-            path = model.folder / unpartitioned_file(ep_rank)
+            path = self._path(ep_rank)
             saved = model.read(path.name, "optimizer")["optimizer"] if ep_rank else first
             check_archive_name(path)
             if (
@@ -51,6 +52,9 @@ class Unpartitioned(SavedOptimizer):
         self.groups = [
             SavedGroup(options_of(group), [own[index] for own in names]) for index, group in enumerate(_groups(first))
         ]
+
+    def _path(self, ep_rank: int) -> Path:
+        return self.model.path(unpartitioned_file(self.model.share.ep_rank(ep_rank)))
 
     def _read_rank(self, saved: State, ep_rank: int, ep_size: int) -> list[list[str]]:
         states, groups = saved.get(_WRAPPED, saved)["state"], []
@@ -81,7 +85,7 @@ class Unpartitioned(SavedOptimizer):
                 if name in absent or parameter.master is None:
                     continue
                 if not self.model.rounds_to(parameter.master, name):
-                    path = self.model.folder / unpartitioned_file(ep_rank)
+                    path = self._path(ep_rank)
                     raise OtherValuesError(
                         f"{path} does not belong to the checkpoint's weights: they differ at {name}."
                     )
@@ -124,7 +128,7 @@ def _ep_size(model: SavedModel, first: State) -> int:
     if len(sizes) > 1:
         raise ValueError(f"{model.folder} has layers of different ep_size, which is not supported at ZeRO stage 0.")
     if sizes and (size := sizes.pop()).isdigit():
-        return int(size)
+        return int(size) // model.share.size
     if (record := record_of(model.state)) and (recorded := [place[0] for place in record.placement or () if place]):
-        return max(recorded)
-    return len(list(model.folder.glob(unpartitioned_file(0).replace("_0_", "_*_"))))
+        return max(recorded) // model.share.size
+    return len(model.find(unpartitioned_file("*"))) or 1

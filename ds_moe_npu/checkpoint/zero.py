@@ -59,7 +59,7 @@ class Partitioned(SavedOptimizer):
             if any(key not in saved for key in (_MASTERS, _BASE, _FRAGMENTS, "partition_count")) or (
                 saved["partition_count"] != self._ranks[0]["partition_count"]
             ):
-                raise ValueError(f"{model.folder / zero_file(rank, prefix)} is not ZeRO 1 or 2 state of this job.")
+                raise ValueError(f"{model.path(zero_file(rank, prefix))} is not ZeRO 1 or 2 state of this job.")
         # The bf16 optimizer saves no stage. It keeps the padding in its master weights, and reorders nothing.
         self._is_zero = "zero_stage" in self._ranks[0]
         mismatches = []

@@ -141,14 +141,7 @@ def train(engine, steps=3):
 
 
 def weights(engine):
-    """This rank's state dict, with experts under their global numbers."""
-    layer = engine.module.layers[0]
-    first = groups._get_expert_parallel_rank(layer.expert_group_name) * layer.num_local_experts
-    renamed = {}
-    for name, value in engine.module.state_dict().items():
-        key = ExpertKey.parse(name)
-        renamed[str(key._replace(number=first + key.number)) if key else name] = value.cpu().clone()
-    return renamed
+    return with_global_numbers(engine.module)
 
 
 def train_and_save(job, ep_size, folder):
@@ -187,3 +180,23 @@ def succeed(*arguments):
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def with_global_numbers(module):
+    """A copy of the module's own state dict, with experts under their global numbers."""
+    renamed = {}
+    for name, value in nn.Module.state_dict(module).items():
+        if key := ExpertKey.parse(name):
+            layer = module.get_submodule(key.layer.rstrip("."))
+            first = groups._get_expert_parallel_rank(layer.expert_group_name) * layer.num_local_experts
+            name = str(key._replace(number=first + key.number))
+        renamed[name] = value.cpu().clone()
+    return renamed
+
+
+def assert_are_masters_of(exported, held):
+    """`held` has each rank's weights, all of which are trained."""
+    expected = {name: value for own in reversed(held) for name, value in own.items()}
+    assert {value.dtype for value in exported.values()} == {torch.float32}
+    rounded = {name: value.to(expected[name].dtype) for name, value in exported.items()}
+    torch.testing.assert_close(rounded, expected, rtol=0, atol=0)

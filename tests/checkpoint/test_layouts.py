@@ -3,13 +3,11 @@
 import deepspeed
 import pytest
 import torch
-from deepspeed.pipe import PipelineModule
 from safetensors.torch import load_file
-from torch import nn
 
 from ds_moe_npu.checkpoint import groups
 from tests.checkpoint.jobs import Job, command, launch, resume, succeed, train, train_and_save
-from tests.support.training import Block, Model, TensorParallel, ds_config, start
+from tests.support.training import Block, Model, ds_config, start
 from tests.support.training import train as train_blocks
 
 RESHARD = ("reshard", "--ep-size", 1, "--world-size", 2)
@@ -20,21 +18,6 @@ def refusal(how, root):
     assert status == 1
     assert not list(root.glob("*refused*"))
     return text.partition(str(root))[2] or text
-
-
-def save_split_model(folder, kind):
-    if kind == "pipeline":
-        model, mpu = PipelineModule([Block(ep_size=2), Block(ep_size=2)], num_stages=2, loss_fn=nn.MSELoss()), None
-    else:
-        model, mpu = Model(ep_size=2), TensorParallel(2)
-    start(model, ds_config(1), mpu=mpu).save_checkpoint(folder)
-
-
-@pytest.mark.parametrize("kind", ["pipeline", "tensor"])
-def test_model_parallelism_is_refused(ranks, tmp_path, kind):
-    ranks(4, save_split_model, tmp_path / "saved", kind)
-    for how in (("export",), RESHARD):
-        assert "tensor or pipeline parallelism" in refusal(how, tmp_path)
 
 
 def save_mixed_ep_sizes(folder):
