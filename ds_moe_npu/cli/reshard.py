@@ -6,7 +6,7 @@ from ds_moe_npu.cli import export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    export.add_arguments(parser)
+    export.add_folders(parser)
     parser.add_argument("--ep-size", type=int, required=True, metavar="N", help="of the job that will resume")
     parser.add_argument("--world-size", type=int, required=True, metavar="M", help="that job's number of ranks")
 

@@ -1,14 +1,20 @@
 """A converted Hugging Face model's checkpoint is one like any other."""
 
+import importlib
+import json
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import ds_moe_npu
-from tests.checkpoint.jobs import succeed
+from tests.checkpoint.jobs import DTYPES, FORMAT_1, succeed
+from tests.checkpoint.test_commands import refusal
 from tests.support.training import start
 
 models = pytest.importorskip("tests.hf.models")
+hf = importlib.import_module("ds_moe_npu.hf")
 
 
 def launch(ep_size):
@@ -35,3 +41,55 @@ def test_converted_model_is_exported_and_resharded(ranks, tmp_path):
     succeed("export", tmp_path / "saved", tmp_path / "exported")
     succeed("reshard", tmp_path / "saved", tmp_path / "resharded", "--ep-size", 1, "--world-size", 2)
     torch.testing.assert_close(ranks(2, resume_and_load, tmp_path), expected, rtol=1e-4, atol=1e-5)
+
+
+def save_both_ways(folder, family, stage, dtype):
+    config = models.section(2, stage, **DTYPES[dtype])
+    with models.restoring_linear():
+        engine = start(models.build(family), config, ds_moe_npu.initialize)
+        models.train(engine, steps=1)
+        engine.save_checkpoint(folder / "saved")
+        hf.save_pretrained(engine, folder / "live")
+    if engine.global_rank == 0:
+        models.build(family).config.save_pretrained(folder / "original")
+
+
+def stored(folder):
+    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "stage", "dtype"),
+    [("mixtral", 2, "bf16"), ("deepseek_v3", 0, "fp32"), ("gpt_oss", 1, "fp32"), ("granitemoe", 3, "bf16")],
+)
+def test_export_hf_writes_what_the_job_would_have(ranks, tmp_path, family, stage, dtype):
+    ranks(2, save_both_ways, tmp_path, family, stage, dtype)
+    original, out = tmp_path / "original", tmp_path / "out"
+    companions = {"tokenizer.json": "{}", "chat_template.jinja": "é", "generation_config.json": '{"max_length": 9}'}
+    for name, text in (companions | {"model.safetensors": "old weights"}).items():
+        (original / name).write_text(text, encoding="utf-8")
+    succeed("export", tmp_path / "saved", out, "--hf", original)
+
+    torch.testing.assert_close(stored(out), stored(tmp_path / "live"), rtol=0, atol=0)
+    assert {name: (out / name).read_text(encoding="utf-8") for name in companions} == companions
+    model = models.reopen(out)
+    assert model.dtype == (torch.bfloat16 if dtype == "bf16" else torch.float32)
+    assert torch.equal(models.logits(model), models.logits(models.reopen(tmp_path / "live")))
+
+
+def test_export_hf_refuses_another_models_config(ranks, tmp_path):
+    ranks(2, save_both_ways, tmp_path, "qwen3_moe", 1, "fp32")
+    config = json.loads((tmp_path / "live/config.json").read_text())
+    how = ("export", "--hf", tmp_path / "config.json")
+    for change, reason in [
+        ({"vocab_size": 51}, "model.embed_tokens.weight is (50, 16) in the checkpoint and (51, 16) in the model"),
+        ({"num_hidden_layers": 1}, "absent in the model"),
+        ({"tie_word_embeddings": True}, "ties lm_head.weight"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        assert reason in refusal(how, tmp_path / "saved")
+    assert "is not of the Qwen3MoeForCausalLM" in refusal(how, shutil.copytree(FORMAT_1 / "saved", tmp_path / "other"))
+
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    assert "no tokenizer files" in succeed(*how, tmp_path / "saved", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text()) == config
