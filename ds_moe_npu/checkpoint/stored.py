@@ -81,7 +81,18 @@ class Stored:
             for offset in range(0, span.size, CHUNK_BYTES):
                 yield span.read(offset, min(CHUNK_BYTES, span.size - offset))
 
+    def load(self) -> Tensor:
+        return self.head(self.numel).view(self.shape)
+
     def head(self, numel: int) -> Tensor:
         """The first values, flat."""
         data = bytearray().join(self.cut(0, numel).chunks())
         return torch.frombuffer(data, dtype=self.dtype) if data else torch.empty(0, dtype=self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A record of a `torch.save` archive, of which tensors are views."""
+
+    kind: object  # the storage class that the pickle names
+    values: Stored
