@@ -75,6 +75,7 @@ class InertUnpickler(pickle._Unpickler):
 
 class InertPickler(pickle._Pickler):
     write: Callable[[bytes], object]
+    memo: dict[int, Any]
 
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
         base: Any = super()

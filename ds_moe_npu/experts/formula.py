@@ -18,10 +18,16 @@ POINTWISE: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name, None) or getattr(functional, name) for name in (*_SMOOTH, *_SMOOTH_ACTIVATIONS, *_BENT)
 }
 POINTWISE["rdiv"] = Tensor.__rtruediv__
+
+
+def _side_by_side(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, dim=1)
+
+
 # However the expert shapes its rows, here they are a matrix.
 COLUMNWISE: dict[str, Callable[..., Tensor]] = {
     "columns": lambda rows, start, stop, step: rows[:, start:stop:step],
-    "cat": lambda *parts: torch.cat(parts, dim=1),
+    "cat": _side_by_side,
 }
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **POINTWISE,

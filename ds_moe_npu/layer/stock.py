@@ -6,19 +6,21 @@ Each part decides that for itself in each call, since activation checkpointing m
 import inspect
 from typing import Any
 
+from torch import nn
+
 from ds_moe_npu.experts import NPUExperts
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.patches import IN_THE_LAYER, has_forward_of, patched
 from ds_moe_npu.routing import Gate
 
 
-def own_part(routed: Any, ours: type) -> str | None:
+def own_part(routed: Any, ours: type[nn.Module]) -> str | None:
     """What the project has changed about `deepspeed_moe`, if it rules out our exchange. `ours` is our class of it."""
     if not isinstance(routed, ours):
         return f"deepspeed_moe is a {type(routed).__name__}"
     if "forward" in vars(routed) or not has_forward_of(routed, ours):
         return "the forward of deepspeed_moe has been replaced"
-    if not isinstance(experts := routed.experts, NPUExperts):  # type: ignore[attr-defined]
+    if not isinstance(experts := routed.experts, NPUExperts):
         return f"deepspeed_moe.experts is a {type(experts).__name__}"
     if not has_forward_of(experts, NPUExperts) or ("forward" in vars(experts) and not _takes_counts(experts.forward)):
         return "the forward of deepspeed_moe.experts has been replaced"

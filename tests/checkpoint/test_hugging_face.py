@@ -45,6 +45,8 @@ def test_converted_model_is_exported_and_resharded(ranks, tmp_path):
 
 def save_both_ways(folder, family, stage, dtype):
     config = models.section(2, stage, **DTYPES[dtype])
+    if family == "deepseek_v3":  # Its bias stays fp32 in a bf16 job.
+        config["moe_npu"]["router"] = {"balance": "bias"}
     with models.restoring_linear():
         engine = start(models.build(family), config, ds_moe_npu.initialize)
         models.train(engine, steps=1)
@@ -60,7 +62,7 @@ def stored(folder):
 
 @pytest.mark.parametrize(
     ("family", "stage", "dtype"),
-    [("mixtral", 2, "bf16"), ("deepseek_v3", 0, "fp32"), ("gpt_oss", 1, "fp32"), ("granitemoe", 3, "bf16")],
+    [("mixtral", 0, "fp32"), ("deepseek_v3", 2, "bf16"), ("gpt_oss", 1, "fp32"), ("granitemoe", 3, "bf16")],
 )
 def test_export_hf_writes_what_the_job_would_have(ranks, tmp_path, family, stage, dtype):
     ranks(2, save_both_ways, tmp_path, family, stage, dtype)
