@@ -43,7 +43,7 @@ class Form(NamedTuple):
 
 def form_of(output: Term, in_fp32: bool) -> Form:
     """The MLP that computes `output`. An activation that no kernel has will run `in_fp32`, or in the rows' dtype."""
-    if (last := _linear(output.plain())) is None:
+    if (last := _linear(output.plain()) or _scaled_linear(output.plain())) is None:
         raise _outside(output.plain())
     hidden, down = last
     ups: dict[Term, Linear] = {}
@@ -93,6 +93,16 @@ def _linear(term: Term) -> tuple[Term, Linear] | None:
     while matrix.operation == "t":
         matrix, transposed = matrix.args[0].plain(), not transposed
     return None if (weight := _parameter(matrix)) is None else (rows, Linear(weight, None, transposed))
+
+
+def _scaled_linear(term: Term) -> tuple[Term, Linear] | None:
+    """The same for a layer without a bias whose result is multiplied by a number, which may as well scale its input."""
+    if term.operation == "mul" and len(term.args) == 2:
+        for product, factor in (term.args, term.args[::-1]):
+            found = _linear(product.plain()) if isinstance(product, Term) and not isinstance(factor, Term) else None
+            if found is not None and found[1].bias is None:
+                return Term("mul", (found[0], factor)), found[1]
+    return None
 
 
 def _parameter(argument: object) -> Tensor | None:

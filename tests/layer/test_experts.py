@@ -122,7 +122,7 @@ UNUSUAL = {
     "uses clamp outside": partial(Written, lambda self, x: self.plain(x).clamp(-0.3, 0.3)),
     "uses layer_norm": lambda: nn.Sequential(nn.LayerNorm(HIDDEN), two_layer()),
     "uses add outside": partial(Written, lambda self, x: x + self.plain(x)),
-    "uses mul outside": partial(Written, lambda self, x: self.plain(x) * 0.5),
+    "uses mul outside": partial(Written, lambda self, x: self.plain(x) * x),
     "uses mul": partial(Written, lambda self, x: self.plain(2 * x)),
     "has more linear layers": lambda: nn.Sequential(two_layer(), nn.Linear(HIDDEN, HIDDEN)),
     "is not two linear layers": partial(nn.Linear, HIDDEN, HIDDEN),
@@ -164,6 +164,15 @@ def test_transformers_mlps_take_the_grouped_path():
     for act in ("silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "relu2"):
         config = SimpleNamespace(hidden_size=HIDDEN, intermediate_size=WIDTH, mlp_bias=False, hidden_act=act)
         assert "grouped matmul" in assert_like_stock(tokens(9), expert=partial(llama.LlamaMLP, config)).explain()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_scaled_output_takes_the_grouped_path_unless_a_bias_is_scaled_too(bias):
+    falcon = pytest.importorskip("transformers.models.falcon_h1.modeling_falcon_h1")
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": WIDTH}
+    config = SimpleNamespace(**sizes, mlp_bias=bias, hidden_act="silu", mlp_multipliers=(0.7, 0.3))
+    ours = assert_like_stock(tokens(21), expert=partial(falcon.FalconH1MLP, config), k=2)
+    assert ("one by one (expert 0 uses mul outside" if bias else "its own activation") in ours.explain()
 
 
 def replace_weight(layer):
