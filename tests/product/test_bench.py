@@ -245,17 +245,21 @@ FAULTS = """
 import os, sys
 if os.environ.get("RANK") == "1" and "ds_moe_npu.bench.worker" in sys.orig_argv:
     import torch
-    from deepspeed.moe.layer import MoE
-    from ds_moe_npu.bench.contenders import VendorLayer
+    from ds_moe_npu.bench.contenders import _PEERS, STOCK, VendorLayer
 
     def no_memory(*_):
         raise torch.OutOfMemoryError("out of memory")
+
+    def failing(workload, build=_PEERS[STOCK]):
+        layer = build(workload)
+        layer.forward = no_memory
+        return layer
 
     def once(layer, tokens, forward=VendorLayer.forward):
         VendorLayer.forward = lambda *_: os.kill(os.getpid(), 9)
         return forward(layer, tokens)
 
-    MoE.forward, VendorLayer.forward = no_memory, once
+    _PEERS[STOCK], VendorLayer.forward = failing, once
 """
 
 
