@@ -38,6 +38,11 @@ def version() -> str:
     return torch_npu.npu.utils.get_cann_version()
 
 
+def torch_npu_build() -> str:
+    """The installed torch_npu as `RELEASES` names it, such as "2.7.1.post8"."""
+    return torch_npu.__version__.partition("+")[0]
+
+
 def release_index() -> int:
     """Where in `RELEASES` this rank's limits are. The ranks of a group take the least."""
     return sum(_series(release.name) <= _series(version()) for release in RELEASES[1:])

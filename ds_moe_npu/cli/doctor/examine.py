@@ -43,14 +43,12 @@ def main(findings: Findings) -> None:
 
 
 def describe_cann(findings: Findings) -> None:
-    import torch_npu
-
     from ds_moe_npu.backends.ascend import cann
 
     findings.add("stage", "asking for CANN's release")
     release = cann.RELEASES[cann.release_index()]
     findings.add("facts", {"CANN release": f"{cann.version() or 'unknown'}, with the limits of {release.name}"})
-    if mismatch := cann.mismatch(torch_npu.__version__.partition("+")[0]):
+    if mismatch := cann.mismatch(cann.torch_npu_build()):
         builds = " or ".join(f"torch_npu=={build}" for build in release.torch_npu)
         findings.add("problem", Problem(mismatch, f"Install {builds}, with the torch of the same version."))
 
