@@ -15,6 +15,7 @@ class CpuBackend(Backend):
     """Arguments that do not fit together raise `ValueError`. An activation given as a callable runs in PyTorch."""
 
     name = "cpu"
+    least_loan = 256  # for 400 GFLOP/s and gloo's 1 GB/s
 
     def __init__(self) -> None:
         self.kernels = CpuBuilder().load()

@@ -31,6 +31,9 @@ class Backend(ABC):
 
     name: str
     fused_exchange: FusedExchange | None = None
+    # The rows from which lending an expert pays: 2/3 of the matmuls' FLOP/s over the link's bytes/s. This one is an
+    # estimate, for 200 TFLOP/s and 32 GB/s.
+    least_loan = 4096
 
     @abstractmethod
     def permute(self, tokens: Tensor, keys: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Layout]:

@@ -30,7 +30,7 @@ MOE_ARGUMENTS = (
     "top2_2nd_expert_sampling",
 )
 # Keys that can still change once a layer is built.
-RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "decode")
+RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "spare_experts", "decode")
 MOST_EXPERTS = 16384
 # A ds_config may give these for the whole model. A layer that needs one of them and lacks it says so itself.
 _MODEL_SIZES = ("hidden_size", "intermediate_size")
@@ -154,6 +154,7 @@ class MoEConfig(Section):
     overlap: bool = True
     schedule: Literal["blocking", "pipelined", "fused"] | None = None
     chunks: Annotated[int, Field(ge=1, le=16), Number] | None = None
+    spare_experts: Annotated[int, Field(ge=0, le=16), Number] = 0
     router: RouterConfig | None = None
     decode: DecodeConfig | None = None
 
@@ -166,6 +167,9 @@ class MoEConfig(Section):
     def _one_schedule(self) -> "MoEConfig":
         if not self.overlap and self.schedule not in (None, "blocking"):
             raise ValueError(f"overlap false means blocking, and schedule is {self.schedule!r}. Remove one of them")
+        if self.spare_experts and (not self.may_overlap or self.schedule == "fused"):
+            other = f"schedule is {self.schedule!r}" if self.overlap else "overlap is false"
+            raise ValueError(f"spare_experts needs the pipelined schedule, and {other}. Remove one of them")
         return self
 
     @property

@@ -51,6 +51,9 @@ class Header(NamedTuple):
     most_chunks: int = 0  # as the back end would have them
     fusable: int = 0
     release: int = 0  # of the fused operators
+    spare_experts: int = 0
+    least_loan: int = 0  # in rows
+    form: int = 0  # a checksum of what the experts are like, in a message that follows loans
 
 
 _NAMES = {"operator": OPERATORS, "input_dtype": FLOATS, "output_dtype": FLOATS}
@@ -63,13 +66,19 @@ _MUST_AGREE = {
     "input_dtype": "the dtype of the input",
     "output_dtype": "the dtype that the experts compute in",
     "chunks": "moe_npu.chunks (0: not set)",
+    "spare_experts": "moe_npu.spare_experts",
     "layer": "which layer they are in",
 }
 
 
 class Agreement(NamedTuple):
     least: Header  # each field's minimum over the ranks
-    needs_grad: bool  # on any rank
+    most: Header  # and its maximum
+
+    @property
+    def needs_grad(self) -> bool:
+        """On any rank."""
+        return bool(self.most.needs_grad)
 
     def anchor(self) -> Tensor:
         """An input that puts a node into the graph on every rank if it is on any, as its backward is a collective."""
@@ -88,8 +97,11 @@ def gather_counts(link: Link, header: Header, counts: Tensor) -> tuple[np.ndarra
 
 def agree(link: Link, headers: np.ndarray) -> Agreement:
     """Raise what any rank has to raise."""
+    least, most = Header(*headers.min(axis=0).tolist()), Header(*headers.max(axis=0).tolist())
+    if least == most and not most.failed:
+        return Agreement(least, most)
     column = dict(zip(Header._fields, headers.T, strict=True))
-    if column["failed"].any():
+    if most.failed:
         raise RuntimeError(f"{link.label}: {link.first(column['failed'])} failed on its input; its own error says why.")
     for field, what in _MUST_AGREE.items():
         values = column[field]
@@ -99,13 +111,12 @@ def agree(link: Link, headers: np.ndarray) -> Agreement:
                 f"{link.label}: the ranks disagree on {what}: {one} on {link.first(~differs)}, {other} on "
                 f"{link.first(differs)}. Build and call it the same way on all of them."
             )
-    needs_grad = bool(column["needs_grad"].any())
-    if needs_grad and not column["grad_enabled"].all():
+    if most.needs_grad and not least.grad_enabled:
         raise RuntimeError(
             f"{link.label}: {link.first(column['grad_enabled'] == 0)} runs with gradients off, but "
             f"{link.first(column['needs_grad'])} will run backward and wait for it. Use no_grad on all ranks or none."
         )
-    return Agreement(Header(*headers.min(axis=0).tolist()), needs_grad)
+    return Agreement(least, most)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -129,7 +130,10 @@ class ExpertParallel:
             else:
                 output, self.outcome = run(batch, link, meanwhile, self.row_counts)
         if training:
-            self.tally.add(torch.from_numpy(self.outcome.load) if load is None else load, self.outcome.bytes_sent)
+            _, _, bytes_sent, kept, after = self.outcome
+            before = kept.reshape(self.settings.ep_size, -1).sum(axis=1)
+            rank_loads = np.array([before, before if after is None else after])
+            self.tally.add(torch.from_numpy(kept) if load is None else load, bytes_sent, rank_loads)
         return output
 
     def explain(self, experts: LocalExperts, like: Tensor) -> str:

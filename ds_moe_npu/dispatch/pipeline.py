@@ -7,11 +7,13 @@
                compute:  shared MLP | own tokens | chunk 1 | chunk 2 | weight gradients
 
 The back end's `Cut` says how many chunks there are, and whether a rank's own tokens come first or ride in the chunks.
+A rank that borrows experts takes its own tokens in two pieces, and the weights travel during the first.
 
 It is two autograd nodes. What the caller computes between them overlaps the end of the forward exchange and, since
 autograd runs later nodes first, the start of the backward exchange.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +23,9 @@ from torch import Tensor
 from ds_moe_npu.autograd.mlp import spread_grads, wanted_stacks
 from ds_moe_npu.autograd.order import deliver_in_order
 from ds_moe_npu.autograd.saved import load, save
-from ds_moe_npu.backends.values import Piece
+from ds_moe_npu.backends.values import MLP, Piece
 from ds_moe_npu.dispatch.batch import Batch
+from ds_moe_npu.dispatch.lending import Lending
 from ds_moe_npu.dispatch.link import Transfer
 from ds_moe_npu.dispatch.plan import ExchangePlan
 from ds_moe_npu.dispatch.wire import Replies, Wire
@@ -37,71 +40,92 @@ class _Experts(torch.autograd.Function):
         batch: Batch,
         plan: ExchangePlan,
         wire: Wire,
+        lending: Lending | None,
         handover: list[Any],
         _anchor: Tensor,
         tokens: Tensor,
-        weights: Tensor,
+        _weights: Tensor,
         *_leaves: Tensor,
     ) -> Tensor:
         backend, clock, experts, routes = batch.backend, batch.clock, batch.experts.grouped, handover.pop()
         assert experts is not None
-        with clock.phase("dispatch"):
-            arriving = wire.send(tokens)
         mlp, kept = experts.cast(tokens.dtype), []
+        with clock.phase("dispatch"):
+            with_borrowed = lending and lending.send(mlp)
+            arriving = wire.send(tokens)
 
-        def compute(piece: Piece) -> Tensor:
+        def compute(piece: Piece, mlp: MLP) -> Tensor:
             with clock.phase("experts"):
                 output, saved = backend.mlp_forward(piece, mlp, keep=plan.agreement.needs_grad)
             kept.append(saved)
             return output
 
-        own, replies = tokens.new_empty(0), Replies(wire)
-        if not wire.to_self:
-            own_sizes = plan.slots_received[:, wire.link.rank].sum(axis=0).tolist()
-            own = compute(Piece(tokens, wire.local_keys(plan.ids), weights, own_sizes))
+        pieces, replies = _own_pieces(batch, plan, wire), Replies(wire)
+        own = [compute(piece, lending.before_arrival(mlp) if lending else mlp) for piece in pieces[:1]]
+        if with_borrowed:
+            with clock.phase("dispatch"):
+                mlp = with_borrowed()
+        own += [compute(piece, mlp) for piece in pieces[1:]]
         for route, rows, sizes in zip(routes, arriving, wire.sizes.tolist(), strict=True):
             with clock.phase("dispatch"):
                 keys, chunk_weights = wire.receive_routes(route)
                 piece = Piece(rows.wait(), keys, chunk_weights, sizes)
-            output = compute(piece)
+            output = compute(piece, mlp)
             with clock.phase("combine"):
                 replies.send(output)
         handover.append(replies)
-        ctx.handover, ctx.positions = handover, experts.positions
+        ctx.handover, ctx.positions, ctx.lending, ctx.own_pieces = handover, experts.positions, lending, len(pieces)
         save(ctx, wire, mlp, kept)
-        return own
+        return functools.reduce(Tensor.add_, own) if own else tokens.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, grad_own: Tensor) -> tuple[Tensor | None, ...]:
-        (wire, mlp, kept), wants = load(ctx), ctx.needs_input_grad[7:]
+        (wire, mlp, kept), wants = load(ctx), ctx.needs_input_grad[8:]
         clock, backward = wire.clock, wire.backend.mlp_backward(kept, mlp, wanted_stacks(ctx.positions, wants))
         tokens, weights = Replies(wire), Replies(wire)
-        own: list[Tensor] = []  # the gradients of the tokens and weights of the first piece, if it never took the wire
+        own: list[tuple[Tensor, Tensor]] = []  # the gradients of the tokens and weights that never took the wire
 
         def compute(grad: Tensor) -> None:
             with clock.phase("experts.backward"):
                 finished = backward.take(grad)
             for grad_tokens, grad_weights in finished:
-                if wire.to_self or own:
+                if len(own) == ctx.own_pieces:
                     with clock.phase("dispatch.backward"):
                         weights.send(grad_weights)
                         tokens.send(grad_tokens)
                 else:
-                    own.extend([grad_tokens, grad_weights])
+                    own.append((grad_tokens, grad_weights))
 
-        if not wire.to_self:
+        for _ in range(ctx.own_pieces):
             compute(grad_own)
         for arriving in ctx.handover.pop():
             with clock.phase("combine.backward"):
                 grad = arriving.wait()
             compute(grad)
         with clock.phase("experts.weight_gradients"):
-            grad_leaves = spread_grads(backward.weight_grads(), ctx.positions, len(wants))
+            stacks = backward.weight_grads()
         with clock.phase("dispatch.backward"):
+            with_lent = ctx.lending and ctx.lending.take_home(stacks)
             grads = tokens.collect(), weights.collect()
-            for grad, own_share in zip(grads, own, strict=False):
-                grad.add_(own_share)
-        return None, None, None, None, None, *grads, *grad_leaves
+            for shares in own:
+                for grad, share in zip(grads, shares, strict=True):
+                    grad.add_(share)
+            stacks = with_lent() if with_lent else stacks
+        return *[None] * 6, *grads, *spread_grads(stacks, ctx.positions, len(wants))
+
+
+def _own_pieces(batch: Batch, plan: ExchangePlan, wire: Wire) -> list[Piece]:
+    """The slots that never take the wire: those for the experts that this rank holds, then those for borrowed ones."""
+    if wire.to_self:
+        return []
+    sizes, held = plan.slots_received[:, wire.link.rank].sum(axis=0).tolist(), batch.experts.number
+    piece, keys, borrowed = functools.partial(Piece, batch.tokens), wire.local_keys(plan.ids), sizes[held:]
+    if not any(borrowed):
+        return [piece(keys, batch.weights, sizes)]
+    return [
+        piece(keys.masked_fill(keys >= held, len(sizes)), batch.weights, sizes[:held] + [0] * len(borrowed)),
+        piece(keys.masked_fill(keys < held, len(sizes)), batch.weights, [0] * held + borrowed),
+    ]
 
 
 class _Collect(torch.autograd.Function):
@@ -124,10 +148,15 @@ class _Collect(torch.autograd.Function):
 
 
 def run_pipelined(
-    batch: Batch, plan: ExchangePlan, wire: Wire, routes: list[Transfer], meanwhile: Callable[[], None]
+    batch: Batch,
+    plan: ExchangePlan,
+    wire: Wire,
+    lending: Lending | None,
+    routes: list[Transfer],
+    meanwhile: Callable[[], None],
 ) -> Tensor:
     handover: list[Any] = [routes]
     inputs = plan.agreement.anchor(), batch.tokens, batch.weights, *batch.experts.parameters
-    own = deliver_in_order(_Experts.apply(batch, plan, wire, handover, *inputs))
+    own = deliver_in_order(_Experts.apply(batch, plan, wire, lending, handover, *inputs))
     meanwhile()
     return _Collect.apply(wire, handover, own)

@@ -32,6 +32,7 @@ class ExchangePlan(NamedTuple):
     tokens_received: np.ndarray  # [parts, W]
     slots_sent: np.ndarray  # [parts, W, e]
     slots_received: np.ndarray  # [parts, W, e]
+    all_slots: np.ndarray  # [W, parts, E]: that each rank has for each expert
     slots_between: np.ndarray  # [W, W]: that each rank has for each rank
     digest: bytes  # of all ranks' counts
     agreement: Agreement
@@ -46,9 +47,10 @@ def count_locally(batch: Batch) -> np.ndarray:
     return counts[_SHIFT:-1]
 
 
-def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePlan:
+def make_plan(batch: Batch, link: Link, *, fusable: bool = False, places: int = 0, form: int = 0) -> ExchangePlan:
+    """A collective. After loans, each rank has more `places` for experts than it holds, and sends their `form`."""
     settings, backend, me = batch.settings, batch.backend, link.rank
-    experts, ranks = placement = ExpertPlacement(link.size * batch.experts.number, link.size)
+    experts, ranks = placement = ExpertPlacement(link.size * (places or batch.experts.number), link.size)
     header = Header(
         operator=OPERATORS.index("an MoE layer"),
         layer=batch.layer,
@@ -65,6 +67,9 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
         most_chunks=1 if comms_log.is_on() else backend.cut(ranks).most_chunks,
         fusable=fusable,
         release=backend.fused_exchange.release() if fusable and backend.fused_exchange else 0,
+        spare_experts=settings.spare_experts,
+        least_loan=backend.least_loan,
+        form=form,
     )
     # One histogram for all: each part has a bin for each expert, and then one for each rank.
     parts, expert_bins = settings.chunks or PARTS, experts + _SPARE_BINS
@@ -81,11 +86,12 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False) -> ExchangePla
     table = table.reshape(ranks, parts, part_bins)
     if (bad := table[:, :, [0, expert_bins - 1]].sum(axis=(1, 2))).any():
         raise ValueError(f"{link.label}, {link.first(bad)}: {_bad_ids(experts)}")
-    slots = table[:, :, _SHIFT : expert_bins - 1].reshape(ranks, parts, ranks, -1)
+    all_slots = table[:, :, _SHIFT : expert_bins - 1]
+    slots = all_slots.reshape(ranks, parts, ranks, -1)
     tokens = table[:, :, expert_bins + _SHIFT : -1]
     mine = tokens[me], tokens[:, :, me].T, slots[me], slots[:, :, me].transpose(1, 0, 2)
     between = np.einsum("spre->sr", slots).astype(np.int64)
-    return ExchangePlan(placement, ids, destinations, mine[0], mine[1], mine[2], mine[3], between, digest, agreement)
+    return ExchangePlan(placement, ids, destinations, *mine, all_slots, between, digest, agreement)
 
 
 @functools.lru_cache(maxsize=16)

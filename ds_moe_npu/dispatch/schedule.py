@@ -12,6 +12,7 @@ from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import fused
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.blocking import run_blocking
+from ds_moe_npu.dispatch.lending import Lending, lend
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.pipeline import run_pipelined
 from ds_moe_npu.dispatch.plan import ExchangePlan, count_locally, make_plan
@@ -32,6 +33,7 @@ class Outcome(NamedTuple):
     reason: str = ""
     bytes_sent: int = 0  # to other ranks, in the forward pass
     load: np.ndarray = np.zeros(0, np.int64)  # [E]: this rank's slots that were not dropped
+    rank_load: np.ndarray | None = None  # [W]: the same by the rank that computed them, if experts were lent
 
 
 def predict(settings: MoEConfig, ranks: int, grouped: bool) -> Outcome:
@@ -59,15 +61,18 @@ def run(
     with batch.clock.phase("plan"):
         not_fused = fused.refusal(batch, link)
         plan = make_plan(batch, link, fusable=not_fused == "")
+        load, digest, lending = plan.slots_sent.sum(axis=0).ravel(), plan.digest, None
+        if batch.settings.spare_experts and plan.agreement.least.grouped and plan.agreement.least.overlap:
+            plan, lending = lend(batch, link, plan)
     if earlier and plan.agreement.needs_grad:
-        earlier.add(plan.digest, link.label)
+        earlier.add(digest + plan.digest, link.label)
 
     def once_all_is_sent() -> None:
         link.owes = False
         meanwhile()
 
     with link.committed():
-        return _run_planned(batch, link, plan, outcome, not_fused, once_all_is_sent)
+        return _run_planned(batch, link, plan, lending, outcome._replace(load=load), not_fused, once_all_is_sent)
 
 
 def _run_locally(batch: Batch, load: np.ndarray, meanwhile: Callable[[], None]) -> Tensor:
@@ -79,9 +84,15 @@ def _run_locally(batch: Batch, load: np.ndarray, meanwhile: Callable[[], None]) 
 
 
 def _run_planned(
-    batch: Batch, link: Link, plan: ExchangePlan, outcome: Outcome, not_fused: str | None, meanwhile: Callable[[], None]
+    batch: Batch,
+    link: Link,
+    plan: ExchangePlan,
+    lending: Lending | None,
+    outcome: Outcome,
+    not_fused: str | None,
+    meanwhile: Callable[[], None],
 ) -> tuple[Tensor, Outcome]:
-    least, load = plan.agreement.least, plan.slots_sent.sum(axis=0).ravel()
+    least, load = plan.agreement.least, outcome.load
     if least.grouped:
         batch = batch._replace(tokens=batch.tokens.to(batch.experts.dtype))
     if not (least.grouped and least.overlap):
@@ -89,10 +100,14 @@ def _run_planned(
             cause = "another rank has turned it off" if least.grouped else "another rank's experts are on the slow path"
             outcome = Outcome(_BLOCKING, cause)
             Fallback("the exchange is not overlapped", cause, "Give all ranks the same settings and hooks").log()
+        if batch.settings.spare_experts:
+            Fallback("no experts are lent", outcome.reason, "Only the pipelined schedule lends").log()
         wire, routes = Wire.open(batch, link, plan, 1, to_self=True)
         output = run_blocking(batch, plan, wire, routes)
         meanwhile()
         return output, outcome._replace(bytes_sent=wire.bytes_sent(batch), load=load)
+    if lending:
+        not_fused = None  # the fused operators would have to wait for the borrowed weights
     if not_fused == "" and not (not_fused := fused.step_refusal(batch, link, plan)):
         output, bytes_sent = fused.run_fused(batch, link, plan)
         meanwhile()
@@ -100,9 +115,14 @@ def _run_planned(
     if not_fused and fused.is_expected(batch):
         Fallback("the pipeline runs in place of the fused schedule", not_fused, fused.CURE).log()
     chunks = batch.settings.chunks or _chunks(batch, plan)
-    wire, routes = Wire.open(batch, link, plan, chunks, to_self=not batch.backend.cut(link.size).own_first)
-    output = run_pipelined(batch, plan, wire, routes, meanwhile)
-    return output, Outcome(_PIPELINED, not_fused or "", wire.bytes_sent(batch), load)
+    own_first = batch.backend.cut(link.size).own_first or (lending is not None and lending.borrowed > 0)
+    wire, routes = Wire.open(batch, link, plan, chunks, to_self=not own_first)
+    output = run_pipelined(batch, plan, wire, lending, routes, meanwhile)
+    if lending is None:
+        return output, Outcome(_PIPELINED, not_fused or "", wire.bytes_sent(batch), load)
+    note = f"this rank has lent {len(lending.lent)} and borrowed {lending.borrowed} of the experts"
+    bytes_sent = wire.bytes_sent(batch) + lending.bytes_sent(batch)
+    return output, Outcome(_PIPELINED, note, bytes_sent, load, plan.slots_between[link.rank])
 
 
 def _chunks(batch: Batch, plan: ExchangePlan) -> int:

@@ -1,5 +1,6 @@
 """Adding up a layer's routing statistics without waiting for the device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,14 +27,16 @@ class Tally:
         self.load: Tensor | None = None  # [E] int64: choices, before dropping
         self.dropped: Tensor | int = 0
         self.bytes_sent = 0
+        self.rank_loads: np.ndarray | int = 0  # [2, W]: slots by the rank that holds their expert, and that computed it
         self.marks: dict[str, Tensor] = {}
         self._recent: list[tuple[int, int]] = []
 
-    def add(self, load: Tensor, bytes_sent: int) -> None:
+    def add(self, load: Tensor, bytes_sent: int, rank_loads: np.ndarray) -> None:
         """Count one forward pass."""
         if not is_recomputation():
             self.load = load.to(torch.int64, copy=True) if self.load is None else self.load.to(load.device) + load
             self.bytes_sent += bytes_sent
+            self.rank_loads = self.rank_loads + rank_loads
 
     def add_dropped(self, load: Tensor, ids: Tensor) -> None:
         """Count the choices of `load` that `ids` [T, K] no longer has."""

@@ -50,7 +50,7 @@ class Wire(NamedTuple):
             routes = torch.cat([plan.ids.float(), batch.weights.detach()], dim=1)
             routes, layout = batch.backend.permute(routes, keys, sent.ravel().tolist())
             received, sizes = joined(plan.tokens_received), joined(plan.slots_received).sum(axis=1)
-            held = plan.placement.held_by(link.rank)
+            held = plan.placement.held_by(link.rank)[: sizes.shape[1]]
             wire = cls(batch.backend, link, batch.clock, layout, sent, received, sizes, held, to_self)
             return wire, wire._start(routes)
 

@@ -1,6 +1,6 @@
 """Reading the layers' routing statistics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,10 @@ class RoutingStats:
     imbalance: float  # the busiest expert's load over the mean; 1 is even
     dropped: float  # the share of the choices that the capacity limit dropped
     bytes_sent: int  # to other ranks, in forward passes
+    # The rows for each rank of the expert-parallel group, after dropping: by where their experts are held, and, with
+    # `spare_experts`, by where they were computed.
+    rank_load: list[int] = field(default_factory=list, compare=False)
+    rank_load_after_lending: list[int] = field(default_factory=list, compare=False)
 
 
 def routing_stats(
@@ -45,12 +49,15 @@ def read_stats(model: nn.Module, reader: str, reset: bool, group: dist.ProcessGr
     if group is not None:
         dist.all_reduce(table, group=group)
     stats = {}
-    for path, row in zip(layers, table.cpu().split([len(row) for row in rows]), strict=True):
-        *load, dropped, bytes_sent = row.tolist()
-        choices = sum(load)
-        imbalance = max(load) * len(load) / choices if choices else 1.0
-        stats[path] = RoutingStats(load, imbalance, dropped / max(choices, 1), bytes_sent)
+    for (path, core), row in zip(layers.items(), table.cpu().split([len(row) for row in rows]), strict=True):
+        load, (dropped, bytes_sent), before, after = (part.tolist() for part in row.split(_sizes(core)))
+        after = after if core.settings.spare_experts else []
+        stats[path] = RoutingStats(load, _imbalance(load), dropped / max(sum(load), 1), bytes_sent, before, after)
     return stats
+
+
+def _imbalance(load: list[int]) -> float:
+    return max(load) * len(load) / sum(load) if any(load) else 1.0
 
 
 def monitor_events(stats: dict[str, RoutingStats], x: int) -> list[tuple[str, float, int]]:
@@ -65,14 +72,25 @@ def monitor_events(stats: dict[str, RoutingStats], x: int) -> list[tuple[str, fl
             "load_max": max(layer.load),
             "load_min": min(layer.load),
         }
+        if len(layer.rank_load) > 1:
+            values["rank_imbalance"] = _imbalance(layer.rank_load)
+        if len(after := layer.rank_load_after_lending) > 1:
+            values["rank_imbalance_after_lending"] = _imbalance(after)
+            values |= {f"rank_{rank}_load": rows for rank, rows in enumerate(layer.rank_load)}
+            values |= {f"rank_{rank}_load_after_lending": rows for rank, rows in enumerate(after)}
         events += [(f"MoE/{path or 'layer'}/{name}", value, x) for name, value in values.items()]
     return events
 
 
+def _sizes(core: ExpertParallel) -> list[int]:
+    """Of the parts of `_totals`: the load; the choices dropped and the bytes sent; the ranks' rows before and after."""
+    return [core.settings.num_experts, 2, core.settings.ep_size, core.settings.ep_size]
+
+
 def _totals(core: ExpertParallel, device: torch.device) -> Tensor:
-    """[E + 2]: the load, the choices dropped, and the bytes sent."""
-    tally = core.tally
-    totals = torch.zeros(core.settings.num_experts + 2, dtype=torch.int64, device=device)
+    tally, experts = core.tally, core.settings.num_experts
+    totals = torch.zeros(sum(_sizes(core)), dtype=torch.int64, device=device)
     if tally.load is not None:
-        totals[:-2], totals[-2], totals[-1] = tally.load, tally.dropped, tally.bytes_sent
+        totals[:experts], totals[experts], totals[experts + 1] = tally.load, tally.dropped, tally.bytes_sent
+        totals[experts + 2 :] = torch.as_tensor(tally.rank_loads).flatten()
     return totals

@@ -4,10 +4,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ds_moe_npu import convert, explain
+from ds_moe_npu import convert, explain, routing_stats
 from ds_moe_npu.dispatch import cores
 from tests.hf.models import batch, build, close
-from tests.support.layers import cut, rank
+from tests.support.layers import cut, lending_from, rank
 
 
 def _with_lora(model):
@@ -38,6 +38,22 @@ def _pipelined_lora(family, own_first):
 def test_lora_is_overlapped_and_has_the_gradients_of_peft(ranks, family, own_first):
     for text in ranks(2, _pipelined_lora, family, own_first):
         assert text.count("with LoRA") == text.count("schedule: pipelined") == 2
+
+
+def _lending(family, lora):
+    def model():
+        return _with_lora(build(family)) if lora else build(family).train()
+
+    ours, plain = (convert(model(), {"moe_npu": {"ep_size": 2, "spare_experts": spare}}) for spare in (2, 0))
+    with lending_from(1):
+        close(_adapter_grads(ours), _adapter_grads(plain))
+    stats = routing_stats(ours, group=torch.distributed.group.WORLD).values()
+    assert any(max(layer.rank_load_after_lending) < max(layer.rank_load) for layer in stats)
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen3_moe", True), ("gpt_oss", True), ("gpt_oss", False)])
+def test_lent_experts_and_their_adapters_get_the_same_gradients(ranks, family, lora):
+    ranks(2, _lending, family, lora)
 
 
 def _gradient_order(family, hooked):

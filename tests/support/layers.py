@@ -143,3 +143,10 @@ def cut(own_first):
         mock.patch.object(CpuBackend, "cut", Backend.cut),
     ):
         yield
+
+
+@contextlib.contextmanager
+def lending_from(rows):
+    """Every back end lends an expert for this many rows, which small batches would not earn."""
+    with mock.patch.object(Backend, "least_loan", rows), mock.patch.object(CpuBackend, "least_loan", rows):
+        yield

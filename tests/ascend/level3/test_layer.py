@@ -12,6 +12,7 @@ from ds_moe_npu import initialize
 from ds_moe_npu.backends import choose
 from ds_moe_npu.backends.ascend.permute import TorchNpuPermute
 from ds_moe_npu.backends.values import Groups
+from ds_moe_npu.dispatch import loans
 from ds_moe_npu.experts import SwiGLU
 from tests.ascend.level3.device import computing, watching
 from tests.ascend.level3.reference import Reference, deepspeed_gate, grouped_router
@@ -118,6 +119,19 @@ def test_step_is_right_and_waits_once(ranks, name, schedule):
         assert (forward.waits, backward.waits) == (["_to_copy"], [])
         assert forward.legacy + backward.legacy == []
         assert len(forward.launches + backward.launches) <= CASES[name].most_launches[list(SCHEDULES).index(schedule)]
+
+
+def _lending_step(name):
+    with layers.lending_from(1), mock.patch.object(loans, "TOLERATED_EXCESS", 0):
+        return _step(name, 2, {"spare_experts": 2})
+
+
+@pytest.mark.parametrize("name", ["groups", "fp32", "fp16 with GELU"])
+def test_step_with_loans_is_right_and_waits_twice(ranks, name):
+    for text, forward, backward in ranks(2, _lending_step, name):
+        assert "this rank has lent" in text
+        assert (forward.waits, backward.waits) == (["_to_copy"] * 2, [])
+        assert forward.legacy + backward.legacy == []
 
 
 def test_step_is_right_without_the_extension(monkeypatch):
