@@ -67,7 +67,7 @@ class PrivateNames:
 
     def offers(self, name: str) -> bool:
         """Whether the installed release is one in which we use this name."""
-        return not self.is_before(self._since.get(name, "0"))
+        return name not in self._since or not self.is_before(self._since[name])
 
     def set(self, name: str, owner: object, value: object) -> None:
         self.get(name, owner)
@@ -106,6 +106,7 @@ class PrivateNames:
         return f"{self.package} {self.version} has not been tested. Run `ds_moe_npu doctor`. {self.advice}"
 
 
+@functools.cache
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
@@ -147,7 +148,8 @@ DEEPSPEED = PrivateNames(
         "deepspeed:PipelineEngine": {"train_batch": "checking that optimizer steps are seen"},
         "deepspeed:PipelineModule": {"_synchronize_tied_weights": "resuming a pipeline that has a dense stage"},
         "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
-            "_model_parallel_all_reduce": "the gradient norm of a pipeline"
+            "_model_parallel_all_reduce": "the gradient norm of a pipeline",
+            "_update_model_bit16_weights": "a faster optimizer step",
         },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.
@@ -183,6 +185,7 @@ TORCH = PrivateNames(
             "_TorchDispatchModeKey": "refusing tools that record operators",
             "_current_autograd_node": "replaying routes",
             "_current_graph_task_id": "not counting recomputed forward passes",
+            "_functions": "keeping the experts' gradients in one order on all ranks",
             "_nn": "recognising experts",
             "PyTorchFileReader": "export and reshard",
         },

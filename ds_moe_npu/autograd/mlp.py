@@ -1,5 +1,6 @@
 """All of a rank's experts as one autograd node, in which a back end may fuse what it can."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ds_moe_npu.clock import Clock
 class Positions:
     """How the gradients of `MLP.stacks()` become those of `GroupedExperts.leaves`."""
 
-    stacks: tuple[int | tuple[int, ...], ...]  # where among the leaves each one is
+    stacks: tuple[int | Sequence[int], ...]  # where among the leaves each one is
     transposed: frozenset[int]  # the leaves that store a weight as [in, out]
     unused: tuple[tuple[int, Tensor], ...]  # the leaves that are in no stack, such as a bias that is only returned
 
@@ -45,6 +46,17 @@ class GroupedExperts(NamedTuple):
         unused = tuple((index, leaves[index]) for index in at.values() if index not in used)
         return cls(mlp, tuple(leaves), Positions(stacks, frozenset(at[id(t)] for t in transposed), unused))
 
+    @classmethod
+    def expert_by_expert(cls, mlp: MLP) -> "GroupedExperts":
+        """With the leaves as modules would list their parameters, followed by the stacks that are one tensor."""
+        stacks = mlp.stacks()
+        whole, listed = [s for s in stacks if isinstance(s, Tensor)], [s for s in stacks if not isinstance(s, Tensor)]
+        leaves = (*itertools.chain.from_iterable(zip(*listed, strict=True)), *whole)
+        end = len(leaves) - len(whole)
+        singles, runs = itertools.count(end), (range(start, end, len(listed)) for start in itertools.count())
+        at = tuple(next(singles) if isinstance(stack, Tensor) else next(runs) for stack in stacks)
+        return cls(mlp, leaves, Positions(at, frozenset(), ()))
+
     def oriented(self) -> "GroupedExperts":
         """With every weight as [out, in]. The views must not outlive the call, since ZeRO moves the weights."""
         if not (transposed := self.positions.transposed):
@@ -65,7 +77,7 @@ class GroupedExperts(NamedTuple):
 
 def wanted_stacks(positions: Positions, wants: Sequence[bool]) -> list[bool]:
     """Which of `MLP.stacks()` need a gradient, given which of `GroupedExperts.leaves` do."""
-    return [wants[at] if isinstance(at, int) else any(wants[index] for index in at) for at in positions.stacks]
+    return [wants[at] if isinstance(at, int) else any(map(wants.__getitem__, at)) for at in positions.stacks]
 
 
 def spread_grads(stacks: Sequence[Stack | None], positions: Positions, leaves: int) -> list[Tensor | None]:

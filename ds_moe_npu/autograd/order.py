@@ -19,9 +19,11 @@ _FIRST = 2**64 - 1  # autograd runs higher numbers first, and gives this one to 
 def deliver_in_order(output: Tensor) -> Tensor:
     """Rank the parameters that the node behind `output` takes, in the order in which it takes them."""
     if output.grad_fn is not None:
-        leaves = (node for node, _ in output.grad_fn.next_functions if hasattr(node, "variable"))
-        for position, node in enumerate(leaves):
-            TORCH.get("_set_sequence_nr", node)(_FIRST - position)
+        accumulator = TORCH.get("_functions").AccumulateGrad
+        rank = TORCH.get("_set_sequence_nr", accumulator)
+        leaves = [node for node, _ in output.grad_fn.next_functions if type(node) is accumulator]
+        for node, number in zip(leaves, range(_FIRST, 0, -1), strict=False):
+            rank(node, number)
     return output
 
 

@@ -1,11 +1,12 @@
 """Saving nested values for backward, so that checkpointing and offload hooks see every tensor in them."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_moe_npu.checks import check_eager
 from ds_moe_npu.private import TORCH
@@ -31,7 +32,15 @@ class _Hole:
         return saved.as_strided(shape, strides, saved.storage_offset() + offset).to(self.dtype)
 
 
+@dataclass(frozen=True, slots=True)
+class _Parameters:
+    """Where a list of them was. There is one for each expert, so they are not taken one by one."""
+
+    count: int
+
+
 _HOLE = _Hole()
+_LEAVES, _NESTED = (Tensor, _Hole, _Parameters), (list, tuple)
 
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -47,17 +56,24 @@ def _gathered_behind(tensor: Tensor) -> Tensor | None:
 
 
 def _replace(value: Any, leaf: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list | tuple):
-        items = [_replace(item, leaf) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return leaf(value) if isinstance(value, Tensor | _Hole) else value
+    if not isinstance(value, _NESTED):
+        return leaf(value) if isinstance(value, _LEAVES) else value
+    if hasattr(value, "_fields"):
+        return type(value)(*[_replace(item, leaf) for item in value])
+    kinds = set(map(type, value))
+    if kinds <= {int}:
+        return value[:]
+    return leaf(value) if kinds == {nn.Parameter} else type(value)([_replace(item, leaf) for item in value])
 
 
 def save(ctx: Any, *values: Any) -> None:
     """Keep `values`, which are tensors, tuples and lists of them at any depth, and anything else."""
     tensors: list[Tensor] = []
 
-    def take(tensor: Tensor) -> object:
+    def take(tensor: Any) -> object:
+        if isinstance(tensor, _NESTED):
+            tensors.extend(tensor)
+            return _Parameters(len(tensor))
         source = getattr(tensor, _SOURCE, tensor)
         if (weight := _gathered_behind(source)) is None or weight is tensor:
             tensors.append(tensor)
@@ -67,7 +83,7 @@ def save(ctx: Any, *values: Any) -> None:
             (source.shape, source.stride(), int(source.storage_offset() - weight.storage_offset())), tensor.dtype
         )
 
-    ctx.skeleton = _replace(values, take)
+    ctx.skeleton = [_replace(value, take) for value in values]
     ctx.save_for_backward(*tensors)
 
 
@@ -77,4 +93,8 @@ def load(ctx: Any) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         raise NotImplementedError("ds_moe_npu has no gradients of gradients. Run backward without create_graph=True.")
     tensors = iter(ctx.saved_tensors)
-    return _replace(ctx.skeleton, lambda hole: hole.fill(next(tensors)))
+
+    def fill(hole: _Hole | _Parameters) -> Tensor | list[Tensor]:
+        return hole.fill(next(tensors)) if isinstance(hole, _Hole) else list(itertools.islice(tensors, hole.count))
+
+    return tuple(_replace(value, fill) for value in ctx.skeleton)

@@ -20,6 +20,7 @@ from ds_moe_npu.dispatch.placement import ExpertPlacement
 PARTS = 4
 # Ids are clamped to -2 .. E and counted in bins from 0. The first and last bins take those that are out of range.
 _SHIFT, _SPARE_BINS = 2, 3
+_FEW_SLOTS = 4096  # which the host counts sooner than it could launch the operators for that
 
 
 class ExchangePlan(NamedTuple):
@@ -41,7 +42,12 @@ class ExchangePlan(NamedTuple):
 def count_locally(batch: Batch) -> np.ndarray:
     """The plan of a rank that holds all the experts: just each expert's rows."""
     experts = batch.experts.number
-    counts = count_bins(batch.ids.long().clamp(-_SHIFT, experts) + _SHIFT, experts + _SPARE_BINS).cpu().numpy()
+    if batch.ids.numel() <= _FEW_SLOTS:
+        counts = np.bincount(
+            batch.ids.cpu().numpy().clip(-_SHIFT, experts).ravel() + _SHIFT, None, experts + _SPARE_BINS
+        )
+    else:
+        counts = count_bins(batch.ids.long().clamp(-_SHIFT, experts) + _SHIFT, experts + _SPARE_BINS).cpu().numpy()
     if counts[0] or counts[-1]:
         raise ValueError(_bad_ids(experts))
     return counts[_SHIFT:-1]

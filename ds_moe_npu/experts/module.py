@@ -1,6 +1,7 @@
 """`NPUExperts`: DeepSpeed's `Experts`, with the same parameters under the same names."""
 
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 from deepspeed.moe.experts import Experts
@@ -98,7 +99,7 @@ class NPUExperts(Experts):
             if busy is None
             else [t for i in (0, *busy) for t in grouped.leaves[i * step : (i + 1) * step]]
         )
-        if len({leaf.dtype for leaf in used}) > 1:
+        if len(set(map(attrgetter("dtype"), used))) > 1:
             return "the experts' weights have several dtypes"
         return grouped.oriented()
 

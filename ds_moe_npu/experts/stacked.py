@@ -33,17 +33,13 @@ def stacked_experts(
         others: the parameters of the activation and of `after`.
         after: what follows the MLP on the slow path, given the rows and how many each expert has.
     """
-    stacks = mlp.stacks()
-    # Expert by expert, as modules would list their parameters.
-    listed = zip(*(stack for stack in stacks if not isinstance(stack, Tensor)), strict=True)
-    leaves = [*(leaf for expert in listed for leaf in expert), *(s for s in stacks if isinstance(s, Tensor))]
-    count = len(mlp.down.weight)
+    count, grouped = len(mlp.down.weight), GroupedExperts.expert_by_expert(mlp)
     if not cause:
-        return LocalExperts(count, leaves, GroupedExperts.of(mlp, leaves), None, activation_notice(mlp), mlp)
+        return LocalExperts(count, grouped.leaves, grouped, None, activation_notice(mlp), mlp)
 
     def loop(batch: Batch, rows: Tensor, sizes: Sequence[int]) -> Tensor:
         rows = hold_gradients(rows, others, zeros=True) if others else rows  # some of them may take no part
         return after(unfused_mlp(batch.backend, mlp, rows.to(batch.experts.dtype), sizes), sizes)
 
     slow = Fallback("the experts run as separate grouped matmuls, without overlap", cause, cure)
-    return LocalExperts(count, [*leaves, *others], None, loop, slow, mlp)
+    return LocalExperts(count, [*grouped.leaves, *others], None, loop, slow, mlp)

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import deepspeed
@@ -82,7 +83,11 @@ class ParallelExperts(MoE):
 
     def weights(self) -> dict[str, list[Tensor]]:
         experts = self.deepspeed_moe.experts.deepspeed_experts
-        return {name: [getattr(expert, name) for expert in experts] for name in self.form._parameters}
+        registered = list(map(attrgetter("_parameters"), experts))
+        try:
+            return {name: list(map(itemgetter(name), registered)) for name in self.form._parameters}
+        except KeyError:  # a parametrisation, which only the slow way through the module finds
+            return {name: [getattr(expert, name) for expert in experts] for name in self.form._parameters}
 
     def local_weights(self, name: str) -> dict[int, Tensor]:
         """This rank's Parameters of the stack called `name`, such as "gate_up_proj", by the experts' global ids."""

@@ -162,7 +162,7 @@ class NPUMoE(MoE):
             output, l_aux, counts = super().forward(hidden_states, used_token)
             shared = _first(self.shared_mlp(hidden_states)) if self._adds_shared else None
             return output if shared is None else output + shared, l_aux, counts
-        with routed.core.errors_shared(routed.device):
+        with routed.errors_shared():
             check_eager(hidden_states)
             mask = _read_mask(hidden_states, used_token, routed.core.settings.hidden_size)
         unmasked = None if mask is None else hidden_states

@@ -1,5 +1,6 @@
 """The routed part of the layer, which DeepSpeed knows as `deepspeed_moe`: route, then run the experts."""
 
+import contextlib
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -38,6 +39,9 @@ class RoutedExperts(MOELayer):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def errors_shared(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.ep_size == 1 else self.core.errors_shared(self.device)
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -57,7 +61,7 @@ class RoutedExperts(MOELayer):
         core, gate = self.core, self.gate
         core.wall_clock_breakdown = self.wall_clock_breakdown
         with core.timing() as clock:
-            with core.errors_shared(self.device):
+            with self.errors_shared():
                 tokens = hidden_states.flatten(0, -2) if hidden_states.dim() > 1 else hidden_states[None]
                 length = hidden_states.shape[-2] if hidden_states.dim() > 1 else 1
                 with clock.phase("route"):

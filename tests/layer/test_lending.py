@@ -192,9 +192,10 @@ def test_even_routes_cost_no_collective(ranks):
 
 
 def unlike(kind):
+    slope = 0.1 + rank()
     expert = {
         "width": functools.partial(Gated, width=WIDTH + rank()),
-        "activation": functools.partial(Gated, act=lambda x, slope=0.1 + rank(): x * (x * slope).tanh()),
+        "activation": functools.partial(Gated, act=lambda x: x * (x * slope).tanh()),
         "slow": Clamped,
     }.get(kind, Gated)
     (layer, x), (plain, _) = lopsided(expert=expert), lopsided(section={}, expert=expert)

@@ -126,7 +126,7 @@ def _lending_step(name):
         return _step(name, 2, {"spare_experts": 2})
 
 
-@pytest.mark.parametrize("name", ["groups", "fp32", "fp16 with GELU"])
+@pytest.mark.parametrize("name", ["groups", "autocast", "fp16 with GELU"])
 def test_step_with_loans_is_right_and_waits_twice(ranks, name):
     for text, forward, backward in ranks(2, _lending_step, name):
         assert "this rank has lent" in text
