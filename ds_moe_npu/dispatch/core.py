@@ -1,6 +1,7 @@
 """The one way in for given routes. An `NPUMoE`, a converted model's experts and `ops` each hold such a core."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -51,7 +52,7 @@ class ExpertParallel:
     @classmethod
     def over(cls, group: ProcessGroup | None, label: str) -> "ExpertParallel":
         """A core with default settings, for a single call."""
-        core = cls(MoEConfig(ep_size=1 if group is None else torch.distributed.get_world_size(group)), label)
+        core = cls(_defaults(1 if group is None else torch.distributed.get_world_size(group)), label)
         core.group = group
         return core
 
@@ -153,6 +154,11 @@ def cores(model: nn.Module) -> Iterator[tuple[str, nn.Module, ExpertParallel]]:
     for path, module in model.named_modules():
         if isinstance(core := vars(module).get("core"), ExpertParallel):
             yield path, module, core
+
+
+@functools.cache
+def _defaults(ep_size: int) -> MoEConfig:
+    return MoEConfig(ep_size=ep_size)
 
 
 def _check_routes(tokens: Tensor, ids: Tensor, weights: Tensor, hidden: int | str) -> None:

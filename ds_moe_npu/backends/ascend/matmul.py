@@ -64,6 +64,8 @@ def _call(left: Tensor, right: list[Tensor], bias: list[Tensor] | None, counts: 
 
 def _readable(matrices: list[Tensor]) -> list[Tensor]:
     """The kernel reads weights in place if all are contiguous, or all are transposed views. Others are copied."""
+    if 1 not in matrices[0].shape and all(map(Tensor.is_contiguous, matrices)):
+        return matrices
     if all(not matrix.is_contiguous() and matrix.mT.is_contiguous() for matrix in matrices):
         return matrices
     return [dense(matrix) for matrix in matrices]
