@@ -48,7 +48,7 @@ def main() -> None:
     with torch.no_grad():
         model(text[starts + torch.arange(LENGTH)].to(device), use_cache=False, logits_to_keep=1)
 
-    layers = routing_stats(model, group=dist.group.WORLD).values()
+    layers = routing_stats(model).values()
     rows = [["The busiest rank's rows over the mean", "mean of the layers", "worst layer"]]
     for name, field in (("without lending", "rank_load"), ("with it", "rank_load_after_lending")):
         ratios = [max(load) / statistics.mean(load) for load in (getattr(layer, field) for layer in layers)]

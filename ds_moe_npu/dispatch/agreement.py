@@ -5,7 +5,6 @@ together everything that changes the collectives.
 """
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from torch import Tensor
 from ds_moe_npu.backends.values import to_device
 from ds_moe_npu.checks import FLOATS
 from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.recomputation import cached_unseen
 
 # Messages of unequal length abort a rank, so their length cannot follow the number of experts, on which the ranks
 # may disagree. Each group has room for this many counts, and grows it on all ranks at once.
@@ -85,13 +85,16 @@ class Agreement(NamedTuple):
         return torch.empty(0, requires_grad=self.needs_grad)
 
 
-def gather_counts(link: Link, header: Header, counts: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """All ranks' headers [W, fields] and int32 `counts` [W, n], on the host. Trust the counts after `agree` only."""
+def gather_counts(link: Link, header: Header, counts: Tensor, room: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """All ranks' headers [W, fields] and int32 `counts` [W, n], on the host. Trust the counts after `agree` only.
+
+    `room` is for a message whose n all ranks know from an earlier one. It leaves the group's room as it is.
+    """
     fields = len(header)
-    if counts.shape[0] > _room.get(link.group, _FIRST_ROOM):
+    if not room and counts.shape[0] > _room.get(link.group, _FIRST_ROOM):
         agree(link, _in_step(link, _gather(link, header, counts[:0]))[:, :fields])
         _room[link.group] = counts.shape[0]
-    table = _in_step(link, _gather(link, header, counts))
+    table = _in_step(link, _gather(link, header, counts, room))
     return table[:, :fields], table[:, fields : fields + counts.shape[0]]
 
 
@@ -120,7 +123,7 @@ def agree(link: Link, headers: np.ndarray) -> Agreement:
 
 
 @contextlib.contextmanager
-def errors_shared(link: Link | None, device: torch.device) -> Iterator[None]:
+def errors_shared(link: Link | None, device: torch.device, room: int = 0) -> Iterator[None]:
     """Around the work before `gather_counts`: if it raises, the other ranks raise too and do not wait for this one."""
     try:
         yield
@@ -128,22 +131,21 @@ def errors_shared(link: Link | None, device: torch.device) -> Iterator[None]:
         if link is None:
             raise
         with contextlib.suppress(RuntimeError):
-            _gather(link, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device))
+            _gather(link, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device), room)
         if type(error) in (ValueError, TypeError):
             raise type(error)(f"{link.label}, rank {torch.distributed.get_rank()}: {error}") from error
         raise
 
 
-@functools.lru_cache(maxsize=256)
+@cached_unseen(256)
 def _frame(header: tuple[int, ...], padding: int, device: torch.device) -> tuple[Tensor, ...]:
     """What stands before and after the counts."""
     return to_device(np.array(header + (0,) * padding, np.int32), device).split([len(header), padding])
 
 
-def _gather(link: Link, header: Header, counts: Tensor) -> Tensor:
-    # Not part of the cached frame: under selective checkpointing, a recomputation must not run more operators.
-    checksum = counts.new_full((1,), link.next_message())
-    before, after = _frame(header[1:], _room.get(link.group, _FIRST_ROOM) - counts.shape[0], counts.device)
+def _gather(link: Link, header: Header, counts: Tensor, room: int = 0) -> Tensor:
+    checksum = counts.new_full((1,), link.next_message())  # it changes too often for the cached frame
+    before, after = _frame(header[1:], (room or _room.get(link.group, _FIRST_ROOM)) - counts.shape[0], counts.device)
     return link.gather(torch.cat([checksum, before, counts, after]))
 
 

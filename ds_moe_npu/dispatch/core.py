@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -131,9 +130,7 @@ class ExpertParallel:
             else:
                 output, self.outcome = run(batch, link, meanwhile, self.row_counts)
         if training:
-            _, _, bytes_sent, kept, after = self.outcome
-            before = kept.reshape(self.settings.ep_size, -1).sum(axis=1)
-            rank_loads = np.array([before, before if after is None else after])
+            _, _, bytes_sent, kept, rank_loads = self.outcome
             self.tally.add(torch.from_numpy(kept) if load is None else load, bytes_sent, rank_loads)
         return output
 

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.autograd.mlp import wanted_stacks
-from ds_moe_npu.backends.values import MLP, Stack, stacked, to_device
-from ds_moe_npu.dispatch.agreement import errors_shared
+from ds_moe_npu.backends.values import MLP, Stack, stacked
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.loans import Loan, choose_loans
-from ds_moe_npu.dispatch.plan import ExchangePlan, by_part, make_plan
+from ds_moe_npu.dispatch.plan import ExchangePlan, Renumbering, make_plan
 from ds_moe_npu.log import Fallback
 
 _UNLIKE = Fallback(
@@ -96,9 +95,8 @@ def lend(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[ExchangePlan, Le
         return plan, None
     placement, me = plan.placement, link.rank
     places = placement.per_rank + max(Counter(loan.borrower for loan in loans).values())
-    with errors_shared(link, batch.ids.device):
-        renumbered, form = batch._replace(ids=_renumbered(plan, loans, places, me)), _form(batch)
-    new = make_plan(renumbered, link, places=places, form=form)
+    renumbering = Renumbering(places, _renumbered(plan, loans, places, me), _form(batch))
+    new = make_plan(batch._replace(ids=plan.ids), link, loans=renumbering)
     if new.agreement.least.form != new.agreement.most.form:
         _UNLIKE.log()
         return plan, None
@@ -110,17 +108,14 @@ def lend(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[ExchangePlan, Le
     return new._replace(slots_received=new.slots_received[:, :, : placement.per_rank + len(lenders)]), lending
 
 
-def _renumbered(plan: ExchangePlan, loans: Sequence[Loan], places: int, me: int) -> Tensor:
-    """This rank's ids [T, K], for ranks that each have `places` for experts."""
+def _renumbered(plan: ExchangePlan, loans: Sequence[Loan], places: int, me: int) -> np.ndarray:
     placement, parts, ids = plan.placement, plan.all_slots.shape[1], np.arange(plan.placement.experts)
-    table = np.tile([-1, *placement.rank_of(ids) * places + placement.local_id(ids)], (parts, 1)).astype(np.int32)
+    table = np.tile(placement.rank_of(ids) * places + placement.local_id(ids), (parts, 1))
     taken: Counter[int] = Counter()
     for loan in loans:
-        table[loan.runs[me], 1 + loan.expert] = loan.borrower * places + placement.per_rank + taken[loan.borrower]
+        table[loan.runs[me], loan.expert] = loan.borrower * places + placement.per_rank + taken[loan.borrower]
         taken[loan.borrower] += 1
-    device = plan.ids.device
-    entries = plan.ids + by_part(len(plan.ids), parts, table.shape[1], (1,), device)[0]
-    return to_device(table.ravel(), device).index_select(0, entries.flatten()).view(entries.shape)
+    return table
 
 
 def _form(batch: Batch) -> int:

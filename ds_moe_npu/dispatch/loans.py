@@ -31,17 +31,17 @@ def choose_loans(slots: np.ndarray, spare: int, least_rows: int) -> list[Loan]:
         least_rows: for fewer, the expert's journey would take longer than its work.
 
     Returns:
-        The loans by borrower, and then by expert.
+        The loans by borrower, and then by expert. There are none unless they take enough off the busiest rank.
     """
     ranks, _, experts = slots.shape
     placement, at_home = ExpertPlacement(experts, ranks), slots.sum(axis=(0, 1), dtype=np.int64)
     load, room = at_home.reshape(ranks, -1).sum(axis=1), np.full(ranks, spare)
-    mean, may_lend, loans = load.mean(), np.ones(ranks, bool), []
+    mean, most, loans = load.mean(), load.max(), []
+    tolerated = max(least_rows, TOLERATED_EXCESS * mean)
     unlent: dict[int, np.ndarray] = {}
     while room.any():
-        lender, borrower = int((load * may_lend).argmax()), int(np.where(room > 0, load, np.inf).argmin())
-        excess = load[lender] * may_lend[lender] - mean
-        if excess < max(least_rows, TOLERATED_EXCESS * mean):
+        lender, borrower = int(load.argmax()), int(np.where(room > 0, load, np.inf).argmin())
+        if (excess := load[lender] - mean) < tolerated:
             break
         held = placement.held_by(lender)
         expert = held[int(at_home[held.start : held.stop].argmax())]
@@ -49,14 +49,13 @@ def choose_loans(slots: np.ndarray, spare: int, least_rows: int) -> list[Loan]:
         runs = _runs(left, lender, borrower, min(excess, mean - load[borrower]), least_rows)
         rows = int(left[runs].sum())
         if rows < least_rows or load[borrower] + rows >= load[lender]:
-            may_lend[lender] = False
-            continue
+            break
         loans.append(Loan(borrower, expert, runs, rows))
         left[runs] = 0
         at_home[expert] -= rows
         load[[lender, borrower]] += -rows, rows
         room[borrower] -= 1
-    return sorted(loans, key=lambda loan: loan[:2])
+    return sorted(loans, key=lambda loan: loan[:2]) if most - load.max() >= tolerated / 2 else []
 
 
 def _runs(left: np.ndarray, lender: int, borrower: int, wanted: float, least_rows: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from ds_moe_npu.dispatch.agreement import OPERATORS, Agreement, Header, agree, e
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.link import Link
 from ds_moe_npu.dispatch.placement import ExpertPlacement
+from ds_moe_npu.dispatch.recomputation import cached_unseen
 
 # Unless `moe_npu.chunks` says otherwise, counts are kept for this many equal runs of a rank's tokens. A schedule joins
 # them into its chunks once it knows the volumes.
@@ -39,6 +40,19 @@ class ExchangePlan(NamedTuple):
     agreement: Agreement
 
 
+class Renumbering(NamedTuple):
+    """What loans change about a plan."""
+
+    places: int  # for experts on each rank: those that it holds, and then those that it may have borrowed
+    ids: np.ndarray  # [parts, E]: the place that each run of this rank's tokens goes to for each expert
+    form: int  # a checksum of what the experts are like
+
+    def apply(self, ids: Tensor) -> Tensor:
+        table = np.pad(self.ids.astype(np.int32), ((0, 0), (1, 0)), constant_values=-1)
+        entries = ids + by_part(len(ids), *table.shape, (1,), ids.device)[0]
+        return to_device(table.ravel(), ids.device).index_select(0, entries.flatten()).view(ids.shape)
+
+
 def count_locally(batch: Batch) -> np.ndarray:
     """The plan of a rank that holds all the experts: just each expert's rows."""
     experts = batch.experts.number
@@ -53,10 +67,12 @@ def count_locally(batch: Batch) -> np.ndarray:
     return counts[_SHIFT:-1]
 
 
-def make_plan(batch: Batch, link: Link, *, fusable: bool = False, places: int = 0, form: int = 0) -> ExchangePlan:
-    """A collective. After loans, each rank has more `places` for experts than it holds, and sends their `form`."""
+def make_plan(batch: Batch, link: Link, *, fusable: bool = False, loans: Renumbering | None = None) -> ExchangePlan:
+    """A collective. With `loans`, the batch's ids are those of the step's first plan."""
     settings, backend, me = batch.settings, batch.backend, link.rank
-    experts, ranks = placement = ExpertPlacement(link.size * (places or batch.experts.number), link.size)
+    experts, ranks = placement = ExpertPlacement(
+        link.size * (loans.places if loans else batch.experts.number), link.size
+    )
     header = Header(
         operator=OPERATORS.index("an MoE layer"),
         layer=batch.layer,
@@ -75,18 +91,19 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False, places: int = 
         release=backend.fused_exchange.release() if fusable and backend.fused_exchange else 0,
         spare_experts=settings.spare_experts,
         least_loan=backend.least_loan,
-        form=form,
+        form=loans.form if loans else 0,
     )
     # One histogram for all: each part has a bin for each expert, and then one for each rank.
     parts, expert_bins = settings.chunks or PARTS, experts + _SPARE_BINS
     part_bins = expert_bins + ranks + _SPARE_BINS
-    with errors_shared(link, batch.ids.device):
-        ids = batch.ids.clamp(-_SHIFT, experts).int()
+    room = parts * part_bins if loans else 0
+    with errors_shared(link, batch.ids.device, room):
+        ids = loans.apply(batch.ids) if loans else batch.ids.clamp(-_SHIFT, experts).int()
         destinations = _destinations(ids, placement)
         starts = by_part(len(ids), parts, part_bins, (_SHIFT, expert_bins + _SHIFT), ids.device)
         counts = count_bins((torch.stack([ids, destinations]) + starts).long(), parts * part_bins)
 
-    headers, table = gather_counts(link, header, counts)
+    headers, table = gather_counts(link, header, counts, room)
     digest = np.einsum("sn,n->s", table, _mixers(table.shape[1])).tobytes()
     agreement = agree(link, headers)
     table = table.reshape(ranks, parts, part_bins)
@@ -100,7 +117,7 @@ def make_plan(batch: Batch, link: Link, *, fusable: bool = False, places: int = 
     return ExchangePlan(placement, ids, destinations, *mine, all_slots, between, digest, agreement)
 
 
-@functools.lru_cache(maxsize=16)
+@cached_unseen(32)
 def by_part(tokens: int, parts: int, step: int, starts: tuple[int, ...], device: torch.device) -> Tensor:
     """[len(starts), T, 1] int32: each start, plus `step` for each of the `parts` runs that precede the token's.
 

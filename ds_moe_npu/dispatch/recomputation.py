@@ -4,17 +4,36 @@ The reentrant kind builds a new graph, so it may route as it likes. The other ki
 first pass's graph, whose row counts they must fit.
 """
 
+import functools
 import inspect
 from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from ds_moe_npu.private import TORCH
 
+T = TypeVar("T")
 _REMEMBERED = 4096  # passes of one layer, far more than ever wait for their backward pass
 
 
 def is_recomputation() -> bool:
     """Whether this forward pass runs inside a backward pass, as under every kind of activation checkpointing."""
     return TORCH.get("_current_graph_task_id")() != -1
+
+
+def cached_unseen(size: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """A cache whose misses no dispatch mode sees. Selective checkpointing wants the same operators in both passes."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @functools.lru_cache(size)
+        @functools.wraps(function)
+        def unseen(*args: Any) -> T:
+            with TORCH.get("_disable_current_modes")():
+                return function(*args)
+
+        return unseen
+
+    return decorate
 
 
 class RowCounts:

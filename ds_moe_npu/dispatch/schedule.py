@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
     reason: str = ""
     bytes_sent: int = 0  # to other ranks, in the forward pass
     load: np.ndarray = np.zeros(0, np.int64)  # [E]: this rank's slots that were not dropped
-    rank_load: np.ndarray | None = None  # [W]: the same by the rank that computed them, if experts were lent
+    rank_loads: np.ndarray | None = None  # [2, W]: all the group's slots by rank, before and after lending
 
 
 def predict(settings: MoEConfig, ranks: int, grouped: bool) -> Outcome:
@@ -56,23 +56,25 @@ def run(
         load = count_locally(batch)
         if earlier and batch.needs_grad():
             earlier.add(load.tobytes(), "MoE layer")
-        return _run_locally(batch, load, meanwhile), outcome._replace(load=load)
+        return _run_locally(batch, load, meanwhile), outcome._replace(load=load, rank_loads=np.full((2, 1), load.sum()))
 
     with batch.clock.phase("plan"):
         not_fused = fused.refusal(batch, link)
-        plan = make_plan(batch, link, fusable=not_fused == "")
-        load, digest, lending = plan.slots_sent.sum(axis=0).ravel(), plan.digest, None
+        plan = first = make_plan(batch, link, fusable=not_fused == "")
+        lending = None
         if batch.settings.spare_experts and plan.agreement.least.grouped and plan.agreement.least.overlap:
             plan, lending = lend(batch, link, plan)
     if earlier and plan.agreement.needs_grad:
-        earlier.add(digest + plan.digest, link.label)
+        earlier.add(first.digest + plan.digest, link.label)
 
     def once_all_is_sent() -> None:
         link.owes = False
         meanwhile()
 
     with link.committed():
-        return _run_planned(batch, link, plan, lending, outcome._replace(load=load), not_fused, once_all_is_sent)
+        output, outcome = _run_planned(batch, link, plan, lending, outcome, not_fused, once_all_is_sent)
+    rank_loads = np.array([first.slots_between, plan.slots_between]).sum(axis=1)
+    return output, outcome._replace(load=first.slots_sent.sum(axis=0).ravel(), rank_loads=rank_loads)
 
 
 def _run_locally(batch: Batch, load: np.ndarray, meanwhile: Callable[[], None]) -> Tensor:
@@ -92,7 +94,7 @@ def _run_planned(
     not_fused: str | None,
     meanwhile: Callable[[], None],
 ) -> tuple[Tensor, Outcome]:
-    least, load = plan.agreement.least, outcome.load
+    least = plan.agreement.least
     if least.grouped:
         batch = batch._replace(tokens=batch.tokens.to(batch.experts.dtype))
     if not (least.grouped and least.overlap):
@@ -105,24 +107,23 @@ def _run_planned(
         wire, routes = Wire.open(batch, link, plan, 1, to_self=True)
         output = run_blocking(batch, plan, wire, routes)
         meanwhile()
-        return output, outcome._replace(bytes_sent=wire.bytes_sent(batch), load=load)
+        return output, outcome._replace(bytes_sent=wire.bytes_sent(batch))
     if lending:
         not_fused = None  # the fused operators would have to wait for the borrowed weights
     if not_fused == "" and not (not_fused := fused.step_refusal(batch, link, plan)):
         output, bytes_sent = fused.run_fused(batch, link, plan)
         meanwhile()
-        return output, Outcome(_FUSED, "", bytes_sent, load)
+        return output, Outcome(_FUSED, "", bytes_sent)
     if not_fused and fused.is_expected(batch):
         Fallback("the pipeline runs in place of the fused schedule", not_fused, fused.CURE).log()
     chunks = batch.settings.chunks or _chunks(batch, plan)
-    own_first = batch.backend.cut(link.size).own_first or (lending is not None and lending.borrowed > 0)
+    own_first = lending is not None or batch.backend.cut(link.size).own_first  # there is work while weights travel
     wire, routes = Wire.open(batch, link, plan, chunks, to_self=not own_first)
     output = run_pipelined(batch, plan, wire, lending, routes, meanwhile)
     if lending is None:
-        return output, Outcome(_PIPELINED, not_fused or "", wire.bytes_sent(batch), load)
+        return output, Outcome(_PIPELINED, not_fused or "", wire.bytes_sent(batch))
     note = f"this rank has lent {len(lending.lent)} and borrowed {lending.borrowed} of the experts"
-    bytes_sent = wire.bytes_sent(batch) + lending.bytes_sent(batch)
-    return output, Outcome(_PIPELINED, note, bytes_sent, load, plan.slots_between[link.rank])
+    return output, Outcome(_PIPELINED, note, wire.bytes_sent(batch) + lending.bytes_sent(batch))
 
 
 def _chunks(batch: Batch, plan: ExchangePlan) -> int:

@@ -1,5 +1,8 @@
 """Adding up a layer's routing statistics without waiting for the device."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,20 +26,29 @@ def warn_if_heavy(share_dropped: float) -> None:
 class Tally:
     """Totals over all forward passes in training. Each reader keeps its own mark in them."""
 
+    # [2, W], as in an `Outcome`, and the readers' marks. An earlier release's pickle has neither.
+    rank_loads: np.ndarray | int = 0
+    rank_marks: Mapping[str, np.ndarray | int] = MappingProxyType({})
+
     def __init__(self) -> None:
         self.load: Tensor | None = None  # [E] int64: choices, before dropping
         self.dropped: Tensor | int = 0
         self.bytes_sent = 0
-        self.rank_loads: np.ndarray | int = 0  # [2, W]: slots by the rank that holds their expert, and that computed it
         self.marks: dict[str, Tensor] = {}
         self._recent: list[tuple[int, int]] = []
 
-    def add(self, load: Tensor, bytes_sent: int, rank_loads: np.ndarray) -> None:
+    def add(self, load: Tensor, bytes_sent: int, rank_loads: np.ndarray | None) -> None:
         """Count one forward pass."""
         if not is_recomputation():
             self.load = load.to(torch.int64, copy=True) if self.load is None else self.load.to(load.device) + load
             self.bytes_sent += bytes_sent
-            self.rank_loads = self.rank_loads + rank_loads
+            self.rank_loads = self.rank_loads + (0 if rank_loads is None else rank_loads)
+
+    def read_rank_loads(self, ranks: int, reader: str, reset: bool) -> list[list[int]]:
+        loads = np.zeros((2, ranks), np.int64) + self.rank_loads - self.rank_marks.get(reader, 0)
+        if reset:
+            self.rank_marks = {**self.rank_marks, reader: self.rank_loads}
+        return loads.tolist()
 
     def add_dropped(self, load: Tensor, ids: Tensor) -> None:
         """Count the choices of `load` that `ids` [T, K] no longer has."""

@@ -16,8 +16,8 @@ class RoutingStats:
     imbalance: float  # the busiest expert's load over the mean; 1 is even
     dropped: float  # the share of the choices that the capacity limit dropped
     bytes_sent: int  # to other ranks, in forward passes
-    # The rows for each rank of the expert-parallel group, after dropping: by where their experts are held, and, with
-    # `spare_experts`, by where they were computed.
+    # The rows of all tokens of this rank's expert-parallel group, after dropping: by the rank that holds their expert,
+    # and, with `spare_experts`, by the rank that computed them. They are never added up over a `group`.
     rank_load: list[int] = field(default_factory=list, compare=False)
     rank_load_after_lending: list[int] = field(default_factory=list, compare=False)
 
@@ -50,7 +50,8 @@ def read_stats(model: nn.Module, reader: str, reset: bool, group: dist.ProcessGr
         dist.all_reduce(table, group=group)
     stats = {}
     for (path, core), row in zip(layers.items(), table.cpu().split([len(row) for row in rows]), strict=True):
-        load, (dropped, bytes_sent), before, after = (part.tolist() for part in row.split(_sizes(core)))
+        *load, dropped, bytes_sent = row.tolist()
+        before, after = core.tally.read_rank_loads(core.settings.ep_size, reader, reset)
         after = after if core.settings.spare_experts else []
         stats[path] = RoutingStats(load, _imbalance(load), dropped / max(sum(load), 1), bytes_sent, before, after)
     return stats
@@ -82,15 +83,10 @@ def monitor_events(stats: dict[str, RoutingStats], x: int) -> list[tuple[str, fl
     return events
 
 
-def _sizes(core: ExpertParallel) -> list[int]:
-    """Of the parts of `_totals`: the load; the choices dropped and the bytes sent; the ranks' rows before and after."""
-    return [core.settings.num_experts, 2, core.settings.ep_size, core.settings.ep_size]
-
-
 def _totals(core: ExpertParallel, device: torch.device) -> Tensor:
-    tally, experts = core.tally, core.settings.num_experts
-    totals = torch.zeros(sum(_sizes(core)), dtype=torch.int64, device=device)
+    """[E + 2]: the load, the choices dropped, and the bytes sent."""
+    tally = core.tally
+    totals = torch.zeros(core.settings.num_experts + 2, dtype=torch.int64, device=device)
     if tally.load is not None:
-        totals[:experts], totals[experts], totals[experts + 1] = tally.load, tally.dropped, tally.bytes_sent
-        totals[experts + 2 :] = torch.as_tensor(tally.rank_loads).flatten()
+        totals[:-2], totals[-2], totals[-1] = tally.load, tally.dropped, tally.bytes_sent
     return totals

@@ -47,7 +47,7 @@ def _lending(family, lora):
     ours, plain = (convert(model(), {"moe_npu": {"ep_size": 2, "spare_experts": spare}}) for spare in (2, 0))
     with lending_from(1):
         close(_adapter_grads(ours), _adapter_grads(plain))
-    stats = routing_stats(ours, group=torch.distributed.group.WORLD).values()
+    stats = routing_stats(ours).values()
     assert any(max(layer.rank_load_after_lending) < max(layer.rank_load) for layer in stats)
 
 

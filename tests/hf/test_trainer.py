@@ -73,7 +73,7 @@ def _whole_model(folder, own_optimizer):
     for saved in ("final", "ours/checkpoint-4"):
         close(logits(reopen(folder / saved)), logits(plain.model), atol=2e-3, rtol=0)
 
-    (table,) = folder.glob("csv/*layers.1*imbalance.csv")
+    (table,) = folder.glob("csv/*layers.1*experts_imbalance.csv")
     rows = list(csv.reader(table.read_text().splitlines()))[1:]
     assert [int(samples) for samples, _ in rows] == [32, 64]
     assert all(1 < float(imbalance) <= 4 for _, imbalance in rows)

@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -12,10 +13,11 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ds_moe_npu import MoEConfig, initialize, log, routing_stats
 from ds_moe_npu.backends import backend_for
+from ds_moe_npu.dispatch import agreement, plan
 from ds_moe_npu.dispatch.link import Link, Transfer
 from ds_moe_npu.dispatch.loans import choose_loans
 from ds_moe_npu.engine import zero3
@@ -65,7 +67,7 @@ def loads_after(slots, loans):
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(*(st.integers(*span) for span in ((2, 9), (1, 4), (1, 5), (1, 3), (1, 40), (0, 999))))
-def test_loans_are_disjoint_worthwhile_and_never_make_the_busiest_rank_busier(world, parts, held, spare, least, seed):
+def test_loans_are_disjoint_worthwhile_and_relieve_the_busiest_rank(world, parts, held, spare, least, seed):
     generator = np.random.default_rng(seed)
     slots = generator.poisson(generator.lognormal(1, 1.5, world * held), (world, parts, world * held))
     loans, taken = choose_loans(slots, spare, least), np.zeros_like(slots)
@@ -75,7 +77,7 @@ def test_loans_are_disjoint_worthwhile_and_never_make_the_busiest_rank_busier(wo
         assert loan.expert // held != loan.borrower
     assert taken.max() <= 1
     assert np.bincount([loan.borrower for loan in loans], minlength=1).max() <= spare
-    assert loads_after(slots, loans).max() <= loads_after(slots, []).max()
+    assert not loans or loads_after(slots, loans).max() <= loads_after(slots, []).max() - least / 2
 
 
 def test_an_expert_that_takes_every_token_is_shared_among_all_ranks():
@@ -97,7 +99,7 @@ def compare(backend):
             first, second = step(layer, inputs[rank()]), step(layer, inputs[rank()])
         assert_same(first, on_one_rank(inputs, world, section={"backend": "torch"}, **arguments))
         assert_same(second, first, tolerance=0)
-        stats = routing_stats(layer, group=dist.group.WORLD)[""]
+        stats = routing_stats(layer)[""]
         assert sum(stats.rank_load_after_lending) == sum(stats.rank_load)
         assert max(stats.rank_load_after_lending) < max(stats.rank_load)
 
@@ -137,6 +139,32 @@ def test_lending_composes_with_recomputation_autocast_inference_and_frozen_weigh
     ]
 
 
+def recompute_selectively():
+    (layer, x), (plain, _) = lopsided(), lopsided(section={})
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def call(x):
+        results = checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
+        plan.by_part.cache_clear(), agreement._frame.cache_clear()  # as other layers and lengths would
+        return results
+
+    with lending_from(2):
+        step(layer, x)
+        assert_same(step(layer, x, call=call), step(plain, x))
+
+
+def test_a_selective_recomputation_may_miss_the_caches_that_its_first_pass_hit(ranks):
+    ranks(2, recompute_selectively)
+
+
+def test_a_layer_that_was_pickled_before_there_was_lending_trains():
+    layer = build(**PLAIN)
+    del vars(layer.deepspeed_moe.core.settings)["spare_experts"]
+    layer = pickle.loads(pickle.dumps(layer))
+    step(layer, tokens(5))
+    assert (routing_stats(layer)[""].rank_load, routing_stats(layer)[""].rank_load_after_lending) == ([5], [])
+
+
 def train_with_and_without(kind, stage):
     results = []
     for spare in (0, 2):
@@ -167,6 +195,7 @@ def record_events(choices, section):
 
     with (
         lending_from(2),
+        cut(own_first=False),
         noting(Link, "gather", lambda *_: "counts"),
         noting(Link, "exchange", lambda _, rows, *__: "send weights" if rows.shape[1] == expert_size else "send"),
         noting(Transfer, "wait", lambda self: "wait for weights" if self._rows.shape[1] == expert_size else "wait"),
@@ -176,8 +205,9 @@ def record_events(choices, section):
     return events
 
 
-def test_the_borrower_computes_while_the_weights_travel(ranks):
-    events = ranks(2, record_events, (3,) * 24 + (0,) * 8, LENDING)[0]
+def test_lender_and_borrower_compute_while_the_weights_travel(ranks):
+    events, lenders_events = ranks(2, record_events, (3,) * 24 + (0,) * 8, LENDING)
+    assert lenders_events.index("compute") < lenders_events.index("wait for weights")
     assert events[events.index("send weights") :][:5] == [
         "send weights",
         "send",
@@ -239,7 +269,7 @@ def monitored(folder):
 
 
 def test_statistics_and_the_monitor_have_each_ranks_load_before_and_after(ranks, tmp_path):
-    assert ranks(2, monitored, tmp_path) == [([8, 24], [24, 8]), ([8, 24], [8, 24])]
+    assert ranks(2, monitored, tmp_path) == [([16, 48], [32, 32])] * 2
     expected = {"0_load": 16, "1_load": 48, "0_load_after_lending": 32, "1_load_after_lending": 32}
     for name, value in {**expected, "imbalance": 1.5, "imbalance_after_lending": 1}.items():
         (row,) = csv.DictReader((tmp_path / "job" / f"MoE_layer_rank_{name}.csv").read_text().splitlines())
