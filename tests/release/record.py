@@ -1,10 +1,15 @@
-"""Records a release: `python -m tests.release.record CHECKOUT_OF_THE_RELEASE NEW_FOLDER`.
+"""Records a release: `python -m tests.release.record CHECKOUT_OF_THE_RELEASE NEW_FOLDER [JOB ...]`.
 
-The folder `0.1.0` came from commit 898790d. Later releases must open its files and keep its promises, so never replace
-them. Add a folder instead.
+The folder `0.1.0` came from commit 898790d, and the others are named after their commits. Later releases must open
+their files and keep their promises, so never replace them. Add a folder instead.
+
+Without names, every job is stored. Name only those whose files have something that no earlier folder has. In
+`21a2af0` that is the record in each file: without ZeRO, with it, and with frozen weights left out. A checkpoint of its
+ZeRO-3 is in `tests/zero3/fixture`.
 """
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +21,7 @@ def _run(release, folder, name):
     import ds_moe_npu
     from tests.release import interface, jobs
 
-    assert Path(ds_moe_npu.__file__).is_relative_to(release), ds_moe_npu.__file__
+    assert Path(ds_moe_npu.__file__).resolve().is_relative_to(release), ds_moe_npu.__file__
     if name is None:
         return interface.promises()
     job = jobs.JOBS[name]
@@ -31,8 +36,12 @@ def _run(release, folder, name):
     return expected
 
 
-def main(release, folder):
-    sys.path.insert(0, str(release))
+def main(release, folder, names, scratch):
+    # The ranks' server imports from its working folder first. It is to find the release's package, and these tests.
+    Path(scratch, "ds_moe_npu").symlink_to(release / "ds_moe_npu")
+    os.chdir(scratch)
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    sys.path.insert(0, scratch)
     from tests.release.jobs import JOBS
     from tests.support.ranks import Pools
 
@@ -40,7 +49,7 @@ def main(release, folder):
     pools = Pools()
     try:
         (folder / "interface.txt").write_text("\n".join(pools.run(2, _run, release, folder, None)[0]) + "\n")
-        for name in JOBS:
+        for name in names or JOBS:
             expected = pools.run(2, _run, release, folder, name)
             (folder / name / "expected.json").write_text(json.dumps(expected) + "\n")
     finally:
@@ -53,4 +62,5 @@ def main(release, folder):
 
 
 if __name__ == "__main__":
-    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), sys.argv[3:], temporary)

@@ -1,4 +1,4 @@
-"""Every public name, argument, key and flag of the release is still there."""
+"""Every public name, argument, key and flag of each release is still there."""
 
 from pathlib import Path
 
@@ -6,11 +6,13 @@ import pytest
 
 from tests.release import interface
 
-RECORDED = Path(__file__).with_name("0.1.0").joinpath("interface.txt").read_text().splitlines()
+RECORDED = {file.parent.name: file.read_text().splitlines() for file in Path(__file__).parent.glob("*/interface.txt")}
 
 
 def test_the_released_interface_is_kept(ranks):
-    assert interface.broken(RECORDED, ranks(2, interface.promises)[0]) == []
+    current = ranks(2, interface.promises)[0]
+    assert {"0.1.0", "21a2af0"} <= RECORDED.keys()
+    assert [(release, line) for release, lines in RECORDED.items() for line in interface.broken(lines, current)] == []
 
 
 @pytest.mark.parametrize(
