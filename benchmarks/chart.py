@@ -11,20 +11,33 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ds_moe_npu.bench.cases import AUTOEP, OURS, STOCK, TRANSFORMERS
+from ds_moe_npu.bench.cases import AUTOEP, OURS, STOCK, TRANSFORMERS, TRANSFORMERS_EP, ZENTORCH
 
-COLOURS = {STOCK: "#c8c8c8", AUTOEP: "#94a3b8", TRANSFORMERS: "#556070", OURS: "#d9480f"}
-BAR = 0.21
+COLOURS = {
+    STOCK: "#c8c8c8",
+    AUTOEP: "#94a3b8",
+    TRANSFORMERS: "#556070",
+    TRANSFORMERS_EP: "#1e293b",
+    ZENTORCH: "#5f9ea0",
+    OURS: "#d9480f",
+}
+GROUP = 0.84  # the width of one case's bars together
 
 
 def draw(results: dict[str, Any]) -> Figure:
     cases, machine = results["cases"], results["machine"]
     figure = Figure(figsize=(max(1.15 * len(cases), 8), 4.4), layout="constrained")
     axes = figure.subplots()
-    for place, (name, colour) in enumerate(COLOURS.items()):
-        speeds = [relative_speed(case["warm"], name) for case in cases]
-        positions = [index + (place - 1.5) * BAR for index in range(len(cases))]
-        bars = axes.bar(positions, [speed or 0 for speed in speeds], BAR, color=colour, label=name)
+    # A case that did not run at all has no contenders.
+    entered = [[name for name in COLOURS if name in case["warm"].get("contenders", [OURS])] for case in cases]
+    width = GROUP / max(map(len, entered))
+    for name, colour in COLOURS.items():
+        own = {index: names for index, names in enumerate(entered) if name in names}
+        if not own:
+            continue
+        speeds = [relative_speed(cases[index]["warm"], name) for index in own]
+        positions = [index + (names.index(name) - (len(names) - 1) / 2) * width for index, names in own.items()]
+        bars = axes.bar(positions, [speed or 0 for speed in speeds], width, color=colour, label=name)
         axes.bar_label(bars, ["not run" if speed is None else "" for speed in speeds], rotation=90, size=7, padding=3)
         if name == OURS:
             axes.bar_label(bars, [f"{speed:.2f}" if speed else "" for speed in speeds], weight="bold", padding=2)
@@ -35,7 +48,8 @@ def draw(results: dict[str, Any]) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     versions = ", ".join(f"{name} {machine['versions'][name]}" for name in ("torch", "deepspeed", "transformers"))
     device = machine["processor"] if machine["device"] == "cpu" else machine["device"]
-    axes.set_title(f"One MoE layer on {device}; {versions}", size=10, parse_math=False)
+    work = "MoE" if any(case.get("step") for case in cases) else "One MoE layer"
+    axes.set_title(f"{work} on {device}; {versions}", size=10, parse_math=False)
     figure.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False)
     return figure
 

@@ -17,7 +17,7 @@ PROBES = 16
 
 def reference(workload: Workload) -> list[Tensor]:
     """The `digest` of the right values. Each rank's tokens in turn visit all ranks, and what they get is summed."""
-    case, training = workload.case, not workload.case.decode
+    case, training = workload.case, workload.case.training
     given = {"router": workload.router, "gate_up_proj": workload.gate_up, "down_proj": workload.down}
     router, gate_up, down = (weight.detach().float().requires_grad_(training) for weight in given.values())
     for source in range(case.ranks):

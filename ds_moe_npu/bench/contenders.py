@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu import NPUMoE
-from ds_moe_npu.bench.cases import AUTOEP, STOCK, TRANSFORMERS, VENDOR, Case
+from ds_moe_npu.bench.cases import AUTOEP, STOCK, TRANSFORMERS, VENDOR, ZENTORCH, Case
 from ds_moe_npu.bench.vendor import vendor_sequence
 from ds_moe_npu.bench.workload import Weights, Workload, route
 from ds_moe_npu.engine import join_groups
@@ -50,6 +51,27 @@ class VendorLayer(nn.Module):
         return vendor_sequence(tokens, ids, weights, self.gate_up_proj, self.down_proj, group).view_as(hidden_states)
 
 
+class ZentorchLayer(VendorLayer):
+    """AMD's fused operator behind the same router. It has no backward."""
+
+    def __init__(self, workload: Workload) -> None:
+        if workload.tokens.device.type != "cpu":
+            raise RuntimeError("it runs on CPUs only")
+        # By default it packs the weights in place, and is then wrong as soon as other experts are chosen.
+        os.environ.setdefault("ZENDNNL_MATMUL_WEIGHT_CACHE", "1")
+        importlib.import_module("zentorch")
+        # It knows packed weights by their address, which an earlier case's may have had.
+        torch.ops.zentorch.zentorch_flush_moe_weight_cache()
+        super().__init__(workload)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        tokens = hidden_states.flatten(0, -2)
+        ids, weights = route(tokens, self.router, self.k)
+        output, unbiased = torch.zeros_like(tokens), (self.gate_up_proj, self.down_proj, None, None)
+        torch.ops.zentorch.zentorch_fused_moe(output, tokens, *unbiased, weights, ids.int(), False, "silu")
+        return output.view_as(hidden_states)
+
+
 def names(case: Case) -> list[str]:
     return [*case.settings, *case.peers]
 
@@ -64,7 +86,7 @@ def build(name: str, workload: Workload) -> nn.Module:
     for targets, sources in zip(arranged(layer.named_parameters()), given, strict=True):
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
-    return layer.train(not case.decode)
+    return layer.train(case.training)
 
 
 def arranged(named: Iterable[tuple[str, Tensor]]) -> Weights:
@@ -118,22 +140,45 @@ def _qwen3_block(workload: Workload) -> nn.Module:
         block = Qwen3MoeSparseMoeBlock(config)
     block.gate.weight = nn.Parameter(torch.empty_like(workload.router))
     for name, local in (("gate_up_proj", workload.gate_up), ("down_proj", workload.down)):
-        # A rank may have no room for all the experts. AutoEP copies only its share, so one matrix stands for them.
+        # A rank may have no room for all the experts. The peers copy only their share, so one matrix stands for all.
         every = torch.empty_like(local) if workload.case.ranks == 1 else local[0].expand(shape.experts, -1, -1)
         setattr(block.experts, name, nn.Parameter(every))
     return block
 
 
 def _transformers(workload: Workload) -> nn.Module:
-    if workload.case.ranks > 1:
-        raise RuntimeError("this block keeps all its experts on one rank")
-    return _qwen3_block(workload)
+    """On several ranks, what `DistributedConfig(ep_size=ranks)` makes of the block, short of wrapping it in FSDP."""
+    block: Any = _qwen3_block(workload)
+    if workload.case.ranks == 1:
+        return block
+    require_transformers_ep()
+    from torch.distributed.device_mesh import init_device_mesh
+    from transformers.distributed.expert_parallel import apply_expert_parallelism
+
+    mesh = init_device_mesh(workload.tokens.device.type, (workload.case.ranks, 1), mesh_dim_names=("ep", "tp"))
+    plan = {name.partition(".mlp.")[2]: style for name, style in block.experts.config.base_model_ep_plan.items()}
+    apply_expert_parallelism(block, mesh["ep"], mesh["tp"], plan, "all_to_all")
+    # Each call would unwrap these DTensors anyway. As plain tensors they are filled and checked like everyone's.
+    for name, shard in list(block.experts.named_parameters()):
+        setattr(block.experts, name, nn.Parameter(torch.empty_like(shard.to_local())))
+    return block
+
+
+def require_transformers_ep() -> None:
+    import transformers
+
+    if importlib.util.find_spec("transformers.distributed.expert_parallel") is None:
+        raise ImportError(f"transformers {transformers.__version__} has no distributed.expert_parallel")
+
+
+def require_autoep() -> None:
+    if importlib.util.find_spec("deepspeed.module_inject.auto_ep") is None:
+        raise ImportError(f"DeepSpeed {deepspeed.__version__} has no AutoEP")
 
 
 def _autoep(workload: Workload) -> nn.Module:
     """What `deepspeed.initialize` makes of a Qwen3-MoE block when `expert_parallel` is enabled."""
-    if importlib.util.find_spec("deepspeed.module_inject.auto_ep") is None:
-        raise RuntimeError(f"DeepSpeed {deepspeed.__version__} has no AutoEP")
+    require_autoep()
     from deepspeed.module_inject.auto_ep import AutoEP
     from deepspeed.module_inject.auto_ep_config import parse_autoep_config
 
@@ -154,4 +199,5 @@ _PEERS: dict[str, Callable[[Workload], nn.Module]] = {
     AUTOEP: _autoep,
     TRANSFORMERS: _transformers,
     VENDOR: VendorLayer,
+    ZENTORCH: ZentorchLayer,
 }

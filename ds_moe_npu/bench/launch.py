@@ -46,12 +46,15 @@ def measure(
     """
     machine: dict[str, Any] = {}
     results: dict[str, Any] = {}
-    for ranks, slow in dict.fromkeys((case.ranks, case.slow_link) for case in cases):
-        batch = [case for case in cases if (case.ranks, case.slow_link) == (ranks, slow)]
+    batches: dict[object, list[Case]] = {}
+    for case in cases:
+        # Engines do not give their memory back, so a whole step gets ranks of its own.
+        batches.setdefault(case.name if case.step else (case.ranks, case.slow_link), []).append(case)
+    for batch in batches.values():
         job = {"cases": [*map(dataclasses.asdict, batch)], "repeats": repeats, "threads": threads, "warm": warm}
         try:
             with contextlib.ExitStack() as stack:
-                prefix = stack.enter_context(link.slow_link()) if slow else []
+                prefix = stack.enter_context(link.slow_link()) if batch[0].slow_link else []
                 if batch[0].tuning:
                     stack.enter_context(rendezvous.meeting(timeout_s))
                 machine, measured = _run_until_done(job, batch, prefix, timeout_s)

@@ -1,6 +1,7 @@
 """Running the contenders of one case: are they right, what do they save, and how long do they take?"""
 
 import contextlib
+import dataclasses
 import functools
 import random
 import statistics
@@ -14,7 +15,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ds_moe_npu.bench import check, contenders, link
-from ds_moe_npu.bench.cases import DENSE, OURS
+from ds_moe_npu.bench.cases import DENSE, OURS, ZENTORCH
 from ds_moe_npu.bench.workload import Workload
 
 DECODE_REPEATS = 8  # times as many, since these calls take milliseconds
@@ -70,8 +71,8 @@ def measure_case(
 
 
 def step(layer: nn.Module, workload: Workload) -> list[Tensor]:
-    """The output; and unless decoding, the gradients of the tokens and of every parameter."""
-    training = not workload.case.decode
+    """The output; and in training, the gradients of the tokens and of every parameter."""
+    training = workload.case.training
     tokens = workload.tokens.detach().requires_grad_(training)
     with torch.set_grad_enabled(training):
         output = layer(tokens)
@@ -107,7 +108,7 @@ def median_seconds(
                 samples[name].append(time.perf_counter() - started)
                 barrier()
     announce(None)
-    return {name: statistics.median(_largest_of_ranks(torch.tensor(times))) for name, times in samples.items()}
+    return {name: statistics.median(largest_of_ranks(torch.tensor(times))) for name, times in samples.items()}
 
 
 def _yardstick(like: Tensor) -> tuple[int, Callable[[], object]]:
@@ -139,6 +140,8 @@ def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[s
     if failure := _first_of_ranks(failure):
         return {"not_run": failure}
     try:
+        if name == ZENTORCH:  # it keeps packed weights between calls, so a first call alone proves too little
+            step(layer, dataclasses.replace(workload, tokens=-workload.tokens))
         results, saved_bytes = _first_step(layer, workload)
     except Exception as error:
         # Other ranks may be waiting in one of the step's collectives. Only ending them all gets them out.
@@ -147,9 +150,11 @@ def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[s
         return {"not_run": _first_line(error)}
     if failure := _first_of_ranks(_fell_back(layer, case.settings.get(name, {}))):
         return {"not_run": failure}
-    layers[name] = layer
-    (difference,) = _largest_of_ranks(check.largest_difference(results, expected))
+    (difference,) = largest_of_ranks(check.largest_difference(results, expected))
     agrees = difference <= check.TOLERANCE[case.dtype]
+    if name == ZENTORCH and not agrees:
+        return {"not_run": f"its values are wrong: they differ from the reference by {difference:.2g}"}
+    layers[name] = layer
     return {"saved_mib": saved_bytes / 2**20, "difference": difference, "agrees": agrees}
 
 
@@ -189,7 +194,7 @@ def _first_of_ranks(text: str | None) -> str | None:
     return next(filter(None, texts), None)
 
 
-def _largest_of_ranks(values: Tensor) -> list[float]:
+def largest_of_ranks(values: Tensor) -> list[float]:
     values = values.to(get_accelerator().current_device_name())
     dist.all_reduce(values, dist.ReduceOp.MAX)
     return values.tolist()

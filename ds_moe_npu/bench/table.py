@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from ds_moe_npu.bench.cases import OURS, Case
+from ds_moe_npu.bench.cases import OURS, PHASES, Case
 from ds_moe_npu.bench.report import Figures
 
 
@@ -35,11 +35,11 @@ def _details(case: Figures) -> Iterator[str]:
         yield f"{case['name']}: not run: {warm['not_run']}"
         return
     sizes = ", ".join(f"{name} {size}" for name, size in case["shape"].items())
-    dense = warm["dense_gflops"]
-    yield f"{case['name']}: {sizes}; {case['dtype']}; {'forward' if case['decode'] else 'forward and backward'}"
+    dense, imbalance = warm["dense_gflops"], warm["imbalance"]
+    yield f"{case['name']}: {sizes}; {case['dtype']}; {_work(Case.from_json(case))}"
     yield (
-        f"  {case['ranks']} x {warm['threads']} ranks x threads; median of {warm['repeats']}; "
-        f"busiest expert {warm['imbalance']:.1f} times the mean"
+        f"  {case['ranks']} x {warm['threads']} ranks x threads; median of {warm['repeats']}"
+        + (f"; busiest expert {imbalance:.1f} times the mean" if imbalance else "")
         + (f"; dense {dense:.0f} GFLOP/s per rank at size {warm['dense_size']}" if dense else "")
     )
     ran = {name: figures for name, figures in warm["contenders"].items() if "not_run" not in figures}
@@ -47,11 +47,14 @@ def _details(case: Figures) -> Iterator[str]:
     table = [
         ["", *ran],
         ["ms", *(f"{figures['ms']:.2f}" for figures in ran.values())],
+        *([phase, *(_cell(figures.get(f"{phase}_ms"), ".2f") for figures in ran.values())] for phase in PHASES),
+        ["time / ours", *(_cell(figures.get("time_over_ours"), ".2f") for figures in ran.values())],
         ["ms, limit lifted", *(_cell(figures.get("loopback_ms"), ".2f") for figures in ran.values())],
         ["ms, default allocator", *(_cell(cold.get(name, {}).get("ms"), ".2f") for name in ran)],
         ["share of dense", *(_cell(figures.get("share_of_dense"), ".0%") for figures in ran.values())],
-        ["saved MiB", *(f"{figures['saved_mib']:.1f}" for figures in ran.values())],
-        ["difference", *(f"{each['difference']:.1e}{'' if each['agrees'] else ' TOO LARGE'}" for each in ran.values())],
+        ["saved MiB", *(_cell(figures.get("saved_mib"), ".1f") for figures in ran.values())],
+        ["last loss", *(_cell(figures.get("loss"), ".4f") for figures in ran.values())],
+        ["difference", *map(_difference, ran.values())],
     ]
     rows = list(zip(*(column for column in table if set(column[1:]) != {"-"}), strict=True))
     notes = [f"{name}: not run: {each['not_run']}" for name, each in warm["contenders"].items() if name not in ran]
@@ -59,6 +62,17 @@ def _details(case: Figures) -> Iterator[str]:
     if warm["explain"]:
         yield f"  {OURS} with its default settings:"
         yield from (f"    {line}" for line in warm["explain"].splitlines())
+
+
+def _work(case: Case) -> str:
+    if case.step:
+        lora = ", with LoRA on the experts" if case.step.lora else ""
+        return f"whole steps of {case.step.layers} layers under ZeRO-{case.step.zero_stage}{lora}"
+    return "forward and backward" if case.training else "forward"
+
+
+def _difference(figures: Figures) -> str:
+    return _cell(figures.get("difference"), ".1e") + ("" if figures.get("agrees", True) else " TOO LARGE")
 
 
 def _verdict(case: Figures) -> Iterator[str]:
@@ -71,9 +85,10 @@ def _verdict(case: Figures) -> Iterator[str]:
     ratios = [
         f"{times[name] / times[warm['winner']]:.2f} times as fast as {'the default' if name == OURS else name}"
         for name in (OURS, *Case.from_json(case).peers)
-        if name in times
+        if name in times and name != warm["winner"]
     ]
-    yield f"Best setting: {'; '.join([warm['winner'], *ratios])}."
+    best = "the default" if warm["winner"] == OURS else warm["winner"]
+    yield f"Best setting: {'; '.join([best, *ratios])}."
     yield "For your ds_config:"
     yield json.dumps(warm["settings"])
 
@@ -105,6 +120,8 @@ def _overlap(overlap: Figures) -> Iterator[str]:
     for chunks, share in overlap["hidden_share_by_chunks"].items():
         if share is not None:
             yield f"On the slow link, the pipeline with chunks = {chunks} hides {share:.0%} of the exchange."
+    for name in overlap["within_noise"]:
+        yield f"On the slow link, the share that {name} hides is lost in the noise. Raise --repeats or --tokens."
 
 
 def _cell(value: float | None, style: str) -> str:

@@ -20,6 +20,7 @@ def _run(folder: Path, rank: int) -> None:
 
     from ds_moe_npu.bench import machine
     from ds_moe_npu.bench.measure import measure_case
+    from ds_moe_npu.bench.steps import measure_steps
     from ds_moe_npu.bench.workload import Workload
 
     job = json.loads((folder / "job.json").read_text())
@@ -42,7 +43,10 @@ def _run(folder: Path, rank: int) -> None:
             inform_once(f"measuring {case.name} on {device.type}, {'warm' if job['warm'] else 'default'} allocator")
             announce = functools.partial(_announce, folder / f"turn-{rank}.json", case)
             dropped = job["dropped"][case.name]
-            results[case.name] = measure_case(Workload.make(case, device, rank), job["repeats"], dropped, announce)
+            if case.step:
+                results[case.name] = measure_steps(case, device, job["repeats"], dropped, announce)
+            else:
+                results[case.name] = measure_case(Workload.make(case, device, rank), job["repeats"], dropped, announce)
         torch.distributed.destroy_process_group()
     if rank == 0:
         (folder / "results.json").write_text(json.dumps([machine.describe(), results]))

@@ -4,7 +4,8 @@ Under a launcher (deepspeed --module ds_moe_npu bench --model DIR) it runs on al
 each schedule and chunk count beside stock MoE, AutoEP and the vendor's usual sequence, and prints the moe_npu settings
 that won. Without one it runs the standard cases on this machine's device, with an allocator that keeps freed memory
 and then with glibc's defaults, which takes about six minutes on two cores. Either way the contenders get the same
-weights and routes, take turns, and have their values checked.
+weights and routes, take turns, and have their values checked. The case prefill and the whole training steps, step-*,
+run only when named.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import sys
 from pathlib import Path
 
 from ds_moe_npu.bench import launch, model, rendezvous, report, table
-from ds_moe_npu.bench.cases import CASES, FINE, Case, Shape
+from ds_moe_npu.bench.cases import CASES, FINE, STANDARD, Case, Shape
 
 MODEL_TOKENS = 4096
 TUNING_CHUNKS, MOST_CHUNKS = (1, 2, 4, 8), 16
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--output", type=Path, metavar="FILE", help="also write the JSON there, free of the launcher's own lines")
-    cases = f"any of {', '.join(CASES)} (default: all; under a launcher, fine)"
+    cases = f"any of {', '.join(CASES)} (default: all but prefill and step-*; under a launcher, fine)"
     add("--cases", nargs="+", choices=CASES, metavar="CASE", help=cases)
     sizes = parser.add_mutually_exclusive_group()
     add_shape_argument(sizes, None, "alone it is the one case that runs; with --cases it replaces their sizes")
@@ -78,19 +79,22 @@ def _selected_cases(args: argparse.Namespace, launched_ranks: int | None) -> lis
     if shape and not args.cases:
         cases = [Case("custom", shape)]
     else:
-        cases = [CASES[name] for name in dict.fromkeys(args.cases or (["fine"] if launched_ranks else CASES))]
+        cases = [CASES[name] for name in dict.fromkeys(args.cases or (["fine"] if launched_ranks else STANDARD))]
         cases = [case.resized(shape or case.shape) for case in cases]
     if args.tokens:
         cases = [case.resized(dataclasses.replace(case.shape, tokens=args.tokens)) for case in cases]
     chunks = tuple(dict.fromkeys(args.chunks or ()))
     if launched_ranks:
-        if any(case.slow_link for case in cases):
-            raise ValueError("The case slow-link starts its own ranks. Run it without the launcher.")
+        if own := [case.name for case in cases if case.slow_link or case.step]:
+            raise ValueError(f"The case {own[0]} starts its own ranks. Run it without the launcher.")
         chunks = chunks or TUNING_CHUNKS
         return [dataclasses.replace(case, ranks=launched_ranks, chunks=chunks, tuning=True) for case in cases]
-    if chunks and all(case.ranks == 1 for case in cases):
-        raise ValueError("--chunks needs several ranks. Use the launcher, or add --cases loopback or slow-link.")
-    return [dataclasses.replace(case, chunks=chunks) if case.ranks > 1 else case for case in cases]
+    exchanging = [case for case in cases if case.ranks > 1 and not case.step]
+    if chunks and not exchanging:
+        raise ValueError(
+            "--chunks needs several ranks and one layer. Use the launcher, or add --cases loopback or slow-link."
+        )
+    return [dataclasses.replace(case, chunks=chunks) if case in exchanging else case for case in cases]
 
 
 def _chunks(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.machinery
 import io
 import json
 import re
@@ -13,6 +14,7 @@ import types
 import pytest
 import torch
 
+from ds_moe_npu import MoEConfig
 from ds_moe_npu.bench import contenders, launch, link, machine, measure, model, rendezvous, report, table
 from ds_moe_npu.bench.cases import (
     AUTOEP,
@@ -23,6 +25,7 @@ from ds_moe_npu.bench.cases import (
     STOCK,
     TRANSFORMERS,
     VENDOR,
+    ZENTORCH,
     Case,
     Shape,
     pipelined,
@@ -91,7 +94,26 @@ def test_hidden_share_and_cost_of_overlap():
     results = report.assemble({}, cases, measured, None)
     assert "pipeline with chunks = 1 hides 40% of the exchange" in table.render(results)
     assert results["overlap"].pop("hidden_share_by_chunks") == pytest.approx({"1": 0.4})
+    assert results["overlap"].pop("within_noise") == []
     assert results["overlap"] == pytest.approx({"loopback_cost": 0.04, "hidden_share": 0.75})
+
+
+@pytest.mark.parametrize(("ours", "blocking"), [(78, 200), (120, 90)], ids=["more than all hidden", "nothing to hide"])
+def test_impossible_hidden_share_is_put_down_to_noise(ours, blocking):
+    measured = timed(**{OURS: ours, BLOCKING: blocking})
+    for name in (OURS, BLOCKING):
+        measured["contenders"][name]["loopback_ms"] = 100
+    results = report.assemble({}, [CASES["slow-link"]], {"slow-link": measured}, None)
+    assert (results["overlap"]["hidden_share"], results["overlap"]["within_noise"]) == (None, [OURS])
+    assert "lost in the noise" in table.render(results)
+
+
+def test_default_wins_if_no_setting_is_faster():
+    case = Case("x", TINY, ranks=2, chunks=(1,), tuning=True)
+    measured = timed(None, **{OURS: 100, BLOCKING: 130, pipelined(1): 101, FUSED: 100, VENDOR: 150})
+    results = report.assemble({}, [case], {"x": measured}, None)
+    assert f"Best setting: the default; 1.50 times as fast as {VENDOR}." in table.render(results)
+    assert MoEConfig.load(results["cases"][0]["warm"]["settings"]) == MoEConfig()
 
 
 def test_winner_is_the_fastest_setting_with_right_values():
@@ -198,6 +220,7 @@ def measure_with_faulty_peers():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(contenders, "build", faulty)
+        patch.setattr(measure, "DENSE_SIZES", (128,))
         patch.setitem(sys.modules, "transformers.models.qwen3_moe.modeling_qwen3_moe", None)
         return measure.measure_case(Workload.make(Case("x", TINY), accelerator.device()), repeats=1)
 
@@ -207,6 +230,41 @@ def test_wrong_output_or_gradient_fails_the_run_and_missing_peer_is_named(ranks)
     results = report.assemble({}, [Case("x", TINY)], {"x": measured}, None)
     assert [failure.partition(" differs")[0] for failure in results["failures"]] == [f"on x, {OURS}", "on x, stock"]
     assert re.search(r"transformers: not run: .*modeling_qwen3_moe", table.render(results))
+
+
+def measure_with_zentorch(stale):
+    """With a stand-in for its operator. A stale one is right only for the first routes that it sees."""
+    seen = []
+
+    def fused_moe(output, tokens, gate_up, down, gate_up_bias, down_bias, weights, ids, skip_weighted, activation):
+        seen.append(ids.long())
+        chosen = seen[0 if stale else -1]
+        gate, up = torch.einsum("tkfh,th->tkf", gate_up[chosen].float(), tokens.float()).chunk(2, dim=2)
+        output.copy_(torch.einsum("tkhf,tkf,tk->th", down[chosen].float(), gate * gate.sigmoid() * up, weights))
+
+    package = types.ModuleType("zentorch")
+    package.__spec__ = importlib.machinery.ModuleSpec("zentorch", None)
+    operators = types.SimpleNamespace(zentorch_fused_moe=fused_moe, zentorch_flush_moe_weight_cache=seen.clear)
+    case = CASES["prefill"].resized(TINY)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "zentorch", None)
+        assert case.peers == PEERS
+        patch.setitem(sys.modules, "zentorch", package)
+        assert CASES["fine"].peers == dataclasses.replace(case, ranks=2).peers == PEERS
+        patch.setattr(torch.ops, "zentorch", operators, raising=False)
+        patch.setattr(measure, "DENSE_SIZES", (128,))
+        measured = measure.measure_case(Workload.make(case, torch.device("cpu")), 1, dict.fromkeys(PEERS, "-"))
+        return report.assemble({}, [case], {"prefill": measured}, None)
+
+
+@on_cpu
+@pytest.mark.parametrize("stale", [False, True], ids=["right", "stale"])
+def test_zentorch_is_a_peer_where_it_is_installed_and_right(ranks, stale):
+    (results,) = ranks(1, measure_with_zentorch, stale)
+    warm = results["cases"][0]["warm"]
+    assert (results["failures"], warm["repeats"], warm["fastest_peer"]) == ([], 1, None if stale else ZENTORCH)
+    assert ("ms" in warm["contenders"][ZENTORCH]) != stale
+    assert warm["contenders"][ZENTORCH].get("not_run", "").startswith("its values are wrong") == stale
 
 
 def measure_with_idle_experts(experts, k):
@@ -320,25 +378,29 @@ def test_ranks_that_overrun_are_ended(monkeypatch):
 @pytest.mark.slow
 @on_cpu
 def test_bench_runs_every_peer_and_its_results_make_a_chart(tmp_path):
-    words = ["--cases", "skewed", "fine-fp32", "decode-8", "loopback", "--shape", TINY_TEXT, "--repeats", 1]
+    cases = ["skewed", "fine-fp32", "decode-8", "prefill", "loopback", "step-lora"]
+    words = ["--cases", *cases, "--shape", TINY_TEXT, "--repeats", 1]
     printed = python("-m", "ds_moe_npu", "bench", "--json", "--warm-only", *words, cwd=tmp_path).stdout
     results = json.loads(printed)
     assert results["machine"]["versions"]["torch"] == torch.__version__
-    for case in results["cases"]:
+    *layers, step = results["cases"]
+    assert [case["shape"]["tokens"] for case in results["cases"]] == [48, 48, 8, 48, 48, 48]
+    assert {name for name, each in step["warm"]["contenders"].items() if each["agrees"]} == {OURS, TRANSFORMERS}
+    for case in layers:
         agreeing = {name for name, figures in case["warm"]["contenders"].items() if figures.get("agrees")}
-        assert agreeing == ({OURS, *PEERS} if case["ranks"] == 1 else {OURS, BLOCKING, STOCK, AUTOEP})
-        assert (case["warm"]["contenders"][OURS]["saved_mib"] == 0) == case["decode"]
+        assert agreeing - {ZENTORCH} == ({OURS, *PEERS} if case["ranks"] == 1 else {OURS, BLOCKING, *PEERS})
+        assert (case["warm"]["contenders"][OURS]["saved_mib"] == 0) == (case["decode"] or case["prefill"])
 
     (tmp_path / "bench.json").write_text(printed)
     python(ROOT / "benchmarks" / "chart.py", "bench.json", "bench.png", cwd=tmp_path)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
-def run_script(name):
+def run_script(name, words=("--shape", "256,64,48,16,3")):
     """The rows that a script of benchmarks/ prints, run on a rank that has already joined a job."""
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as printed:
         patch.setattr("ds_moe_npu.bench.machine.single_rank", lambda: contextlib.nullcontext(accelerator.device()))
-        patch.setattr(sys, "argv", [name, "--shape", "256,64,48,16,3"])
+        patch.setattr(sys, "argv", [name, *words])
         for variable, value in launch.WARM_ALLOCATOR.items():
             patch.setenv(variable, value)
         runpy.run_path(str(ROOT / "benchmarks" / name), run_name="__main__")
@@ -357,6 +419,19 @@ def test_operator_script_sees_stock_grow_with_the_experts(ranks):
     calls = {(row[0], int(row[1])): int(row[2]) for row in rows[-4:]}
     assert calls[STOCK, 16] > calls[STOCK, 4] > 0
     assert calls[OURS, 16] > 0
+
+
+def test_pretrained_script_runs_our_kernels_to_the_same_loss(ranks, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.tools.commands import write_model
+
+    write_model(tmp_path, hidden_size=32, moe_intermediate_size=24)
+    words = ["--model", str(tmp_path), "--tokens", "40", "--new_tokens", "2", "--repeats", "1"]
+    (rows,) = ranks(1, run_script, "pretrained.py", words)
+    assert any(row[-1].startswith("back end: ") for row in rows)
+    assert [(row[0], len(row)) for row in rows[-3:-1]] == [("training, 40 tokens", 4), ("a new token", 4)]
+    ours, theirs = map(float, re.findall(r"\d+\.\d+", rows[-1][0]))
+    assert ours == pytest.approx(theirs, abs=0.02)
 
 
 def test_scaling_script_compares_ten_times_the_tokens(ranks):
