@@ -50,7 +50,7 @@ def draw(results: dict[str, Any]) -> Figure:
     device = machine["processor"] if machine["device"] == "cpu" else machine["device"]
     work = "MoE" if any(case.get("step") for case in cases) else "One MoE layer"
     axes.set_title(f"{work} on {device}; {versions}", size=10, parse_math=False)
-    figure.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False, columnspacing=1)
     return figure
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -52,13 +51,11 @@ class VendorLayer(nn.Module):
 
 
 class ZentorchLayer(VendorLayer):
-    """AMD's fused operator behind the same router. It has no backward."""
+    """AMD's fused operator behind the same router. It has no backward, and it repacks its weights in place."""
 
     def __init__(self, workload: Workload) -> None:
         if workload.tokens.device.type != "cpu":
             raise RuntimeError("it runs on CPUs only")
-        # By default it packs the weights in place, and is then wrong as soon as other experts are chosen.
-        os.environ.setdefault("ZENDNNL_MATMUL_WEIGHT_CACHE", "1")
         importlib.import_module("zentorch")
         # It knows packed weights by their address, which an earlier case's may have had.
         torch.ops.zentorch.zentorch_flush_moe_weight_cache()
@@ -67,7 +64,7 @@ class ZentorchLayer(VendorLayer):
     def forward(self, hidden_states: Tensor) -> Tensor:
         tokens = hidden_states.flatten(0, -2)
         ids, weights = route(tokens, self.router, self.k)
-        output, unbiased = torch.zeros_like(tokens), (self.gate_up_proj, self.down_proj, None, None)
+        output, unbiased = torch.empty_like(tokens), (self.gate_up_proj, self.down_proj, None, None)
         torch.ops.zentorch.zentorch_fused_moe(output, tokens, *unbiased, weights, ids.int(), False, "silu")
         return output.view_as(hidden_states)
 

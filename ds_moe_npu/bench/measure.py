@@ -141,7 +141,8 @@ def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[s
         return {"not_run": failure}
     try:
         if name == ZENTORCH:  # it keeps packed weights between calls, so a first call alone proves too little
-            step(layer, dataclasses.replace(workload, tokens=-workload.tokens))
+            prompt = torch.randn(1, case.shape.experts, case.shape.hidden, generator=torch.Generator().manual_seed(0))
+            step(layer, dataclasses.replace(workload, tokens=prompt.to(workload.tokens)))
         results, saved_bytes = _first_step(layer, workload)
     except Exception as error:
         # Other ranks may be waiting in one of the step's collectives. Only ending them all gets them out.

@@ -238,7 +238,7 @@ def measure_with_zentorch(stale):
 
     def fused_moe(output, tokens, gate_up, down, gate_up_bias, down_bias, weights, ids, skip_weighted, activation):
         seen.append(ids.long())
-        chosen = seen[0 if stale else -1]
+        chosen = seen[0 if stale else -1].repeat(len(ids), 1)[: len(ids)]
         gate, up = torch.einsum("tkfh,th->tkf", gate_up[chosen].float(), tokens.float()).chunk(2, dim=2)
         output.copy_(torch.einsum("tkhf,tkf,tk->th", down[chosen].float(), gate * gate.sigmoid() * up, weights))
 
