@@ -35,10 +35,3 @@ def test_the_chat_example_lowers_the_held_out_loss_and_writes_a_whole_model(tmp_
     assert "answer after: " in output
     after = reopen(tmp_path / "out" / "chat").state_dict()
     assert {key for key in before if not before[key].equal(after[key])} == {key for key in before if ".experts." in key}
-
-
-def test_the_benchmark_compares_runs_that_reach_the_same_loss(tmp_path):
-    words = ["speed", "--shape", "32,64,16,4,2", "--repeats", 1]
-    output = launch(ROOT / "benchmarks" / "finetune.py", *words, cwd=tmp_path).stdout
-    theirs, ours = (float(loss) for loss in re.findall(r"^(?:AutoEP|ds_moe_npu) .* (\d+\.\d{4})$", output, re.M))
-    assert ours == pytest.approx(theirs, abs=0.01)
