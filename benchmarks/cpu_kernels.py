@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ds_moe_npu.backends.cpu import CpuBackend
-from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection, count_ids
+from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection, Update, count_ids, stacked
 
 DENSE = 2048
 
@@ -36,6 +36,8 @@ SHAPES = {
     "coarse": Shape(2048, 512, 1792, 8, 2),
     "odd": Shape(2000, 1000, 360, 60, 7),
     "long": Shape(20480, 1024, 384, 64, 8),
+    "granite": Shape(512, 1024, 512, 32, 8),
+    "tiny": Shape(128, 64, 32, 128, 8),  # little but the cost of each call and expert
     # One of two ranks that run `fine`, at once and as the pipelined schedule cuts it.
     "rank": Shape(4096, 1024, 384, 32, 4),
     "pipelined": Shape(4096, 1024, 384, 32, 4, pieces=(0.5, 0.25, 0.25)),
@@ -43,9 +45,15 @@ SHAPES = {
 }
 
 
+def adapted(weight: torch.Tensor, rank: int) -> Projection:
+    experts, outputs, inputs = weight.shape
+    first, second = ((torch.randn(experts, *size) / 32).to(weight.dtype) for size in [(rank, inputs), (outputs, rank)])
+    return Projection(weight, updates=(Update(first, second, 0.5),))
+
+
 class Case:
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
-        self.name, self.shape, self.dtype, self.backend = name, SHAPES[name], dtype, CpuBackend()
+    def __init__(self, name: str, dtype: torch.dtype, rank: int = 0) -> None:
+        self.name, self.shape, self.rank, self.backend = name, SHAPES[name], rank, CpuBackend()
         self.seconds: dict[str, list[float]] = defaultdict(list)
         _, hidden, width, experts, *_ = self.shape
         gate, up, down = (
@@ -53,6 +61,12 @@ class Case:
             for size in [(width, hidden), (width, hidden), (hidden, width)]
         )
         self.mlp = MLP((gate, up), down, Activation("silu", gated=True))
+        self.wanted = [True] * 3
+        if rank:
+            # As transformers' experts under PEFT: gate and up in one matrix, and only the factors are trained.
+            both = torch.stack([torch.cat(pair) for pair in zip(gate.weight, up.weight, strict=True)])
+            self.mlp = MLP((adapted(both, rank),), adapted(stacked(down.weight), rank), self.mlp.activation)
+            self.wanted = [False, True, True] * 2
         self.tokens = torch.randn(self.shape.tokens, hidden).to(dtype)
         self.grad = self.tokens.flip(0)
 
@@ -72,16 +86,20 @@ class Case:
             batches.append(Piece(tokens, ids.int(), weights, count_ids(ids, shape.experts).tolist()))
         kept = self.timed("forward", lambda: [backend.mlp_forward(piece, mlp, keep=training)[1] for piece in batches])
         if training:
-            backward = backend.mlp_backward(kept, mlp, [True] * 3)
+            backward = backend.mlp_backward(kept, mlp, self.wanted)
             self.timed("backward", lambda: [backward.take(grad) for grad in self.grad.split(sizes)])
             self.timed("weights", backward.weight_grads)
 
     def report(self, dense_rate: float) -> str:
-        ideal = 6 * self.shape.tokens * self.shape.choices * self.shape.hidden * self.shape.width / dense_rate
+        tokens, hidden, width, _, choices, *_ = self.shape
+        factors = self.rank * (2 * hidden + 3 * width)
+        ideal = dict.fromkeys(self.seconds, 2 * tokens * choices * (3 * hidden * width + factors) / dense_rate)
+        if self.rank and "weights" in ideal:
+            ideal["weights"] = 2 * tokens * choices * factors / dense_rate
         medians = {step: statistics.median(seconds[1:]) for step, seconds in self.seconds.items()}
-        steps = [f"{step} {1e3 * seconds:7.2f} ms {ideal / seconds:4.0%}" for step, seconds in medians.items()]
+        steps = [f"{step} {1e3 * taken:7.3f} ms {ideal[step] / taken:4.0%}" for step, taken in medians.items()]
         total = sum(medians.values())
-        return f"{self.name:10} {1e3 * total:7.2f} ms {len(steps) * ideal / total:4.0%}   {'   '.join(steps)}"
+        return f"{self.name:10} {1e3 * total:7.3f} ms {sum(ideal.values()) / total:4.0%}   {'   '.join(steps)}"
 
 
 def main() -> None:
@@ -90,11 +108,12 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="freeze the weights and train adapters")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     dtype = getattr(torch, options.dtype)
-    cases = [Case(name, dtype) for name in options.shapes]
+    cases = [Case(name, dtype, options.lora) for name in options.shapes]
     # Few processors multiply fp16, and PyTorch takes minutes over it on the others.
     square = torch.randn(DENSE, DENSE).to(torch.float32 if dtype == torch.float16 else dtype)
     dense = []

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ds_moe_npu.backends.interface import Backend, Cut
@@ -56,8 +55,8 @@ class CpuBackend(Backend):
         if not _can_fuse(mlp):
             return super().mlp_forward(piece, mlp, keep=keep)
         _, slots = self.kernels.sort_slots(piece.keys, piece.sizes)
-        output, pre = self.kernels.mlp_forward(piece.tokens, piece.weights, slots, piece.sizes, mlp, keep)
-        return output, _Kept(piece.tokens, piece.weights, slots, piece.sizes, pre) if keep else None
+        output, pre, thin = self.kernels.mlp_forward(piece.tokens, piece.weights, slots, piece.sizes, mlp, keep)
+        return output, _Kept(piece.tokens, piece.weights, slots, piece.sizes, pre, thin) if keep else None
 
     def mlp_backward(self, kept: Sequence[Any], mlp: MLP, wanted: Sequence[bool]) -> MLPBackward:
         return _Backward(self.kernels, kept, mlp, wanted) if _can_fuse(mlp) else super().mlp_backward(kept, mlp, wanted)
@@ -68,8 +67,7 @@ class CpuBackend(Backend):
 
 
 def _can_fuse(mlp: MLP) -> bool:
-    plain = not any(projection.updates for projection in mlp.projections)
-    return plain and isinstance(mlp.activation.function, str) and len(mlp.ups) <= 1 + mlp.activation.gated
+    return isinstance(mlp.activation.function, str) and len(mlp.ups) <= 1 + mlp.activation.gated
 
 
 class _Kept(NamedTuple):
@@ -80,41 +78,68 @@ class _Kept(NamedTuple):
     slot_of_row: Tensor
     sizes: Sequence[int]
     pre: Tensor
+    thin: Sequence[Tensor]  # [N, r] for each low-rank update; those of `down` are times the routing weights
+
+
+class _Taken(NamedTuple):
+    """What a piece's backward pass leaves for the weight gradients."""
+
+    grad: Tensor  # [T, H], of the output
+    grad_pre: Tensor
+    hidden: Tensor  # [N, F], times the routing weights
+    grad_thin: Sequence[Tensor]  # [N, r] for each low-rank update
+
+
+class _Factor(NamedTuple):
+    """One side of a weight gradient: each piece's rows or, if `gathered`, the tokens that they come from."""
+
+    pieces: Sequence[Tensor]
+    gathered: bool = False
 
 
 class _Backward(MLPBackward):
     def __init__(self, kernels: Any, kept: Sequence[_Kept], mlp: MLP, wanted: Sequence[bool]) -> None:
         self._kernels, self._kept, self._mlp, self._wanted = kernels, kept, mlp, wanted
-        # For each piece: the gradients of its output and its pre-activation, and its hidden rows times their weights.
-        self._taken: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._taken: list[_Taken] = []
 
     def take(self, grad: Tensor) -> list[tuple[Tensor, Tensor]]:
-        _, weights, slots, sizes, pre = self._kept[len(self._taken)]
-        *grads, grad_pre, hidden = self._kernels.mlp_backward(grad, pre, weights, slots, sizes, self._mlp)
-        self._taken.append((grad, grad_pre, hidden))
-        return [tuple(grads)]
+        _, weights, slots, sizes, pre, _ = self._kept[len(self._taken)]
+        grad_tokens, grad_weights, *rest = self._kernels.mlp_backward(grad, pre, weights, slots, sizes, self._mlp)
+        self._taken.append(_Taken(grad, *rest))
+        return [(grad_tokens, grad_weights)]
 
     def weight_grads(self) -> list[Stack | None]:
-        mlp, wants, (grad_outputs, grad_pres, hiddens) = self._mlp, iter(self._wanted), zip(*self._taken, strict=True)
+        mlp, kept, wants = self._mlp, self._kept, iter(self._wanted)
+        grad_outputs, grad_pres, hiddens, grad_thins = zip(*self._taken, strict=True)
+        thin, grad_thin = zip(*(k.thin for k in kept), strict=True), zip(*grad_thins, strict=True)
+        grad_parts = zip(*(grad.chunk(len(mlp.ups), dim=1) for grad in grad_pres), strict=True)
+        tokens = _Factor([k.tokens for k in kept], gathered=True)
+        sides = [(_Factor(part), tokens) for part in grad_parts]
+        sides.append((_Factor(grad_outputs, gathered=True), _Factor(hiddens)))
         results: list[Stack | None] = []
-        # A bias is a weight whose input is one column: of ones, or for `down` of the routing weights.
-        for index, up in enumerate(mlp.ups):
-            grads, tokens = [g.chunk(len(mlp.ups), dim=1)[index] for g in grad_pres], [k.tokens for k in self._kept]
-            results.append(self._summed(grads, tokens, gather="inputs") if next(wants) else None)
-            if up.bias is not None:
-                ones = [grad.new_ones(len(grad), 1) for grad in grads]
-                results.append(self._summed(grads, ones).squeeze(2) if next(wants) else None)
-        results.append(self._summed(grad_outputs, hiddens, gather="grads") if next(wants) else None)
-        if mlp.down.bias is not None:
-            columns = [
-                torch.index_select(k.weights.reshape(-1, 1), 0, k.slot_of_row).to(k.pre.dtype) for k in self._kept
-            ]
-            results.append(self._summed(grad_outputs, columns, gather="grads").squeeze(2) if next(wants) else None)
+        for projection, (grads, inputs) in zip(mlp.projections, sides, strict=True):
+            results.append(self._summed(grads, inputs) if next(wants) else None)
+            if projection.bias is not None:
+                results.append(self._bias_grad(grads) if next(wants) else None)
+            for _ in projection.updates:
+                between, grad_between = _Factor(next(thin)), _Factor(next(grad_thin))
+                results.append(self._summed(grad_between, inputs) if next(wants) else None)
+                # The kernel transposes its first factor, which had better be the thin one.
+                results.append(self._summed(between, grads).mT if next(wants) else None)
         return results
 
-    def _summed(self, grads: Sequence[Tensor], inputs: Sequence[Tensor], *, gather: str = "") -> Tensor:
+    def _bias_grad(self, grads: _Factor) -> Tensor:
+        """A bias is a weight whose input is one column: of ones, or for `down` of the routing weights."""
+        if grads.gathered:
+            columns = [k.weights.reshape(-1, 1).index_select(0, k.slot_of_row).to(k.pre.dtype) for k in self._kept]
+        else:
+            columns = [grad.new_ones(len(grad), 1) for grad in grads.pieces]
+        return self._summed(grads, _Factor(columns)).squeeze(2)
+
+    def _summed(self, left: _Factor, right: _Factor) -> Tensor:
+        """Each group's `left.T @ right`, over all pieces."""
         terms = [
-            (grad, rows, kept.sizes, kept.slot_of_row, kept.weights.shape[1])
-            for grad, rows, kept in zip(grads, inputs, self._kept, strict=True)
+            (one, other, kept.sizes, kept.slot_of_row, kept.weights.shape[1])
+            for one, other, kept in zip(left.pieces, right.pieces, self._kept, strict=True)
         ]
-        return self._kernels.weight_grad(terms, gather == "grads", gather == "inputs")
+        return self._kernels.weight_grad(terms, left.gathered, right.gathered)

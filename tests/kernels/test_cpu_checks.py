@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends.values import Activation, Groups, Piece, Projection
+from ds_moe_npu.backends.values import Activation, Groups, Piece, Projection, Update
 from tests.kernels.cases import Form, Source
 
 IDS = torch.tensor([[0, 1], [1, 2], [0, 1]])
@@ -121,3 +121,19 @@ def test_mlp_that_does_not_fit_is_refused(cpu, layout, mlp):
             cpu.kernels.mlp_forward(tokens, weights, *arguments, True)
     with pytest.raises(ValueError, match="pre has shape"):
         cpu.kernels.mlp_backward(tokens, torch.ones(5, 6), weights, order, SIZES, mlp)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (torch.ones(2, 3, 8), torch.ones(2, 8, 3), "first factor has shape"),
+        (torch.ones(1, 3, 6), torch.ones(2, 8, 3), "first factor has shape"),
+        (torch.ones(2, 3, 6), torch.ones(2, 8, 2), "second factor has shape"),
+        (torch.ones(2, 3, 6), torch.ones(2, 7, 3), "second factor has shape"),
+        (torch.ones(2, 3, 6).half(), torch.ones(2, 8, 3), "first factor has dtype"),
+    ],
+)
+def test_update_that_does_not_fit_is_refused(cpu, mlp, first, second, message):
+    down = mlp.down._replace(updates=(Update(first, second, 1.0),))
+    with pytest.raises(ValueError, match=message):
+        cpu.mlp_forward(PIECE, mlp._replace(down=down), keep=False)

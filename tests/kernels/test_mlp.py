@@ -9,9 +9,10 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.values import Activation, Piece
+from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection, Update
 from tests.kernels import cases
 from tests.kernels.cases import Form, Source, assert_near, exact, examples
 
@@ -73,6 +74,8 @@ def identical(results, others):
 @example(torch.bfloat16, replace(BIASED, hidden=1100, width=600, experts=2), [45, 3], 2, 0)
 @example(torch.bfloat16, replace(BIASED, hidden=66, width=1101, experts=1, split=False), [60], 1, 0)
 @example(torch.float32, replace(BIASED, hidden=530, width=70, experts=2), [700, 0, 300], 2, 0)
+@example(torch.bfloat16, replace(BIASED, hidden=1100, width=200, experts=3, ranks=(16,), split=False), [45, 3], 2, 0)
+@example(torch.float32, replace(BIASED, hidden=70, width=33, experts=3, ranks=(67, 0, 5)), [800, 0, 4], 2, 0)
 def test_steps_match_a_float64_loop(backend, device, dtype, form, counts, choices, seed):
     source = Source(seed, dtype, device)
     mlp = form.build(source)
@@ -157,9 +160,11 @@ def test_results_repeat_bit_for_bit(backend, device, dtype):
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
-@pytest.mark.parametrize(("count", "hidden"), [(7, 300), (400, 300), (400, 40)])
-def test_cpu_results_do_not_depend_on_the_number_of_threads(cpu, set_threads, dtype, count, hidden):
-    source, form = Source(0, dtype, "cpu"), replace(BIASED, hidden=hidden, width=280, experts=6)
+@pytest.mark.parametrize(
+    ("count", "hidden", "ranks"), [(7, 300, ()), (400, 300, ()), (400, 40, ()), (7, 300, (3,)), (400, 300, (16, 3))]
+)
+def test_cpu_results_do_not_depend_on_the_number_of_threads(cpu, set_threads, dtype, count, hidden, ranks):
+    source, form = Source(0, dtype, "cpu"), replace(BIASED, hidden=hidden, width=280, experts=6, ranks=ranks)
     mlp, batch = form.build(source), Batch.draw(source, form, count, 3)
     set_threads(1)
     alone = batch.results(cpu, mlp)
@@ -168,12 +173,45 @@ def test_cpu_results_do_not_depend_on_the_number_of_threads(cpu, set_threads, dt
         assert identical(batch.results(cpu, mlp), alone)
 
 
-def test_fusing_loses_no_accuracy_in_bf16(cpu):
-    source, form = Source(0, torch.bfloat16, "cpu"), Form(hidden=256, width=96, experts=8)
+@pytest.mark.parametrize("ranks", [(), (8,)])
+def test_fusing_loses_no_accuracy_in_bf16(cpu, ranks):
+    source, form = Source(0, torch.bfloat16, "cpu"), Form(hidden=256, width=96, experts=8, ranks=ranks)
     mlp, batch = form.build(source), Batch.draw(source, form, 200, 4)
     fused, composed = batch.results(cpu, mlp), batch.results(choose("cpu", "torch")[0], mlp)
     for ours, theirs, expected in zip(fused, composed, batch.expected(mlp), strict=True):
         assert (exact(ours) - expected).norm() <= 1.01 * (exact(theirs) - expected).norm()
+
+
+@pytest.mark.parametrize("adapted", range(3), ids=["gate", "up", "down"])
+def test_update_of_one_projection_leaves_the_others_alone(backend, device, adapted):
+    source, form = Source(0, torch.float32, device), replace(BIASED, width=45, ranks=(3,))
+    mlp, batches = form.build(source), [Batch.draw(source, form, count) for count in (90, 3)]
+    *ups, down = (p if index == adapted else p._replace(updates=()) for index, p in enumerate(mlp.projections))
+    mlp = mlp._replace(ups=tuple(ups), down=down)
+    for batch in batches:
+        for actual, expected in zip(batch.results(backend, mlp), batch.expected(mlp), strict=True):
+            assert_near(actual, expected, torch.float32, 3)
+
+
+def test_cpu_lora_keeps_no_expert_outputs_and_multiplies_for_no_frozen_stack(cpu):
+    source, form = Source(0, torch.float32, "cpu"), replace(BIASED, split=False, ranks=(3,))
+    mlp, batch = form.build(source), Batch.draw(source, form, 30)
+    kept, rows = cpu.mlp_forward(batch.piece, mlp, keep=True)[1], sum(batch.sizes)
+    matrices = [leaf.shape for leaf in tree_leaves(kept) if isinstance(leaf, torch.Tensor) and leaf.dim() == 2]
+    assert [columns for length, columns in matrices if length == rows] == [2 * form.width, 3, 3]
+    with mock.patch.object(cpu.kernels, "weight_grad", wraps=cpu.kernels.weight_grad) as product:
+        batch.results(cpu, mlp, [False, False, True, True, False, False, False, True])
+    assert product.call_count == 3
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_cpu_does_not_round_an_update_into_the_weight(cpu, count):
+    """The weights cancel, and the update is far below their last bit."""
+    weight, first = torch.tensor([[[1.0, -1.0]]]).bfloat16(), torch.tensor([[[1.0, 0.0]]]).bfloat16()
+    up = Projection(weight, updates=(Update(first, torch.ones(1, 1, 1).bfloat16(), 2**-12),))
+    mlp = MLP((up,), Projection(torch.ones(1, 2, 1).bfloat16()), Activation("relu"))
+    piece = Piece(torch.ones(count, 2).bfloat16(), torch.zeros(count, 1).int(), torch.ones(count, 1), [count])
+    assert cpu.mlp_forward(piece, mlp, keep=False)[0].eq(2**-12).all()
 
 
 def test_two_ups_without_a_gate_are_concatenated(backend, device):

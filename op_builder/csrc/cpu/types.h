@@ -87,11 +87,22 @@ struct Activation {
   int64_t partner(int64_t width) const { return gated && !gate_last ? width : 0; }
 };
 
+// A low-rank term `scale * second @ first` of the weights of a layer, whose outputs start at `column`.
+struct Update {
+  Linear first, second;
+  float scale;
+  int64_t column;
+  // [N, r], a result: `scale` times the layer's inputs by `first`, or going backward its gradient by `second`.
+  View thin;
+};
+
 // `ups` are the [F, H] parts of the pre-activation, in its order: two if gated, otherwise one.
+// One of `up_updates` covers either part, or both.
 struct Mlp {
   std::vector<Linear> ups;
   Linear down;
   Activation activation;
+  std::vector<Update> up_updates = {}, down_updates = {};
 };
 
 }  // namespace moe

@@ -140,13 +140,14 @@ class Call {
   }
 
   // Only the groups that have rows are looked at, which in decoding are few. If none has, the first gives the shape.
-  Linear linear(py::handle weight, py::handle bias, const Groups& groups, int64_t out, int64_t in) {
-    const Stack weights(weight, "weight", groups), biases(bias, "bias", groups);
-    MOE_REQUIRE(!weight.is_none(), "weight must be a tensor or a list of tensors");
+  Linear linear(py::handle weight, py::handle bias, const Groups& groups, int64_t out, int64_t in,
+                const char* name = "weight") {
+    const Stack weights(weight, name, groups), biases(bias, "bias", groups);
+    MOE_REQUIRE(!weight.is_none(), name, " must be a tensor or a list of tensors");
     Linear linear{out, in, std::vector<Weight>(groups.count())};
     const auto add_weights = [&](const Tensor& tensor, int64_t begin, int64_t end) {
       const bool plain = tensor.stride(-1) == 1 || tensor.stride(-2) == 1 || tensor.numel() == 0;
-      const Tensor& kept = keep(plain ? tensor : tensor.clone(at::MemoryFormat::Contiguous), "weight");
+      const Tensor& kept = keep(plain ? tensor : tensor.clone(at::MemoryFormat::Contiguous), name);
       linear.out = kept.size(-2), linear.in = kept.size(-1);
       for (int64_t group = begin; group < end; ++group) {
         linear.groups[group] = {entry(kept, group - begin), kept.stride(-2), kept.stride(-1)};
@@ -158,11 +159,11 @@ class Call {
     };
 
     if (weights.whole.defined()) {
-      check(weights.whole, "weight", type_, {groups.count(), out, in});
+      check(weights.whole, name, type_, {groups.count(), out, in});
       add_weights(weights.whole, 0, groups.count());
     }
     for (const auto& [group, tensor] : weights.listed) {
-      check(tensor, "weight", type_, {linear.out, linear.in});
+      check(tensor, name, type_, {linear.out, linear.in});
       add_weights(tensor, group, group + 1);
     }
     if (biases.whole.defined()) {
@@ -185,9 +186,11 @@ class Call {
                 "an MLP has one up projection, or two if gated");
     MOE_REQUIRE(hidden_size > 0, "an MLP needs a hidden size of at least 1");
     std::vector<Linear> parts;
+    std::vector<Update> up_updates, down_updates;
     for (const py::handle item : ups) {
       const py::tuple up = item.cast<py::tuple>();
       parts.push_back(linear(up[0], up[1], groups, parts.empty() ? kAny : parts[0].out, hidden_size));
+      add_updates(up[2], groups, parts.back(), (parts.size() - 1) * parts[0].out, up_updates);
     }
     if (parts.size() == 1 && activation.gated) {
       const int64_t width = parts[0].out = width_of(parts[0].out, activation), bytes = width * c10::elementSize(type_);
@@ -198,10 +201,26 @@ class Call {
       }
     }
     Linear last = linear(down[0], down[1], groups, hidden_size, parts[0].out);
-    return {std::move(parts), std::move(last), activation};
+    add_updates(down[2], groups, last, 0, down_updates);
+    return {std::move(parts), std::move(last), activation, std::move(up_updates), std::move(down_updates)};
   }
 
+  // What the kernels write into each `Update::thin`, in the order of the projections.
+  const std::vector<Tensor>& thin() const { return thin_; }
+
  private:
+  // From the named tuples `Update` of a layer whose outputs start at `column`.
+  void add_updates(const py::object& forms, const Groups& groups, const Linear& layer, int64_t column,
+                   std::vector<Update>& updates) {
+    for (const py::handle item : forms) {
+      const py::tuple form = item.cast<py::tuple>();
+      Linear first = linear(form[0], py::none(), groups, kAny, layer.in, "an update's first factor");
+      Linear second = linear(form[1], py::none(), groups, layer.out, first.out, "an update's second factor");
+      const View thin = view_of(thin_.emplace_back(result(groups.rows(), first.out)));
+      updates.push_back({std::move(first), std::move(second), form[2].cast<float>(), column, thin});
+    }
+  }
+
   // One tensor for all groups, or the tensors of the groups that are needed, or for None neither.
   struct Stack {
     Tensor whole;
@@ -239,7 +258,7 @@ class Call {
   }
 
   const at::ScalarType type_;
-  std::vector<Tensor> kept_;
+  std::vector<Tensor> kept_, thin_;
 };
 
 }  // namespace moe

@@ -133,9 +133,11 @@ Tensor weight_grad(const std::vector<py::tuple>& pieces, bool gather_grad, bool 
   return output;
 }
 
-std::tuple<Tensor, std::optional<Tensor>> mlp_forward(const Tensor& tokens, const Tensor& slot_weights,
-                                                      const Tensor& slot_of_row, const Sizes& sizes,
-                                                      const py::tuple& form, bool keep) {
+std::tuple<Tensor, std::optional<Tensor>, std::vector<Tensor>> mlp_forward(const Tensor& tokens,
+                                                                           const Tensor& slot_weights,
+                                                                           const Tensor& slot_of_row,
+                                                                           const Sizes& sizes, const py::tuple& form,
+                                                                           bool keep) {
   Call call(tokens);
   const View from = call.matrix(tokens, "tokens");
   const Routes routes = call.sorted_routes(slot_weights, slot_of_row, sizes, from.rows);
@@ -147,12 +149,12 @@ std::tuple<Tensor, std::optional<Tensor>> mlp_forward(const Tensor& tokens, cons
   without_gil([&] {
     moe::mlp_forward(call.dtype(), from, routes, mlp, pre ? view_of(*pre) : View{}, view_of(hidden), view_of(output));
   });
-  return {output, pre};
+  return {output, pre, call.thin()};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> mlp_backward(const Tensor& grad_output, const Tensor& pre,
-                                                        const Tensor& slot_weights, const Tensor& slot_of_row,
-                                                        const Sizes& sizes, const py::tuple& form) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, std::vector<Tensor>> mlp_backward(
+    const Tensor& grad_output, const Tensor& pre, const Tensor& slot_weights, const Tensor& slot_of_row,
+    const Sizes& sizes, const py::tuple& form) {
   Call call(pre);
   const View upstream = call.matrix(grad_output, "grad_output");
   const Routes routes = call.sorted_routes(slot_weights, slot_of_row, sizes, upstream.rows);
@@ -165,7 +167,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> mlp_backward(const Tensor& grad_outpu
     moe::mlp_backward(call.dtype(), upstream, values, routes, mlp, view_of(grad_pre), view_of(hidden),
                       view_of(grad_tokens), grad_weights.data_ptr<float>());
   });
-  return {grad_tokens, grad_weights, grad_pre, hidden};
+  return {grad_tokens, grad_weights, grad_pre, hidden, call.thin()};
 }
 
 }  // namespace

@@ -52,7 +52,7 @@ void mlp_backward(Dtype dtype, const View& grad_output, const View& pre, const R
 // Each token's sum of its rows' `grouped_matmul`, without storing those. `rows` holds the inputs of the `count`
 // linears side by side. Biases are added going forward, times the routing weight.
 void matmul_sum(Dtype dtype, const View& rows, const Routes& routes, const Linear* linears, int64_t count,
-                bool backward, const View& output);
+                const std::vector<Update>& updates, bool backward, const View& output);
 
 // Appends the address of the token of each row from `begin` up to `end`.
 template <typename T>

@@ -3,8 +3,8 @@
 // A task owns a rectangle of the output and visits the groups in order. So no two threads add to one total, the order
 // of every sum is fixed, and the skew of the groups does not matter.
 #include "../host.h"
-#include "../product/product.h"
 #include "kernels.h"
+#include "updates.h"
 
 namespace moe {
 namespace {
@@ -96,7 +96,7 @@ int64_t first_row(const Routes& routes, int64_t group, int64_t token) {
 
 template <typename T>
 void sum_area(const Region& area, const View& rows, const Routes& routes, const Linear* linears, int64_t count,
-              bool backward, const View& output) {
+              const std::vector<Addend>& addends, bool backward, const View& output) {
   const Groups& groups = routes.groups;
   const int64_t depth = rows.columns / count;
   std::vector<Product<T>> products;
@@ -107,6 +107,7 @@ void sum_area(const Region& area, const View& rows, const Routes& routes, const 
       const Product<T> whole(region, depth, Operand<T>::rows_of(rows).from(region.row, index * depth),
                              Operand<T>::weights(linears[index].groups[group], backward));
       products.push_back(whole.part(begin - region.row, end - begin, area.column, area.columns));
+      if (index == 0) products.back().addends = &addends;
     }
   }
   const TokenTotals<T> totals(area, routes, backward ? nullptr : linears);
@@ -117,8 +118,12 @@ void sum_area(const Region& area, const View& rows, const Routes& routes, const 
 }  // namespace
 
 void matmul_sum(Dtype dtype, const View& rows, const Routes& routes, const Linear* linears, int64_t count,
-                bool backward, const View& output) {
+                const std::vector<Update>& updates, bool backward, const View& output) {
   if (output.rows == 0 || output.columns == 0) return;
+  std::vector<Addend> addends;
+  with_type(dtype, [&](auto element) {
+    addends = start_updates(Operand<decltype(element)>::rows_of(rows), routes.groups, updates, backward);
+  });
   int64_t busy = 0;
   for (int64_t group = 0; group < routes.groups.count(); ++group) busy += routes.groups.size(group) > 0;
   const Grid grid = choose_grid(output.columns, rows.rows / std::max<double>(busy, 1), thread_count());
@@ -131,8 +136,9 @@ void matmul_sum(Dtype dtype, const View& rows, const Routes& routes, const Linea
     const int64_t down = task / grid.column_parts, across = task % grid.column_parts;
     const Region area{0, token_at(down), token_at(down + 1) - token_at(down), column_at(across),
                       column_at(across + 1) - column_at(across)};
-    with_type(dtype,
-              [&](auto element) { sum_area<decltype(element)>(area, rows, routes, linears, count, backward, output); });
+    with_type(dtype, [&](auto element) {
+      sum_area<decltype(element)>(area, rows, routes, linears, count, addends, backward, output);
+    });
   });
 }
 

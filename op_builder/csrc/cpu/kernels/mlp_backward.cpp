@@ -1,9 +1,9 @@
 // The gradients of the tokens and routing weights in two products. The first reads the output's gradient where it
 // lies, and takes each tile back through the activation. The second is `matmul_sum`.
 #include "../host.h"
-#include "../product/product.h"
 #include "activation.h"
 #include "kernels.h"
+#include "updates.h"
 
 namespace moe {
 namespace {
@@ -59,12 +59,14 @@ void mlp_backward(Dtype dtype, const View& grad_output, const View& pre, const R
     const Groups& groups = routes.groups;
     std::vector<const T*> table;
     list_tokens(grad_output, routes, 0, groups.rows(), table);
+    const auto addends = start_updates(Operand<T>::listed(table.data()), groups, mlp.down_updates, true);
     std::vector<Product<T>> products;
     for (int64_t group = 0; group < groups.count(); ++group) {
       if (groups.size(group) == 0) continue;
       const Region region{group, groups.starts[group], groups.size(group), 0, hidden.columns};
       products.emplace_back(region, grad_output.columns, Operand<T>::listed(table.data() + region.row),
                             Operand<T>::weights(mlp.down.groups[group], true));
+      products.back().addends = &addends;
     }
     const int64_t panels = ceil_div(hidden.columns, kPanel);
     Buffer buffer;
@@ -81,7 +83,7 @@ void mlp_backward(Dtype dtype, const View& grad_output, const View& pre, const R
       }
     });
   });
-  matmul_sum(dtype, grad_pre, routes, mlp.ups.data(), mlp.ups.size(), true, grad_tokens);
+  matmul_sum(dtype, grad_pre, routes, mlp.ups.data(), mlp.ups.size(), mlp.up_updates, true, grad_tokens);
 }
 
 }  // namespace moe

@@ -1,8 +1,8 @@
 // The experts' forward pass in two products. The first reads the tokens where they lie, and activates and weights
 // each tile as it is finished. The second is `matmul_sum`.
-#include "../product/product.h"
 #include "activation.h"
 #include "kernels.h"
+#include "updates.h"
 
 namespace moe {
 namespace {
@@ -59,6 +59,18 @@ class ActivationSink final : public Sink {
   const View pre_, hidden_;
 };
 
+// An update of the whole pre-activation is one addend for each of its `parts`.
+std::vector<Addend> by_part(const std::vector<Addend>& addends, int64_t parts, int64_t width) {
+  std::vector<Addend> found;
+  for (const Addend& addend : addends) {
+    for (int64_t part = 0, column = addend.column; part < parts; ++part, column += width) {
+      if (column >= 0 && column < addend.right->out)
+        found.push_back({addend.left, addend.right, false, column, part == 1});
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 void mlp_forward(Dtype dtype, const View& tokens, const Routes& routes, const Mlp& mlp, const View& pre,
@@ -68,6 +80,8 @@ void mlp_forward(Dtype dtype, const View& tokens, const Routes& routes, const Ml
     const Groups& groups = routes.groups;
     std::vector<const T*> table;
     list_tokens(tokens, routes, 0, groups.rows(), table);
+    const auto addends = by_part(start_updates(Operand<T>::listed(table.data()), groups, mlp.up_updates, false),
+                                 mlp.ups.size(), hidden.columns);
     std::vector<Product<T>> products;
     for (int64_t group = 0; group < groups.count(); ++group) {
       if (groups.size(group) == 0) continue;
@@ -75,10 +89,11 @@ void mlp_forward(Dtype dtype, const View& tokens, const Routes& routes, const Ml
       const auto weights = [&](const Linear& up) { return Operand<T>::weights(up.groups[group], false); };
       products.emplace_back(region, tokens.columns, Operand<T>::listed(table.data() + region.row), weights(mlp.ups[0]),
                             mlp.activation.gated ? weights(mlp.ups[1]) : Operand<T>{});
+      products.back().addends = &addends;
     }
     multiply_in_parallel(products, ActivationSink<T>(routes, mlp, pre, hidden));
   });
-  matmul_sum(dtype, hidden, routes, &mlp.down, 1, false, output);
+  matmul_sum(dtype, hidden, routes, &mlp.down, 1, mlp.down_updates, false, output);
 }
 
 }  // namespace moe

@@ -4,11 +4,12 @@
 
 namespace moe {
 
-// Rounds tiles into a matrix, after adding the biases of `linear` if that is given.
+// Rounds tiles into a matrix, after adding the biases of `linear` if that is given, and multiplying by `scale`.
 template <typename T>
 class StoreSink final : public Sink {
  public:
-  explicit StoreSink(const View& output, const Linear* linear = nullptr) : output_(output), linear_(linear) {}
+  explicit StoreSink(const View& output, const Linear* linear = nullptr, float scale = 1)
+      : output_(output), linear_(linear), scale_(scale) {}
 
   void expect(const Region& region) const override {
     for (int64_t row = 0; row < region.rows; ++row) {
@@ -22,13 +23,14 @@ class StoreSink final : public Sink {
     for (int64_t row = 0; row < tile.rows; ++row) {
       const float* sums = tile.sums(row);
       T* to = output_.row<T>(tile.row + row) + tile.column;
-      if (tile.columns == kPanel && !bias) {
+      if (tile.columns == kPanel && !bias && scale_ == 1) {
         MOE_UNROLL
         for (int at = 0; at < kPanel; at += kLanes) store(to + at, load(sums + at));
         continue;
       }
       for (int64_t at = 0, count = tile.columns; count > 0; at += kLanes, count -= kLanes) {
-        store(to + at, bias ? load(sums + at) + load(bias + tile.column + at, count) : load(sums + at), count);
+        store(to + at, scale_ * (bias ? load(sums + at) + load(bias + tile.column + at, count) : load(sums + at)),
+              count);
       }
     }
   }
@@ -36,6 +38,7 @@ class StoreSink final : public Sink {
  private:
   const View output_;
   const Linear* const linear_;
+  const float scale_;
 };
 
 }  // namespace moe

@@ -1,5 +1,6 @@
 // One thread's products, in blocks whose packed right side stays in the L2 cache.
 #include "../host.h"
+#include "addends.h"
 #include "feeder.h"
 
 namespace moe {
@@ -53,7 +54,7 @@ void add_blocks(const Product<T>& product, std::vector<Block<T>>& blocks) {
 
 // Reused from call to call, to spare page faults. Nothing in it is read before the same call has written it.
 struct Scratch {
-  Buffer left, right, waiting;
+  Buffer left, right, waiting, addends;
   std::vector<uintptr_t> addresses;
 };
 
@@ -69,7 +70,8 @@ class Worker {
       : sink_(sink),
         scratch_(scratch),
         matrix_unit_(kPerWord<T> == 2 && has_matrix_unit()),
-        feeder_(scratch.addresses, matrix_unit_ ? kUnitSteps : 1) {
+        feeder_(scratch.addresses, matrix_unit_ ? kUnitSteps : 1),
+        addends_(scratch.addends, kUnitRows, matrix_unit_ ? kUnitSteps : 1) {
     panels_ = scratch.right.reserve(2 * kBlockWords);
     next_panels_ = panels_ + kBlockWords;
   }
@@ -79,6 +81,7 @@ class Worker {
   }
 
   void run(const Block<T>& block, const Block<T>* previous, const Block<T>* next) {
+    if (block.last) addends_.pack(block);
     if (block.direct) return run_direct(block);
     if (!feeder_.started()) feeder_.start(block, next_panels_, false, 1);
     steps_ = feeder_.finish();
@@ -104,7 +107,7 @@ class Worker {
         float* sums = sums_ + round_up(columns, kLanes);
         multiply_direct(block.left, region.rows, block.partner.from(column, 0), columns, block.depth, sums);
       }
-      sink_.finish(tile);
+      finish(tile, 0, column / block.panel_columns(), sums_);
     }
   }
 
@@ -138,7 +141,7 @@ class Worker {
         if (block.last) sink_.expect(tile);
         const int64_t packed_columns = round_up(columns, kLanes) * (block.partner ? 2 : 1);
         compute(row, rows, panels_ + panel * steps_ * kPanel, packed_columns, sums, !block.first);
-        if (block.last) sink_.finish(tile);
+        if (block.last) finish(tile, row, panel, sums);
         feeder_.advance();
       }
     }
@@ -162,10 +165,31 @@ class Worker {
     }
   }
 
+  // Completes the tile at this row and panel of its block with the addends, and hands it over.
+  void finish(const Tile& tile, int64_t row, int64_t panel, float* sums) {
+    const int64_t columns = round_up(tile.columns, kLanes);
+    const auto add = [&](const float* left, int64_t stride, const float* right, int64_t steps, float* to) {
+      if (matrix_unit_) {
+        return matrix_unit_multiply(round_up(tile.rows, kUnitRows / 2), columns, 2 * steps,
+                                    reinterpret_cast<const Bf16*>(left), 2 * stride,
+                                    reinterpret_cast<const Bf16*>(right), kPanel, to, kPanel, true);
+      }
+      for (int64_t done = 0; done < tile.rows; done += kTileRows) {
+        const void* lines[kTileRows + kLinesAhead];
+        for (int line = 0; line < kTileRows + kLinesAhead; ++line) lines[line] = left + (done + line) * stride;
+        multiply_tile<kPerWord<T>>(lines, std::min<int64_t>(kTileRows, tile.rows - done), right, columns, steps,
+                                   to + done * kPanel, kPanel, true, feeder_.lookahead());
+      }
+    };
+    addends_.each(row, panel, sums, sums + columns, add);
+    sink_.finish(tile);
+  }
+
   const Sink& sink_;
   Scratch& scratch_;
   const bool matrix_unit_;
   Feeder<T> feeder_;
+  Addends<T> addends_;
   int64_t steps_ = 0, left_stride_ = 0;
   float *panels_, *next_panels_;
   const void* lines_[kMaxRows + kLinesAhead];

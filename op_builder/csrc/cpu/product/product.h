@@ -58,6 +58,16 @@ struct Region {
   int64_t group, row, rows, column, columns;
 };
 
+// A short, further run of depth, which joins a product's sums before the sink sees them. A product's region says
+// which rows of `left`, which group of `right` and which of its columns, counted from `column`.
+struct Addend {
+  View left;
+  const Linear* right;
+  bool backward;
+  int64_t column = 0;
+  bool to_partner = false;
+};
+
 template <typename T>
 struct Product {
   Region region;
@@ -65,6 +75,7 @@ struct Product {
   Operand<T> left, right;
   Operand<T> partner;  // optional: a second right side, whose tiles are wanted together with those of the first
   bool direct;         // whether to skip packing; fixed before any cut, so that cuts never change a result
+  const std::vector<Addend>* addends = nullptr;
 
   Product(Region region, int64_t depth, Operand<T> left, Operand<T> right, Operand<T> partner = {})
       : region(region), depth(depth), left(left), right(right), partner(partner) {
