@@ -3,6 +3,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <limits>
@@ -36,9 +37,10 @@ inline void check(const Tensor& tensor, const char* name, at::ScalarType type, a
   MOE_REQUIRE(tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided, name,
               " must be a dense CPU tensor");
   MOE_REQUIRE(tensor.scalar_type() == type, name, " has dtype ", tensor.scalar_type(), ", expected ", type);
-  bool fits = tensor.dim() == static_cast<int64_t>(shape.size());
-  for (size_t dim = 0; fits && dim < shape.size(); ++dim) fits = shape[dim] == kAny || shape[dim] == tensor.size(dim);
-  MOE_REQUIRE(fits, name, " has shape ", tensor.sizes(), ", expected ", shape, " (-1: any size)");
+  const at::IntArrayRef sizes = tensor.sizes();
+  bool fits = sizes.size() == shape.size();
+  for (size_t dim = 0; fits && dim < shape.size(); ++dim) fits = shape[dim] == kAny || shape[dim] == sizes[dim];
+  MOE_REQUIRE(fits, name, " has shape ", sizes, ", expected ", shape, " (-1: any size)");
   // Sharding frees a parameter's storage and keeps its shape.
   MOE_REQUIRE(tensor.numel() == 0 || is_indirect(tensor) ||
                   (tensor.has_storage() && tensor.storage().nbytes() > 0 && tensor.storage().data()),
@@ -142,38 +144,31 @@ class Call {
   // Only the groups that have rows are looked at, which in decoding are few. If none has, the first gives the shape.
   Linear linear(py::handle weight, py::handle bias, const Groups& groups, int64_t out, int64_t in,
                 const char* name = "weight") {
-    const Stack weights(weight, name, groups), biases(bias, "bias", groups);
     MOE_REQUIRE(!weight.is_none(), name, " must be a tensor or a list of tensors");
     Linear linear{out, in, std::vector<Weight>(groups.count())};
-    const auto add_weights = [&](const Tensor& tensor, int64_t begin, int64_t end) {
-      const bool plain = tensor.stride(-1) == 1 || tensor.stride(-2) == 1 || tensor.numel() == 0;
-      const Tensor& kept = keep(plain ? tensor : tensor.clone(at::MemoryFormat::Contiguous), name);
-      linear.out = kept.size(-2), linear.in = kept.size(-1);
+    const int64_t bytes = c10::elementSize(type_);
+    const auto add_weights = [&](const Tensor& tensor, bool whole, int64_t begin, int64_t end) {
+      const int64_t shape[] = {groups.count(), linear.out, linear.in};
+      check(tensor, name, type_, at::IntArrayRef(shape).slice(!whole));
+      const at::IntArrayRef given = tensor.strides().slice(whole);
+      const Tensor& usable = borrow(tensor, given[0] == 1 || given[1] == 1 || tensor.numel() == 0, name);
+      const at::IntArrayRef sizes = usable.sizes(), strides = usable.strides();
+      linear.out = sizes[whole], linear.in = sizes[whole + 1];
+      const char* data = static_cast<const char*>(usable.data_ptr());
       for (int64_t group = begin; group < end; ++group) {
-        linear.groups[group] = {entry(kept, group - begin), kept.stride(-2), kept.stride(-1)};
+        linear.groups[group] = {data + (group - begin) * strides[0] * bytes, strides[whole], strides[whole + 1]};
       }
     };
-    const auto add_biases = [&](const Tensor& tensor, int64_t begin, int64_t end) {
-      const Tensor& kept = keep(tensor.stride(-1) == 1 ? tensor : tensor.contiguous(), "bias");
-      for (int64_t group = begin; group < end; ++group) linear.groups[group].bias = entry(kept, group - begin);
+    const auto add_biases = [&](const Tensor& tensor, bool whole, int64_t begin, int64_t end) {
+      const int64_t shape[] = {groups.count(), linear.out};
+      check(tensor, "bias", type_, at::IntArrayRef(shape).slice(!whole));
+      const Tensor& usable = borrow(tensor, tensor.strides().back() == 1, "bias");
+      const char* data = static_cast<const char*>(usable.data_ptr());
+      const int64_t stride = usable.strides()[0] * bytes;
+      for (int64_t group = begin; group < end; ++group) linear.groups[group].bias = data + (group - begin) * stride;
     };
-
-    if (weights.whole.defined()) {
-      check(weights.whole, name, type_, {groups.count(), out, in});
-      add_weights(weights.whole, 0, groups.count());
-    }
-    for (const auto& [group, tensor] : weights.listed) {
-      check(tensor, name, type_, {linear.out, linear.in});
-      add_weights(tensor, group, group + 1);
-    }
-    if (biases.whole.defined()) {
-      check(biases.whole, "bias", type_, {groups.count(), linear.out});
-      add_biases(biases.whole, 0, groups.count());
-    }
-    for (const auto& [group, tensor] : biases.listed) {
-      check(tensor, "bias", type_, {linear.out});
-      add_biases(tensor, group, group + 1);
-    }
+    for_each_tensor(weight, name, groups, add_weights);
+    if (!bias.is_none()) for_each_tensor(bias, "bias", groups, add_biases);
     return linear;
   }
 
@@ -221,34 +216,31 @@ class Call {
     }
   }
 
-  // One tensor for all groups, or the tensors of the groups that are needed, or for None neither.
-  struct Stack {
-    Tensor whole;
-    std::vector<std::pair<int64_t, Tensor>> listed;
-
-    Stack(py::handle stack, const char* name, const Groups& groups) {
-      if (stack.is_none()) return;
-      py::detail::make_caster<Tensor> caster;
-      if (caster.load(stack, false)) {
-        whole = py::detail::cast_op<Tensor>(caster);
-        return;
-      }
-      const auto items = stack.cast<py::sequence>();
-      const int64_t count = items.size();
-      MOE_REQUIRE(count == groups.count() && count > 0, name, " lists ", count, " tensors for ", groups.count(),
-                  " groups");
-      for (int64_t group = 0; group < count; ++group) {
-        if (groups.size(group) > 0 || (group == 0 && groups.rows() == 0))
-          listed.emplace_back(group, items[group].cast<Tensor>());
-      }
+  // Calls add(tensor, whole, begin, end) once for a tensor of all groups, or for each listed one that is needed.
+  // Holding the Python objects keeps the tensors alive, and costs far less than counting references to each.
+  template <typename Add>
+  void for_each_tensor(py::handle stack, const char* name, const Groups& groups, const Add& add) {
+    const py::object& held = held_.emplace_back(py::reinterpret_borrow<py::object>(stack));
+    if (THPVariable_Check(stack.ptr())) return add(THPVariable_Unpack(stack.ptr()), true, 0, groups.count());
+    const py::tuple items(held);  // a copy, since another thread may change a list
+    held_.push_back(items);
+    const int64_t count = items.size();
+    MOE_REQUIRE(count == groups.count() && count > 0, name, " lists ", count, " tensors for ", groups.count(),
+                " groups");
+    for (int64_t group = 0; group < count; ++group) {
+      if (groups.size(group) == 0 && (group > 0 || groups.rows() > 0)) continue;
+      PyObject* item = PyTuple_GET_ITEM(items.ptr(), group);
+      MOE_REQUIRE(THPVariable_Check(item), name, " must be a tensor or a list of tensors");
+      add(THPVariable_Unpack(item), false, group, group + 1);
     }
-  };
-
-  static const void* entry(const Tensor& tensor, int64_t index) {
-    return static_cast<const char*>(tensor.data_ptr()) + index * tensor.stride(0) * tensor.element_size();
   }
 
-  // Every tensor that a kernel reads passes here. A wrapper that only defers its values, such as the result of a
+  // A tensor that is held already, if the kernels can read it as it is, and otherwise a copy.
+  const Tensor& borrow(const Tensor& tensor, bool strides_fit, const char* name) {
+    return strides_fit && !is_indirect(tensor) ? tensor : keep(tensor.clone(at::MemoryFormat::Contiguous), name);
+  }
+
+  // Every other tensor that a kernel reads passes here. A wrapper that only defers its values, such as the result of a
   // functional collective, gives them to a copy.
   const Tensor& keep(Tensor tensor, const char* name) {
     if (is_indirect(tensor)) tensor = tensor.clone(at::MemoryFormat::Contiguous);
@@ -259,6 +251,7 @@ class Call {
 
   const at::ScalarType type_;
   std::vector<Tensor> kept_, thin_;
+  std::vector<py::object> held_;
 };
 
 }  // namespace moe

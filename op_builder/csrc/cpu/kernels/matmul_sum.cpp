@@ -100,6 +100,7 @@ void sum_area(const Region& area, const View& rows, const Routes& routes, const 
   const Groups& groups = routes.groups;
   const int64_t depth = rows.columns / count;
   std::vector<Product<T>> products;
+  products.reserve(groups.count() * count);
   for (int64_t group = 0; group < groups.count(); ++group) {
     const int64_t begin = first_row(routes, group, area.row), end = first_row(routes, group, area.row + area.rows);
     const Region region{group, groups.starts[group], groups.size(group), 0, output.columns};

@@ -61,6 +61,7 @@ void mlp_backward(Dtype dtype, const View& grad_output, const View& pre, const R
     list_tokens(grad_output, routes, 0, groups.rows(), table);
     const auto addends = start_updates(Operand<T>::listed(table.data()), groups, mlp.down_updates, true);
     std::vector<Product<T>> products;
+    products.reserve(groups.count());
     for (int64_t group = 0; group < groups.count(); ++group) {
       if (groups.size(group) == 0) continue;
       const Region region{group, groups.starts[group], groups.size(group), 0, hidden.columns};

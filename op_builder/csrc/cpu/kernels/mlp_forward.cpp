@@ -83,6 +83,7 @@ void mlp_forward(Dtype dtype, const View& tokens, const Routes& routes, const Ml
     const auto addends = by_part(start_updates(Operand<T>::listed(table.data()), groups, mlp.up_updates, false),
                                  mlp.ups.size(), hidden.columns);
     std::vector<Product<T>> products;
+    products.reserve(groups.count());
     for (int64_t group = 0; group < groups.count(); ++group) {
       if (groups.size(group) == 0) continue;
       const Region region{group, groups.starts[group], groups.size(group), 0, hidden.columns};

@@ -27,6 +27,7 @@ void weight_grad(Dtype dtype, const std::vector<Term>& terms, const View& output
     inputs.reserve(rows + 1);
 
     std::vector<Product<T>> products;
+    products.reserve(terms[0].routes.groups.count());
     for (int64_t group = 0; group < terms[0].routes.groups.count(); ++group) {
       const int64_t start = grads.size();
       for (const Term& term : terms) {

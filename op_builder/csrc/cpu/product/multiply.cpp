@@ -206,6 +206,7 @@ Scratch& thread_scratch() {
 template <typename T>
 void multiply(const Product<T>* products, int64_t count, const Sink& sink) {
   std::vector<Block<T>> blocks;
+  blocks.reserve(count);
   for (int64_t index = 0; index < count; ++index) add_blocks(products[index], blocks);
   Worker<T> worker(sink, thread_scratch());
   for (size_t index = 0; index < blocks.size(); ++index) {
