@@ -33,9 +33,7 @@ uintptr_t dot_registers(const T* const* left, const T* const* right, int64_t dep
 
   int64_t at = 0;
   for (; at + kSpan <= depth; at += kSpan, ahead += pace) {
-    for (int64_t bytes = 0; bytes < pace; bytes += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + bytes));
-    }
+    for (int64_t bytes = 0; bytes < pace; bytes += kCacheLine) prefetch_line(ahead + bytes);
     add_span(at, kSpan);
   }
   if (at < depth) add_span(at, depth - at);

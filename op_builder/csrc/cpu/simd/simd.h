@@ -71,13 +71,15 @@ MOE_INLINE Vec multiply_add(Vec total, Vec a, Vec b) {
 
 constexpr int64_t kCacheLine = 64;
 
-// Asks for memory that is about to be used. Never faults.
+// Asks for a line in the L2 cache. That takes none of the L1 cache's few buffers for misses, so many more lines can be
+// on their way. Never faults.
+MOE_INLINE void prefetch_line(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// The same for memory that is about to be used.
 template <typename T>
 MOE_INLINE void prefetch(const T* from, int64_t count) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(from), end = start + count * sizeof(T);
-  for (uintptr_t line = start & -kCacheLine; line < end; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
-  }
+  for (uintptr_t line = start & -kCacheLine; line < end; line += kCacheLine) prefetch_line(line);
 }
 
 }  // namespace moe
