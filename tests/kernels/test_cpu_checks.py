@@ -98,6 +98,7 @@ def freed(tensor):
         (lambda: [[torch.ones(4, 8), torch.ones(4, 8, device="meta")]], "CPU"),
         (lambda: [[torch.ones(4, 8), torch.ones(4, 8).to_sparse()]], "dense"),
         (lambda: [[torch.ones(4, 8), freed(torch.ones(4, 8))]], "no data"),
+        (lambda: [[torch.ones(4, 8), None]], "list of tensors"),
         (lambda: [torch.ones(2, 4, 8), torch.ones(2, 3)], "bias has shape"),
         (lambda: [torch.ones(2, 4, 8), [torch.ones(4), torch.ones(5)]], "bias has shape"),
     ],

@@ -53,6 +53,17 @@ def test_weight_and_bias_gradients(backend, device, dtype, sizes, outputs, input
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
+@pytest.mark.parametrize("inputs", [1056, 1050], ids=["aligned", "unaligned"])
+def test_cpu_gradient_larger_than_the_caches_equals_that_of_each_group_alone(cpu, dtype, inputs):
+    source, sizes = Source(0, dtype, "cpu"), [2, 0, 3, 1] * (8 // dtype.itemsize)
+    grad, rows = source.normal(sum(sizes), 512), source.normal(sum(sizes), inputs)
+    whole = cpu.grouped_weight_grad(grad, rows, source.groups(sizes))
+    assert whole.nbytes > 16 << 20
+    for matrix, left, right in zip(whole, grad.split(sizes), rows.split(sizes), strict=True):
+        assert torch.equal(matrix, cpu.grouped_weight_grad(left, right, source.groups([len(left)]))[0])
+
+
+@pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [[5, 0, 9, 0], [0, 0]], ids=str)
 def test_empty_group_gets_an_exactly_zero_gradient(backend, device, dtype, sizes):
     source = Source(0, dtype, device)

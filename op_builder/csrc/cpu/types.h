@@ -103,6 +103,7 @@ struct Mlp {
   Linear down;
   Activation activation;
   std::vector<Update> up_updates = {}, down_updates = {};
+  bool joined = false;  // whether `ups` are the halves of one [2F, H] matrix
 };
 
 }  // namespace moe

@@ -187,7 +187,8 @@ class Call {
       parts.push_back(linear(up[0], up[1], groups, parts.empty() ? kAny : parts[0].out, hidden_size));
       add_updates(up[2], groups, parts.back(), (parts.size() - 1) * parts[0].out, up_updates);
     }
-    if (parts.size() == 1 && activation.gated) {
+    const bool joined = parts.size() == 1 && activation.gated;
+    if (joined) {
       const int64_t width = parts[0].out = width_of(parts[0].out, activation), bytes = width * c10::elementSize(type_);
       parts.push_back(parts[0]);
       for (Weight& weight : parts[1].groups) {
@@ -197,7 +198,7 @@ class Call {
     }
     Linear last = linear(down[0], down[1], groups, hidden_size, parts[0].out);
     add_updates(down[2], groups, last, 0, down_updates);
-    return {std::move(parts), std::move(last), activation, std::move(up_updates), std::move(down_updates)};
+    return {std::move(parts), std::move(last), activation, std::move(up_updates), std::move(down_updates), joined};
   }
 
   // What the kernels write into each `Update::thin`, in the order of the projections.

@@ -84,7 +84,9 @@ void mlp_backward(Dtype dtype, const View& grad_output, const View& pre, const R
       }
     });
   });
-  matmul_sum(dtype, grad_pre, routes, mlp.ups.data(), mlp.ups.size(), mlp.up_updates, true, grad_tokens);
+  // Halves that lie in one matrix are one product of twice the depth, which visits the totals once.
+  matmul_sum(dtype, grad_pre, routes, mlp.ups.data(), mlp.joined ? 1 : mlp.ups.size(), mlp.up_updates, true,
+             grad_tokens);
 }
 
 }  // namespace moe

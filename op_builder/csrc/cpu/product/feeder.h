@@ -29,7 +29,7 @@ class Feeder {
     }
     if (with_left) list(block.left, block.region.rows);
     share_ = ceil_div(listed_, std::max<int64_t>(tiles - 1, 1));
-    lookahead_ = {addresses_.data(), addresses_.data() + std::min(share_, listed_)};
+    lookahead_ = {addresses_.data(), addresses_.data() + std::min(share_, listed_), !block.right.along_depth};
     choose_slice();
   }
 
@@ -56,7 +56,7 @@ class Feeder {
   }
 
  private:
-  static constexpr int64_t kSliceLines = 16;
+  static constexpr int64_t kSliceLines = 64;
 
   const Operand<T>& side() const { return side_ ? block_->partner : block_->right; }
   int64_t side_lines() const { return side().along_depth ? block_->region.columns : block_->depth; }

@@ -77,6 +77,7 @@ class Worker {
   }
 
   ~Worker() {
+    finish_streams();
     if (matrix_unit_) release_matrix_unit();
   }
 

@@ -13,6 +13,7 @@ constexpr int kLinesAhead = 8;
 constexpr int64_t kLookaheadBytes = 2 * kCacheLine;
 struct Lookahead {
   const uintptr_t *next, *end;
+  bool scattered;  // short runs, which arrive sooner if they go no further than the L2 cache
 };
 
 // sums[row, :columns] (+)= lines[row][:steps] panel[:steps, :columns], for up to kTileRows rows and whole vectors.

@@ -29,7 +29,10 @@ void multiply_registers(const void* const* lines, const float* panel, int64_t st
       const void* const* coming = lines + Rows + (step / 2 & (kLinesAhead - 1));
       __builtin_prefetch(static_cast<const float*>(coming[0]) + step);
       __builtin_prefetch(static_cast<const float*>(coming[1]) + step);
-      if (next != end) {
+      if (next != end && lookahead.scattered) {
+        prefetch_line(*next);
+        prefetch_line(*next++ + kCacheLine);
+      } else if (next != end) {
         const char* address = reinterpret_cast<const char*>(*next++);
         __builtin_prefetch(address);
         __builtin_prefetch(address + kCacheLine);

@@ -93,6 +93,14 @@ MOE_INLINE void store_some(float* to, Vec value, int64_t count) {
   _mm512_mask_storeu_ps(to, first_lanes(count), value);
 }
 
+#define MOE_STREAMS
+template <typename Half>
+MOE_INLINE void stream(Half* to, Vec value) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), narrow(value, Half{}));
+}
+MOE_INLINE void stream(float* to, Vec value) { _mm512_stream_ps(to, value); }
+MOE_INLINE void finish_streams() { _mm_sfence(); }
+
 #ifdef MOE_PAIRS
 MOE_INLINE Vec dot_pairs(Vec total, Vec a, Vec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));

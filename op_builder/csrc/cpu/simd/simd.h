@@ -6,6 +6,7 @@
 //   load_some, store_some              the same for the first lanes only, and for float
 //
 // One that multiplies pairs of bf16 also defines MOE_PAIRS, dot_pairs, load_pairs and interleave.
+// One that can store past the caches also defines MOE_STREAMS, stream and finish_streams.
 // Arithmetic is written with the compiler's vector operators.
 #pragma once
 
@@ -32,6 +33,18 @@ template <typename T>
 MOE_INLINE void store(T* to, Vec value, int64_t count = kLanes) {
   count >= kLanes ? store_all(to, value) : store_some(to, value, count);
 }
+
+// `stream` stores an aligned vector without fetching its cache line. Other threads see it after `finish_streams`.
+#ifdef MOE_STREAMS
+constexpr bool kStreams = true;
+#else
+constexpr bool kStreams = false;
+template <typename T>
+MOE_INLINE void stream(T* to, Vec value) {
+  store_all(to, value);
+}
+MOE_INLINE void finish_streams() {}
+#endif
 
 // Products work on 32-bit *words*: two consecutive bf16 where the processor multiplies pairs, otherwise one float.
 template <typename T>
