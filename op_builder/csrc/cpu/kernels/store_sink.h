@@ -21,15 +21,16 @@ class StoreSink final : public Sink {
   void finish(const Tile& finished) const override {
     const Tile tile = finished;  // a copy, which the stores below cannot alias
     const T* bias = linear_ ? static_cast<const T*>(linear_->groups[tile.group].bias) : nullptr;
+    const bool streamed = streams(tile), plain = tile.columns == kPanel && !bias && scale_ == 1;
     for (int64_t row = 0; row < tile.rows; ++row) {
       const float* sums = tile.sums(row);
       T* to = output_.row<T>(tile.row + row) + tile.column;
-      if (streams(tile)) {
+      if (streamed) {
         MOE_UNROLL
         for (int at = 0; at < kPanel; at += kLanes) stream(to + at, load(sums + at));
         continue;
       }
-      if (tile.columns == kPanel && !bias && scale_ == 1) {
+      if (plain) {
         MOE_UNROLL
         for (int at = 0; at < kPanel; at += kLanes) store(to + at, load(sums + at));
         continue;

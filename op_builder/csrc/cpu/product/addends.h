@@ -37,6 +37,8 @@ class Addends {
     }
   }
 
+  bool empty() const { return packed_.empty(); }
+
   // Calls multiply(left, its stride, panel, steps, sums) for each addend of a tile, placed within the block.
   template <typename Multiply>
   void each(int64_t row, int64_t panel, float* sums, float* partner_sums, const Multiply& multiply) const {

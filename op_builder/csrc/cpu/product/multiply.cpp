@@ -108,7 +108,8 @@ class Worker {
         float* sums = sums_ + round_up(columns, kLanes);
         multiply_direct(block.left, region.rows, block.partner.from(column, 0), columns, block.depth, sums);
       }
-      finish(tile, 0, column / block.panel_columns(), sums_);
+      if (!addends_.empty()) add_addends(tile, 0, column / block.panel_columns(), sums_);
+      sink_.finish(tile);
     }
   }
 
@@ -142,7 +143,8 @@ class Worker {
         if (block.last) sink_.expect(tile);
         const int64_t packed_columns = round_up(columns, kLanes) * (block.partner ? 2 : 1);
         compute(row, rows, panels_ + panel * steps_ * kPanel, packed_columns, sums, !block.first);
-        if (block.last) finish(tile, row, panel, sums);
+        if (block.last && !addends_.empty()) add_addends(tile, row, panel, sums);
+        if (block.last) sink_.finish(tile);
         feeder_.advance();
       }
     }
@@ -166,8 +168,8 @@ class Worker {
     }
   }
 
-  // Completes the tile at this row and panel of its block with the addends, and hands it over.
-  void finish(const Tile& tile, int64_t row, int64_t panel, float* sums) {
+  // For the tile at this row and panel of its block.
+  void add_addends(const Tile& tile, int64_t row, int64_t panel, float* sums) {
     const int64_t columns = round_up(tile.columns, kLanes);
     const auto add = [&](const float* left, int64_t stride, const float* right, int64_t steps, float* to) {
       if (matrix_unit_) {
@@ -183,7 +185,6 @@ class Worker {
       }
     };
     addends_.each(row, panel, sums, sums + columns, add);
-    sink_.finish(tile);
   }
 
   const Sink& sink_;
