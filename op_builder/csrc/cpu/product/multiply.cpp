@@ -1,5 +1,6 @@
 // One thread's products, in blocks whose packed right side stays in the L2 cache.
 #include "../host.h"
+#include "addends.h"
 #include "feeder.h"
 
 namespace moe {
@@ -53,7 +54,7 @@ void add_blocks(const Product<T>& product, std::vector<Block<T>>& blocks) {
 
 // Reused from call to call, to spare page faults. Nothing in it is read before the same call has written it.
 struct Scratch {
-  Buffer left, right, waiting;
+  Buffer left, right, waiting, addends;
   std::vector<uintptr_t> addresses;
 };
 
@@ -69,16 +70,19 @@ class Worker {
       : sink_(sink),
         scratch_(scratch),
         matrix_unit_(kPerWord<T> == 2 && has_matrix_unit()),
-        feeder_(scratch.addresses, matrix_unit_ ? kUnitSteps : 1) {
+        feeder_(scratch.addresses, matrix_unit_ ? kUnitSteps : 1),
+        addends_(scratch.addends, kUnitRows, matrix_unit_ ? kUnitSteps : 1) {
     panels_ = scratch.right.reserve(2 * kBlockWords);
     next_panels_ = panels_ + kBlockWords;
   }
 
   ~Worker() {
+    finish_streams();
     if (matrix_unit_) release_matrix_unit();
   }
 
   void run(const Block<T>& block, const Block<T>* previous, const Block<T>* next) {
+    if (block.last) addends_.pack(block);
     if (block.direct) return run_direct(block);
     if (!feeder_.started()) feeder_.start(block, next_panels_, false, 1);
     steps_ = feeder_.finish();
@@ -104,6 +108,7 @@ class Worker {
         float* sums = sums_ + round_up(columns, kLanes);
         multiply_direct(block.left, region.rows, block.partner.from(column, 0), columns, block.depth, sums);
       }
+      if (!addends_.empty()) add_addends(tile, 0, column / block.panel_columns(), sums_);
       sink_.finish(tile);
     }
   }
@@ -138,6 +143,7 @@ class Worker {
         if (block.last) sink_.expect(tile);
         const int64_t packed_columns = round_up(columns, kLanes) * (block.partner ? 2 : 1);
         compute(row, rows, panels_ + panel * steps_ * kPanel, packed_columns, sums, !block.first);
+        if (block.last && !addends_.empty()) add_addends(tile, row, panel, sums);
         if (block.last) sink_.finish(tile);
         feeder_.advance();
       }
@@ -162,10 +168,30 @@ class Worker {
     }
   }
 
+  // For the tile at this row and panel of its block.
+  void add_addends(const Tile& tile, int64_t row, int64_t panel, float* sums) {
+    const int64_t columns = round_up(tile.columns, kLanes);
+    const auto add = [&](const float* left, int64_t stride, const float* right, int64_t steps, float* to) {
+      if (matrix_unit_) {
+        return matrix_unit_multiply(round_up(tile.rows, kUnitRows / 2), columns, 2 * steps,
+                                    reinterpret_cast<const Bf16*>(left), 2 * stride,
+                                    reinterpret_cast<const Bf16*>(right), kPanel, to, kPanel, true);
+      }
+      for (int64_t done = 0; done < tile.rows; done += kTileRows) {
+        const void* lines[kTileRows + kLinesAhead];
+        for (int line = 0; line < kTileRows + kLinesAhead; ++line) lines[line] = left + (done + line) * stride;
+        multiply_tile<kPerWord<T>>(lines, std::min<int64_t>(kTileRows, tile.rows - done), right, columns, steps,
+                                   to + done * kPanel, kPanel, true, feeder_.lookahead());
+      }
+    };
+    addends_.each(row, panel, sums, sums + columns, add);
+  }
+
   const Sink& sink_;
   Scratch& scratch_;
   const bool matrix_unit_;
   Feeder<T> feeder_;
+  Addends<T> addends_;
   int64_t steps_ = 0, left_stride_ = 0;
   float *panels_, *next_panels_;
   const void* lines_[kMaxRows + kLinesAhead];
@@ -182,6 +208,7 @@ Scratch& thread_scratch() {
 template <typename T>
 void multiply(const Product<T>* products, int64_t count, const Sink& sink) {
   std::vector<Block<T>> blocks;
+  blocks.reserve(count);
   for (int64_t index = 0; index < count; ++index) add_blocks(products[index], blocks);
   Worker<T> worker(sink, thread_scratch());
   for (size_t index = 0; index < blocks.size(); ++index) {

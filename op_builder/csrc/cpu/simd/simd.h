@@ -6,6 +6,7 @@
 //   load_some, store_some              the same for the first lanes only, and for float
 //
 // One that multiplies pairs of bf16 also defines MOE_PAIRS, dot_pairs, load_pairs and interleave.
+// One that can store past the caches also defines MOE_STREAMS, stream and finish_streams.
 // Arithmetic is written with the compiler's vector operators.
 #pragma once
 
@@ -32,6 +33,18 @@ template <typename T>
 MOE_INLINE void store(T* to, Vec value, int64_t count = kLanes) {
   count >= kLanes ? store_all(to, value) : store_some(to, value, count);
 }
+
+// `stream` stores an aligned vector without fetching its cache line. Other threads see it after `finish_streams`.
+#ifdef MOE_STREAMS
+constexpr bool kStreams = true;
+#else
+constexpr bool kStreams = false;
+template <typename T>
+MOE_INLINE void stream(T* to, Vec value) {
+  store_all(to, value);
+}
+MOE_INLINE void finish_streams() {}
+#endif
 
 // Products work on 32-bit *words*: two consecutive bf16 where the processor multiplies pairs, otherwise one float.
 template <typename T>
@@ -71,13 +84,15 @@ MOE_INLINE Vec multiply_add(Vec total, Vec a, Vec b) {
 
 constexpr int64_t kCacheLine = 64;
 
-// Asks for memory that is about to be used. Never faults.
+// Asks for a line in the L2 cache. That takes none of the L1 cache's few buffers for misses, so many more lines can be
+// on their way. Never faults.
+MOE_INLINE void prefetch_line(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// The same for memory that is about to be used.
 template <typename T>
 MOE_INLINE void prefetch(const T* from, int64_t count) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(from), end = start + count * sizeof(T);
-  for (uintptr_t line = start & -kCacheLine; line < end; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
-  }
+  for (uintptr_t line = start & -kCacheLine; line < end; line += kCacheLine) prefetch_line(line);
 }
 
 }  // namespace moe
