@@ -7,6 +7,7 @@ It needs `pip install zentorch`. Each round has new routes. `ds_moe_npu bench` c
 
 import importlib
 import statistics
+import sys
 import time
 
 import torch
@@ -57,7 +58,12 @@ def main() -> None:
                 call(*arguments)
                 seconds[call].append(time.perf_counter() - started)
         arguments = routed(count)
-        torch.testing.assert_close(zentorch(*arguments), operator(*arguments), rtol=0.03, atol=0.03)
+        if not torch.allclose(zentorch(*arguments), operator(*arguments), rtol=0.03, atol=0.03):
+            sys.exit(
+                f"against_zentorch.py: the results differ for {count} token(s), so the times mean nothing. "
+                "zentorch 2.13.0.2 gives wrong values on a processor with AVX2 alone. "
+                "`ds_moe_npu bench --cases decode-1` checks each against a plain loop."
+            )
         peer, *ours = map(statistics.median, seconds.values())
         rows.append([str(count), f"{1000 * peer:.2f}", *(f"{peer / each:.2f}" for each in ours)])
     print(*columns(rows), sep="\n")

@@ -1,4 +1,4 @@
-"""A pretrained model on one rank in bf16, with our experts implementation and with grouped_mm, in turns.
+"""A pretrained model on one rank, with our experts implementation and with grouped_mm, in turns.
 
 python benchmarks/pretrained.py
 
@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_moe_npu.hf
 from ds_moe_npu.bench import machine
-from ds_moe_npu.bench.cases import OURS
+from ds_moe_npu.bench.cases import DTYPES, OURS
 from ds_moe_npu.bench.launch import WARM_ALLOCATOR
 from ds_moe_npu.bench.steps import TOLERANCE
 from ds_moe_npu.bench.table import columns
@@ -76,6 +76,7 @@ def compare(model: Any, work: Any, repeats: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="default: %(default)s")
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="default: %(default)s")
     parser.add_argument("--tokens", type=int, default=512, help="in a training pass (default: 512)")
     parser.add_argument("--new_tokens", type=int, default=16, help="timed in each round of generating (default: 16)")
     parser.add_argument("--repeats", type=int, default=4, help="timed rounds (default: 4)")
@@ -88,7 +89,7 @@ def main() -> None:
     device, text = get_accelerator().device_name(), "\n".join(topics[name] for name in sorted(topics))
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer(text, truncation=True, max_length=args.tokens, return_tensors="pt").input_ids.to(device)
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16, experts_implementation=OURS)
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, experts_implementation=OURS)
     model.to(device)
     losses: dict[str, float] = {}
     training = compare(model, functools.partial(train, model, ids, losses), args.repeats)
@@ -96,7 +97,7 @@ def main() -> None:
 
     model.set_experts_implementation(OURS)
     about = machine.describe()
-    print(f"{args.model} on {about['device']}; {about['processor']}; {torch.get_num_threads()} threads")
+    print(f"{args.model} in {args.dtype} on {about['device']}; {about['processor']}; {torch.get_num_threads()} threads")
     print(*ds_moe_npu.explain(model).splitlines()[:3], sep="\n")
     rows = [["", f"{OURS}, ms", f"{PEER}, ms", "speed-up"]]
     print(*columns([*rows, [f"training, {ids.numel()} tokens", *training], ["a new token", *generating]]), sep="\n")

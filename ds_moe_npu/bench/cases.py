@@ -16,6 +16,7 @@ ZENTORCH = "zentorch"
 DENSE = "dense"
 SEQUENCE = 256  # a whole step's tokens come in sequences of at most this length
 PHASES = ("forward", "backward", "optimizer")
+DTYPES = ("bfloat16", "float32")
 
 
 def pipelined(chunks: int) -> str:

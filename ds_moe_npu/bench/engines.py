@@ -37,7 +37,7 @@ def make_model(case: Case) -> Any:
         use_cache=False,
     )
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="grouped_mm")
+    model = AutoModelForCausalLM.from_config(config, dtype=case.dtype, experts_implementation="grouped_mm")
     if case.step.lora:
         from peft import LoraConfig, get_peft_model
 
@@ -51,11 +51,12 @@ def make_model(case: Case) -> Any:
 def start(name: str, case: Case, model: nn.Module) -> Any:
     """An engine with its own copy of the model. Raises ImportError if the installed library has no such thing."""
     assert case.step
+    mixed = case.dtype == "bfloat16"
     if name == TRANSFORMERS_EP:
-        return ShardedByTransformers(model, case.ranks)
+        return ShardedByTransformers(model, case.ranks, mixed)
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": mixed},
         "zero_optimization": {"stage": case.step.zero_stage, "reduce_bucket_size": 50_000_000},
         "optimizer": {"type": "AdamW", "params": {"lr": RATE, "torch_adam": True, "fused": True}},
         "gradient_clipping": CLIP,
@@ -71,10 +72,10 @@ def start(name: str, case: Case, model: nn.Module) -> Any:
 class ShardedByTransformers:
     """transformers' expert parallelism, behind an engine's three calls. It needs FSDP2 in place of DeepSpeed.
 
-    Like the others it computes in bf16, and updates fp32 weights.
+    Like the others it updates fp32 weights, and computes in bf16 if `mixed`.
     """
 
-    def __init__(self, model: Any, ranks: int) -> None:
+    def __init__(self, model: Any, ranks: int, mixed: bool) -> None:
         contenders.require_transformers_ep()
         from transformers.distributed import DistributedConfig
         from transformers.utils.logging import disable_progress_bar
@@ -86,7 +87,7 @@ class ShardedByTransformers:
             state_dict=model.state_dict(),
             dtype=torch.float32,
             experts_implementation="grouped_mm",
-            distributed_config=DistributedConfig(fsdp_size=ranks, ep_size=ranks, fsdp_mixed_precision=True),
+            distributed_config=DistributedConfig(fsdp_size=ranks, ep_size=ranks, fsdp_mixed_precision=mixed),
         )
         self.module.train()
         # The experts and the other weights are on different meshes, and no fused operator spans both.

@@ -17,7 +17,7 @@ import sys
 from pathlib import Path
 
 from ds_moe_npu.bench import launch, model, rendezvous, report, table
-from ds_moe_npu.bench.cases import CASES, FINE, STANDARD, Case, Shape
+from ds_moe_npu.bench.cases import CASES, DTYPES, FINE, STANDARD, Case, Shape
 
 MODEL_TOKENS = 4096
 TUNING_CHUNKS, MOST_CHUNKS = (1, 2, 4, 8), 16
@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help=f"tokens per rank (default: the shape's; {MODEL_TOKENS} with --model)",
     )
+    dtype = "of all the cases (default: bfloat16, which PyTorch multiplies slowly on a CPU without such instructions)"
+    add("--dtype", choices=DTYPES, help=dtype)
     chunks = f"chunk counts to time the pipeline with (default: under a launcher, {' '.join(map(str, TUNING_CHUNKS))})"
     add("--chunks", nargs="+", type=_chunks, metavar="N", help=chunks)
     add("--repeats", type=_positive, default=7, metavar="N", help="timed rounds (default: 7; 8 times more to decode)")
@@ -83,6 +85,8 @@ def _selected_cases(args: argparse.Namespace, launched_ranks: int | None) -> lis
         cases = [case.resized(shape or case.shape) for case in cases]
     if args.tokens:
         cases = [case.resized(dataclasses.replace(case.shape, tokens=args.tokens)) for case in cases]
+    if args.dtype:
+        cases = [dataclasses.replace(case, dtype=args.dtype) for case in cases]
     chunks = tuple(dict.fromkeys(args.chunks or ()))
     if launched_ranks:
         if own := [case.name for case in cases if case.slow_link or case.step]:

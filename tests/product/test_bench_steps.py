@@ -13,10 +13,11 @@ from tests.support import accelerator
 pytest.importorskip("transformers")
 
 
-def measured(name, absent=None, dropped=(), rates=None):
+def measured(name, absent=None, dropped=(), rates=None, dtype="bfloat16"):
     """The results of a case with one layer. `rates` has the learning rates that differ from the benchmark's."""
     case = CASES[name].resized(Shape(tokens=48, hidden=32, width=24, experts=8, k=3))
-    case, start = dataclasses.replace(case, step=dataclasses.replace(case.step, layers=1)), engines.start
+    case = dataclasses.replace(case, step=dataclasses.replace(case.step, layers=1), dtype=dtype)
+    start = engines.start
 
     def started(name, *rest):
         with pytest.MonkeyPatch.context() as patch:
@@ -48,6 +49,13 @@ def test_every_contender_trains_to_the_same_losses(ranks, name, dropped):
     assert "forward  backward  optimizer" in table.render(results)
 
 
+@pytest.mark.slow
+def test_in_fp32_no_contender_rounds_to_bf16(ranks):
+    contenders = ranks(2, measured, "step-full", dtype="float32")[0]["cases"][0]["warm"]["contenders"]
+    assert len(contenders) == 4
+    assert max(figures["difference"] for figures in contenders.values()) < 5e-6
+
+
 def test_other_losses_fail_the_run_and_a_missing_peer_is_named(ranks):
     faults = {"absent": "deepspeed.module_inject.auto_ep", "dropped": [TRANSFORMERS_EP], "rates": {OURS: 1.0}}
     results = ranks(2, measured, "step-deep", **faults)[0]
@@ -76,14 +84,25 @@ def test_what_a_step_cannot_take_is_refused(words, launched, message, monkeypatc
     assert message in capsys.readouterr().err
 
 
-def test_steps_and_prefill_run_only_when_named(monkeypatch):
-    asked = []
+def selected(monkeypatch, *words):
+    """The dtype of each case that these arguments would run."""
+    asked = {}
 
     def note(cases, *_, warm):
-        asked.extend(case.name for case in cases)
+        asked.update({case.name: case.dtype for case in cases})
         raise KeyboardInterrupt
 
     monkeypatch.setattr(launch, "measure", note)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    main(["bench"])
-    assert CASES.keys() - asked == {"prefill", "step-full", "step-lora", "step-zero3", "step-deep"}
+    main(["bench", *words])
+    return asked
+
+
+def test_steps_and_prefill_run_only_when_named(monkeypatch):
+    assert CASES.keys() - selected(monkeypatch) == {"prefill", "step-full", "step-lora", "step-zero3", "step-deep"}
+
+
+def test_dtype_reaches_layers_and_steps(monkeypatch):
+    words = ["--cases", "fine-fp32", "odd", "step-lora"]
+    assert list(selected(monkeypatch, *words).values()) == ["float32", "bfloat16", "bfloat16"]
+    assert list(selected(monkeypatch, *words, "--dtype", "float32").values()) == ["float32"] * 3
