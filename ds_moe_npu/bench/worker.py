@@ -71,6 +71,8 @@ def main() -> None:
         time.sleep(5 * POLL_S)
         # An orderly exit could wait for the other ranks.
         os._exit(1)
+    # Engines keep their process groups alive, and a thread of one can abort Python as it shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

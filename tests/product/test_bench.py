@@ -5,6 +5,7 @@ import dataclasses
 import importlib.machinery
 import io
 import json
+import os
 import re
 import runpy
 import subprocess
@@ -373,6 +374,17 @@ def test_ranks_that_overrun_are_ended(monkeypatch):
     with pytest.raises(TimeoutError, match="Raise --timeout"):
         launch.measure([CASES["loopback"]], repeats=1, threads=None, timeout_s=0, warm=True)
     assert [process.returncode for process in started] == [-9, -9]
+
+
+@pytest.mark.slow
+def test_results_survive_an_abort_at_shutdown(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import atexit, os, sys\nif 'ds_moe_npu.bench.worker' in sys.orig_argv:\n    atexit.register(os.abort)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    case = CASES["fine"].resized(TINY)
+    _, results = launch.measure([case], repeats=1, threads=None, timeout_s=300, warm=True)
+    assert results["fine"]["contenders"][OURS]["agrees"]
 
 
 @pytest.mark.slow
