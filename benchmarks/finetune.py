@@ -17,11 +17,12 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from scaling import peak_bytes
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from ds_moe_npu import hf
 from ds_moe_npu.bench import machine
 from ds_moe_npu.bench.cases import Shape
+from ds_moe_npu.bench.contenders import qwen3_config
 from ds_moe_npu.bench.table import columns
 from ds_moe_npu.cli.bench import add_shape_argument
 
@@ -31,17 +32,13 @@ HOST = torch.device("cpu")
 
 def build(shape: Shape) -> Any:
     heads = max(shape.hidden // HEAD, 1)
-    config = AutoConfig.for_model(
-        "qwen3_moe",
+    config = qwen3_config(
+        shape,
         vocab_size=VOCABULARY,
-        hidden_size=shape.hidden,
         num_hidden_layers=LAYERS,
         num_attention_heads=heads,
         num_key_value_heads=heads // 4 if heads % 4 == 0 else heads,
         head_dim=HEAD,
-        num_experts=shape.experts,
-        num_experts_per_tok=shape.k,
-        moe_intermediate_size=shape.width,
         norm_topk_prob=True,
         use_cache=False,
     )

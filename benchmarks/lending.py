@@ -10,13 +10,13 @@ import os
 import statistics
 from pydoc_data.topics import topics
 
-import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from transformers import AutoTokenizer
 
 from ds_moe_npu import hf, routing_stats
+from ds_moe_npu.bench import machine
 from ds_moe_npu.bench.table import columns
 
 LENGTH = 512
@@ -34,10 +34,7 @@ def main() -> None:
         parser.error("start this script with the launcher: deepspeed --num_accelerators 8 lending.py")
     if args.sequences < 1 or args.spare_experts < 1:
         parser.error("--sequences and --spare-experts must be at least 1")
-    if get_accelerator().device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # which takes over a minute to compile
-        torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1")), 1))
-    deepspeed.init_distributed(verbose=False)
+    machine.join_launched()
     device, world = get_accelerator().current_device_name(), dist.get_world_size()
 
     text = torch.tensor(AutoTokenizer.from_pretrained(args.model).encode("\n".join(topics.values())))

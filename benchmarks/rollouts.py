@@ -11,7 +11,6 @@ import sys
 import time
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
@@ -19,6 +18,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from ds_moe_npu import convert, explain, hf, recording_routes, replaying_routes
+from ds_moe_npu.bench import machine
 from ds_moe_npu.bench.table import columns
 
 TOPICS = ("tides", "rainbows", "inflation", "vaccines", "compilers", "glaciers", "magnets", "elections")
@@ -116,10 +116,7 @@ def main() -> None:
         parser.error("start this script with the launcher: deepspeed --num_accelerators 2 rollouts.py speed")
     if args.tokens < 2 or args.repeats < 1:
         parser.error("--tokens must be at least 2, and --repeats at least 1")
-    if get_accelerator().device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # which takes over a minute to compile
-        torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1")), 1))
-    deepspeed.init_distributed(verbose=False)
+    machine.join_launched()
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     rows = {"speed": speed, "routes": routes}[args.what](args, tokenizer)
     if dist.get_rank() == 0:

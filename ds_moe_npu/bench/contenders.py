@@ -12,7 +12,7 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu import NPUMoE
-from ds_moe_npu.bench.cases import AUTOEP, STOCK, TRANSFORMERS, VENDOR, ZENTORCH, Case
+from ds_moe_npu.bench.cases import AUTOEP, STOCK, TRANSFORMERS, VENDOR, ZENTORCH, Case, Shape
 from ds_moe_npu.bench.vendor import vendor_sequence
 from ds_moe_npu.bench.workload import Weights, Workload, route
 from ds_moe_npu.engine import join_groups
@@ -121,17 +121,23 @@ def _deepspeed_layer(layer_class: Callable[..., Any], workload: Workload, **opti
     return layer
 
 
-def _qwen3_block(workload: Workload) -> nn.Module:
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
+def qwen3_config(shape: Shape, **others: Any) -> Any:
+    from transformers import Qwen3MoeConfig
 
-    shape = workload.case.shape
-    config = Qwen3MoeConfig(
+    return Qwen3MoeConfig(
         hidden_size=shape.hidden,
         moe_intermediate_size=shape.width,
         num_experts=shape.experts,
         num_experts_per_tok=shape.k,
-        norm_topk_prob=shape.k > 1,  # as DeepSpeed's gate does
+        **others,
     )
+
+
+def _qwen3_block(workload: Workload) -> nn.Module:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    shape = workload.case.shape
+    config = qwen3_config(shape, norm_topk_prob=shape.k > 1)  # as DeepSpeed's gate does
     config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
         block = Qwen3MoeSparseMoeBlock(config)

@@ -18,21 +18,17 @@ RATE, CLIP = 1e-5, 1.0
 
 def make_model(case: Case) -> Any:
     """The same random model on every rank, with its adapters if the case has any."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     assert case.step
     shape = case.shape
-    config = AutoConfig.for_model(
-        "qwen3_moe",
+    config = contenders.qwen3_config(
+        shape,
         vocab_size=VOCABULARY,
         num_hidden_layers=case.step.layers,
-        hidden_size=shape.hidden,
         num_attention_heads=max(shape.hidden // 128, 1),
         num_key_value_heads=1,
         head_dim=64,
-        moe_intermediate_size=shape.width,
-        num_experts=shape.experts,
-        num_experts_per_tok=shape.k,
         norm_topk_prob=True,
         use_cache=False,
     )

@@ -37,6 +37,14 @@ def join(meeting: Path | torch.distributed.Store, rank: int, ranks: int) -> torc
     return device
 
 
+def join_launched() -> None:
+    """For a script that the launcher has started. CPU ranks share out the machine's threads."""
+    if get_accelerator().device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # which takes over a minute to compile
+        torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1")), 1))
+    deepspeed.init_distributed(verbose=False)
+
+
 @contextlib.contextmanager
 def single_rank() -> Iterator[torch.device]:
     """Make this process a job of one rank, with DeepSpeed's chatter on standard error."""

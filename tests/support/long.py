@@ -31,7 +31,7 @@ SWEEPS = [
     ("hf/test_named_weights.py", "test_every_rank", ["[1-lora]"]),
     ("hf/test_replay.py", "test_an_engine", ["[2-False-False]"]),
     ("hf/test_generate.py", "test_each_rank", ["all ranks-decode"]),
-    ("product/test_bench.py", "test_scaling_script", []),
+    ("product/test_benchmark_scripts.py", "test_scaling_script", []),
 ]
 
 
