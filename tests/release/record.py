@@ -5,7 +5,7 @@ their files and keep their promises, so never replace them. Add a folder instead
 
 Without names, every job is stored. Name only those whose files have something that no earlier folder has. In
 `21a2af0` that is the record in each file: without ZeRO, with it, and with frozen weights left out. A checkpoint of its
-ZeRO-3 is in `tests/zero3/fixture`.
+ZeRO-3 is in `tests/zero3/fixture`. Where a release stores nothing new, as `73a971e`, keep its `interface.txt` alone.
 """
 
 import json

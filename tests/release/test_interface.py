@@ -11,7 +11,7 @@ RECORDED = {file.parent.name: file.read_text().splitlines() for file in Path(__f
 
 def test_the_released_interface_is_kept(ranks):
     current = ranks(2, interface.promises)[0]
-    assert {"0.1.0", "21a2af0"} <= RECORDED.keys()
+    assert {"0.1.0", "21a2af0", "73a971e"} <= RECORDED.keys()
     assert [(release, line) for release, lines in RECORDED.items() for line in interface.broken(lines, current)] == []
 
 
