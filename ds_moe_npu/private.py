@@ -150,6 +150,10 @@ DEEPSPEED = PrivateNames(
         "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
             "_model_parallel_all_reduce": "the gradient norm of a pipeline",
             "_update_model_bit16_weights": "a faster optimizer step",
+            # Public, but wrapped all the same.
+            "copy_grads_in_partition": "a faster backward pass",
+            "independent_gradient_partition_epilogue": "a faster backward pass",
+            "reduce_ready_partitions_and_remove_grads": "a faster backward pass",
         },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.

@@ -13,7 +13,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
 from torch import nn
 
-from ds_moe_npu.engine import zero3
+from ds_moe_npu.engine import buckets, zero3
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import inform_once
 from ds_moe_npu.schedulers import replace_groups
@@ -98,7 +98,9 @@ def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> An
             if not getattr(engine, f"zero_{key}")():
                 inform_once(f"zero_optimization.{key} is turned on, since the experts' gradients need it")
                 stack.enter_context(replaced(engine, f"zero_{key}", lambda: True))
-        return partition(optimizer)
+        partitioned = partition(optimizer)
+    buckets.bypass(partitioned)
+    return partitioned
 
 
 def _swap_stacks(engine: Any, groups: list[ParamGroup]) -> list[ParamGroup]:

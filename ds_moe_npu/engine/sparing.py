@@ -10,8 +10,6 @@ from torch import Tensor
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import DEEPSPEED
 
-# The norm makes a wider copy of what it is given. On a CPU that should stay in the cache.
-_MOST_ON_CPU, _MOST_ELSEWHERE = 2**18, 2**24
 _REPOINT = "_update_model_bit16_weights"
 
 
@@ -44,6 +42,11 @@ def _repoint_if_moved(optimizer: Any, repoint: Callable[[int], None], index: int
         known[index] = addresses()
 
 
+def most_joined(like: Tensor) -> int:
+    """In elements. The norm makes a wider copy of what it is given, which on a CPU should stay in the cache."""
+    return 2**18 if like.is_cpu else 2**24
+
+
 def joined(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The same values in the same order, with neighbours in one storage as one flat view."""
     result: list[Tensor] = []
@@ -52,7 +55,7 @@ def joined(tensors: Sequence[Tensor]) -> list[Tensor]:
         first, stop = tensors[start], start + 1
         address, size, count = first.data_ptr(), first.element_size(), first.numel()
         room = first.untyped_storage().nbytes() // size - first.storage_offset() if first.is_contiguous() else 0
-        most = min(room, _MOST_ON_CPU if first.is_cpu else _MOST_ELSEWHERE)
+        most = min(room, most_joined(first))
         while stop < len(tensors) and (tensor := tensors[stop]).data_ptr() == address + count * size:
             if count + tensor.numel() > most or tensor.dtype != first.dtype or not tensor.is_contiguous():
                 break

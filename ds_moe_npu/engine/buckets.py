@@ -1,0 +1,85 @@
+"""Keeping the gradients of experts that have no replica out of the buckets of ZeRO 1 and 2.
+
+ZeRO would copy each of them into a bucket, all-reduce that with no other rank, and copy each out again. All that this
+does to their values is a division.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from torch import Tensor
+
+from ds_moe_npu.engine.sparing import most_joined
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.private import DEEPSPEED
+
+
+def bypass(optimizer: Any) -> None:
+    """Such gradients stay on their Parameters, which is where ZeRO looks for them at the end of the backward pass."""
+    if lone := _lone_groups(optimizer):
+        for name, wrapper in _WRAPPERS.items():
+            setattr(optimizer, name, partial(wrapper, optimizer, lone, DEEPSPEED.get(name, optimizer)))
+
+
+def _lone_groups(optimizer: Any) -> set[int]:
+    # An untested release may do more to a gradient on its way.
+    if DEEPSPEED.untested or type(optimizer) is not DeepSpeedZeroOptimizer or not optimizer.has_moe_layers:
+        return set()
+    # Here ZeRO's copy has a purpose: it moves the gradient to the host, or widens it.
+    if optimizer.cpu_offload or optimizer.gradient_accumulation_dtype != optimizer.dtype:
+        return set()
+    groups = enumerate(zip(optimizer.is_moe_param_group, optimizer.partition_count, strict=True))
+    return {group for group, (of_experts, replicas) in groups if of_experts and replicas == 1}
+
+
+def _enter(_optimizer: Any, lone: set[int], enter: Callable[[Tensor, int], None], weight: Tensor, group: int) -> None:
+    if group not in lone:
+        enter(weight, group)
+
+
+def _leave(optimizer: Any, lone: set[int], leave: Callable[..., None], *args: Any) -> None:
+    """The first gradient to leave a bucket has room made for the whole partition. Ours need none."""
+    if optimizer.grads_in_partition is not None:
+        return leave(*args)
+    others = [[] if group in lone else weights for group, weights in enumerate(optimizer.params_in_partition)]
+    with replaced(optimizer, "params_in_partition", others):
+        return leave(*args)
+
+
+def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
+    ranks = dist.get_world_size(optimizer.dp_process_group) / optimizer.sequence_parallel_size
+    divisor = ranks if getattr(optimizer, "gradient_average", True) else 1  # older releases always average
+    for group in sorted(lone):
+        for weights in _runs([weight for weight in optimizer.params_in_partition[group] if weight.grad is not None]):
+            _divide(optimizer, weights, divisor)
+    finish()
+
+
+@torch.no_grad()
+def _divide(optimizer: Any, weights: Sequence[Tensor], divisor: float) -> None:
+    """Into new memory: autograd's gradients may overlap, and the optimizer step is faster if they lie side by side."""
+    flat = optimizer.flatten([weight.grad for weight in weights]) / divisor
+    for weight, gradient in zip(weights, optimizer.unflatten(flat, weights), strict=True):
+        weight.grad = gradient
+
+
+def _runs(weights: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """Run by run, a layer's old gradients are freed before the next layer's new ones are made."""
+    start = size = 0
+    for stop, weight in enumerate(weights):
+        if (size := size + weight.numel()) > most_joined(weight) and stop > start:
+            yield weights[start:stop]
+            start, size = stop, weight.numel()
+    if weights:
+        yield weights[start:]
+
+
+_WRAPPERS: dict[str, Callable[..., None]] = {
+    "reduce_ready_partitions_and_remove_grads": _enter,
+    "copy_grads_in_partition": _leave,
+    "independent_gradient_partition_epilogue": _finish,
+}
