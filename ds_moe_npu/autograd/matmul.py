@@ -1,5 +1,6 @@
 """The grouped matmul with its gradients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,14 @@ from torch import Tensor
 
 from ds_moe_npu.autograd.saved import load, save
 from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import Groups
+from ds_moe_npu.backends.values import Groups, Stack
+
+
+def by_expert(grads: Stack, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    """Views; or copies if some experts are frozen, whose gradients a view would keep in memory."""
+    if all(wanted):
+        return list(grads)
+    return [grads[index].clone() if wants else None for index, wants in enumerate(wanted)]
 
 
 class GroupedMatmul(torch.autograd.Function):
@@ -27,8 +35,8 @@ class GroupedMatmul(torch.autograd.Function):
         _, _, wants_rows, wants_bias, *wants_weights = ctx.needs_input_grad
         grad_rows = backend.grouped_matmul(grad, groups, weight, backward=True) if wants_rows else None
         grad_bias = backend.grouped_bias_grad(grad, groups) if wants_bias else None
-        grad_weights = [None] * len(wants_weights)
+        grad_weights: Sequence[Tensor | None] = [None] * len(wants_weights)
         if any(wants_weights):
             whole = backend.grouped_weight_grad(grad, rows, groups)
-            grad_weights = [whole] if isinstance(weight, Tensor) else whole.unbind(0)
+            grad_weights = [whole] if isinstance(weight, Tensor) else by_expert(whole, wants_weights)
         return None, None, grad_rows, grad_bias, *grad_weights

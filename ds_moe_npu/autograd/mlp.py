@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ds_moe_npu.autograd.matmul import by_expert
 from ds_moe_npu.autograd.order import deliver_in_order
 from ds_moe_npu.autograd.saved import cast_weight, load, save
 from ds_moe_npu.backends.interface import Backend
@@ -80,17 +81,17 @@ def wanted_stacks(positions: Positions, wants: Sequence[bool]) -> list[bool]:
     return [wants[at] if isinstance(at, int) else any(map(wants.__getitem__, at)) for at in positions.stacks]
 
 
-def spread_grads(stacks: Sequence[Stack | None], positions: Positions, leaves: int) -> list[Tensor | None]:
+def spread_grads(stacks: Sequence[Stack | None], positions: Positions, wants: Sequence[bool]) -> list[Tensor | None]:
     """From one gradient for each stack to one for each leaf. An idle or unused one's is zero, never None."""
-    grads: list[Tensor | None] = [None] * leaves
+    grads: list[Tensor | None] = [None] * len(wants)
     for at, stack in zip(positions.stacks, stacks, strict=True):
         if stack is None:
             continue
         if isinstance(at, int):
             grads[at] = stacked(stack)
         else:
-            for index, grad in zip(at, stack, strict=True):
-                grads[index] = grad.t() if index in positions.transposed else grad
+            for index, grad in zip(at, by_expert(stack, [*map(wants.__getitem__, at)]), strict=True):
+                grads[index] = grad.t() if index in positions.transposed and grad is not None else grad
     for index, leaf in positions.unused:
         grads[index] = leaf.new_zeros(()).expand(getattr(leaf, "ds_shape", leaf.shape))
     return grads
@@ -112,7 +113,7 @@ class _ExpertMLP(torch.autograd.Function):
             backward = backend.mlp_backward([kept], mlp, wanted_stacks(ctx.positions, wants))
             (grads,) = backward.take(grad)
         with clock.phase("experts.weight_gradients"):
-            return None, None, None, *grads, *spread_grads(backward.weight_grads(), ctx.positions, len(wants))
+            return None, None, None, *grads, *spread_grads(backward.weight_grads(), ctx.positions, wants)
 
 
 def expert_mlp(backend: Backend, experts: GroupedExperts, piece: Piece) -> Tensor:

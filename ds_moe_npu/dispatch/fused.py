@@ -73,7 +73,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_ups: Tensor, grad_down: Tensor) -> tuple[Tensor | None, ...]:
         stacks = [*grad_ups.chunk(len(ctx.positions) - 1, dim=1), grad_down]
-        return None, None, *spread_grads(stacks, ctx.positions, len(ctx.needs_input_grad) - 2)
+        return None, None, *spread_grads(stacks, ctx.positions, ctx.needs_input_grad[2:])
 
 
 def run_fused(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[Tensor, int]:

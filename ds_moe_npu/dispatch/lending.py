@@ -77,7 +77,8 @@ class Lending:
             for grad, columns in zip(wanted, transfer.wait().split([g[0].numel() for g in wanted], dim=1), strict=True):
                 for local_id, share in zip(self.lent, columns, strict=True):
                     grad[local_id].add_(share.view(grad.shape[1:]))
-            own = (grad[:held] for grad in wanted)
+            # A view would keep the borrowed experts' gradients in memory until the optimizer's step.
+            own = (grad[:held].clone() if self.borrowed else grad for grad in wanted)
             return [None if grad is None else next(own) for grad in grads]
 
         return arrived

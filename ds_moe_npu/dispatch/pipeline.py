@@ -111,7 +111,7 @@ class _Experts(torch.autograd.Function):
                 for grad, share in zip(grads, shares, strict=True):
                     grad.add_(share)
             stacks = with_lent() if with_lent else stacks
-        return *[None] * 6, *grads, *spread_grads(stacks, ctx.positions, len(wants))
+        return *[None] * 6, *grads, *spread_grads(stacks, ctx.positions, wants)
 
 
 def _own_pieces(batch: Batch, plan: ExchangePlan, wire: Wire) -> list[Piece]:

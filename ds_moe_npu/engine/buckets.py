@@ -1,7 +1,7 @@
 """Keeping the gradients of experts that have no replica out of the buckets of ZeRO 1 and 2.
 
-ZeRO would copy each of them into a bucket, all-reduce that with no other rank, and copy each out again. All that this
-does to their values is a division.
+ZeRO would copy each of them into a bucket, all-reduce that with no other rank, and copy each out again. Rounding aside,
+all that this does to their values is a division.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -45,14 +45,14 @@ def _leave(optimizer: Any, lone: set[int], leave: Callable[..., None], *args: An
     """The first gradient to leave a bucket has room made for the whole partition. Ours need none."""
     if optimizer.grads_in_partition is not None:
         return leave(*args)
-    others = [[] if group in lone else weights for group, weights in enumerate(optimizer.params_in_partition)]
+    others = [() if group in lone else weights for group, weights in enumerate(optimizer.params_in_partition)]
     with replaced(optimizer, "params_in_partition", others):
         return leave(*args)
 
 
 def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
     ranks = dist.get_world_size(optimizer.dp_process_group) / optimizer.sequence_parallel_size
-    divisor = ranks if getattr(optimizer, "gradient_average", True) else 1  # older releases always average
+    divisor = ranks if getattr(optimizer, "gradient_average", True) else 1  # 0.19.4 and older always average
     for group in sorted(lone):
         for weights in _runs([weight for weight in optimizer.params_in_partition[group] if weight.grad is not None]):
             _divide(optimizer, weights, divisor)
@@ -60,11 +60,11 @@ def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
 
 
 @torch.no_grad()
-def _divide(optimizer: Any, weights: Sequence[Tensor], divisor: float) -> None:
+def _divide(optimizer: Any, weights: Sequence[Any], divisor: float) -> None:
     """Into new memory: autograd's gradients may overlap, and the optimizer step is faster if they lie side by side."""
-    flat = optimizer.flatten([weight.grad for weight in weights]) / divisor
+    flat = torch.cat([weight.grad.reshape(-1) for weight in weights]).div_(divisor)
     for weight, gradient in zip(weights, optimizer.unflatten(flat, weights), strict=True):
-        weight.grad = gradient
+        weight.grad = gradient.detach()  # a view would hold on to `flat` after `offload_states` has moved it
 
 
 def _runs(weights: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import nn
@@ -44,10 +45,9 @@ def experts_alone():
     return model
 
 
-def mixed():
-    """The first layer's experts have no replica on two ranks, and the second's have."""
+def with_second_layer(*cls, **arguments):
     model = Model(ep_size=2, **PLAIN)
-    model.blocks[1] = Model(ep_size=1, **PLAIN).blocks[1]
+    model.blocks[1] = Model(*cls, **arguments, **PLAIN).blocks[1]
     return model
 
 
@@ -55,9 +55,9 @@ MODELS = {
     "NPUMoE": lambda: model_of("NPUMoE"),
     "converted": lambda: model_of("converted"),
     "one by one": lambda: Model(ep_size=2, expert=Clamped, **PLAIN),
-    "overlapping": lambda: Model(ep_size=2, expert=Overlapping, **PLAIN),
+    "overlapping, in a stock layer": lambda: with_second_layer(MoE, ep_size=2, expert=Overlapping),
     "experts alone": experts_alone,
-    "mixed": mixed,
+    "one layer with replicas": lambda: with_second_layer(ep_size=1),
     "three ranks": lambda: Model(ep_size=3, num_experts=6, **PLAIN),
 }
 
@@ -137,6 +137,7 @@ def assert_no_gradient_is_held_twice():
     def release():
         assert first
         assert not any(gradient() is not None for gradient in first)
+        assert all(each._base is None for each in optimizer.averaged_gradients[1])  # or `offload_states` frees none
         dense = [weight for group in optimizer.params_in_partition for weight in group if not is_moe_param(weight)]
         assert optimizer.grads_in_partition.numel() == sum(weight.numel() for weight in dense)
         DeepSpeedZeroOptimizer._release_ipg_buffers(optimizer)

@@ -18,6 +18,7 @@ from tests.support.layers import (
     PLAIN,
     WIDTH,
     Gated,
+    assert_gradients_hold_nothing_else,
     assert_like_stock,
     assert_same,
     build,
@@ -250,6 +251,12 @@ def test_frozen_weights_get_no_gradient(backend_name):
         for expert in experts_of(layer):
             expert.w2.requires_grad_(False)
     assert_same(step(layers[1], tokens(21)), step(layers[0], tokens(21)))
+    assert_gradients_hold_nothing_else(layers[1])
+
+    experts = layers[1].deepspeed_moe.experts
+    experts.zero_grad()
+    experts(tokens(10), [1, 2, 3, 4]).sum().backward()
+    assert_gradients_hold_nothing_else(experts)
 
 
 @pytest.mark.parametrize("change", ["forward hook", "adapter", "other activation", "new weight", "patched forward"])

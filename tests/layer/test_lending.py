@@ -29,6 +29,7 @@ from tests.support.layers import (
     WIDTH,
     Clamped,
     Gated,
+    assert_gradients_hold_nothing_else,
     assert_same,
     build,
     cut,
@@ -99,6 +100,7 @@ def compare(backend):
             first, second = step(layer, inputs[rank()]), step(layer, inputs[rank()])
         assert_same(first, on_one_rank(inputs, world, section={"backend": "torch"}, **arguments))
         assert_same(second, first, tolerance=0)
+        assert_gradients_hold_nothing_else(layer)
         stats = routing_stats(layer)[""]
         assert sum(stats.rank_load_after_lending) == sum(stats.rank_load)
         assert max(stats.rank_load_after_lending) < max(stats.rank_load)

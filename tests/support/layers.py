@@ -87,6 +87,12 @@ def steer(layer, x, choices):
     return x
 
 
+def assert_gradients_hold_nothing_else(module):
+    grads = [weight.grad for weight in module.parameters() if weight.grad is not None]
+    storages = {grad.untyped_storage().data_ptr(): grad.untyped_storage().nbytes() for grad in grads}
+    assert sum(storages.values()) == sum(grad.nbytes for grad in grads) > 0
+
+
 def step(layer, x, *mask, call=None, input_grad=True, aux=0.3):
     """Everything that one seeded forward and backward pass gives, on the CPU."""
     layer.zero_grad()
