@@ -14,11 +14,9 @@ from torch import nn
 from ds_moe_npu import log
 from ds_moe_npu.engine import buckets
 from ds_moe_npu.private import DEEPSPEED
+from tests.engine.settings import BF16, FP32_SUMS, OFFLOAD, TWO_MICRO_STEPS
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, assert_same, rank, tokens
 from tests.support.training import Model, ds_config, model_of, start, train
-
-BF16 = {"bf16": {"enabled": True}}
-TWO_MICRO_STEPS = {"gradient_accumulation_steps": 2}
 
 
 def config_of(stage, zero=None, **more):
@@ -119,8 +117,8 @@ def experts_in_buckets(ep_size, config, untested=None):
         pytest.param((2, config_of(1)), 0, id="stage 1"),
         pytest.param((2, config_of(2, **BF16)), 0, id="stage 2"),
         pytest.param((1, config_of(2)), 24, id="replicas"),
-        pytest.param((2, config_of(2, {"offload_optimizer": {"device": "cpu"}})), 12, id="offload"),
-        pytest.param((2, config_of(2, data_types={"grad_accum_dtype": "fp32"}, **BF16)), 12, id="wider"),
+        pytest.param((2, config_of(2, OFFLOAD)), 12, id="offload"),
+        pytest.param((2, config_of(2, **FP32_SUMS)), 12, id="wider"),
         pytest.param((2, config_of(2), "a release from the future"), 12, id="untested"),
     ],
 )

@@ -87,10 +87,13 @@ def steer(layer, x, choices):
     return x
 
 
+def bytes_held(tensors):
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+
+
 def assert_gradients_hold_nothing_else(module):
     grads = [weight.grad for weight in module.parameters() if weight.grad is not None]
-    storages = {grad.untyped_storage().data_ptr(): grad.untyped_storage().nbytes() for grad in grads}
-    assert sum(storages.values()) == sum(grad.nbytes for grad in grads) > 0
+    assert bytes_held(grads) == sum(grad.nbytes for grad in grads) > 0
 
 
 def step(layer, x, *mask, call=None, input_grad=True, aux=0.3):

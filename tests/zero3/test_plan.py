@@ -15,6 +15,7 @@ from ds_moe_npu.huggingface.sizes import read_sizes
 from tests.checkpoint.jobs import command
 from tests.hf.models import VOCABULARY, build
 from tests.product.commands import ROOT, python
+from tests.support.layers import bytes_held
 from tests.support.training import ADAM, start
 
 TOKENS = 96
@@ -56,10 +57,6 @@ def _counting(sent):
         yield
 
 
-def _bytes(tensors):
-    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
-
-
 def _measure(job, chosen):
     model, sent = _model(), []
     model.gradient_checkpointing_enable()
@@ -81,7 +78,7 @@ def _measure(job, chosen):
     weights = [each for weight in model.parameters() for each in (weight, getattr(weight, "ds_tensor", weight))]
     state = engine.optimizer.optimizer.state
     optimizer = [*state, *(value for each in state.values() for value in each.values())]
-    return _bytes(weights), _bytes(optimizer), sum(sent)
+    return bytes_held(weights), bytes_held(optimizer), sum(sent)
 
 
 CASES = [
