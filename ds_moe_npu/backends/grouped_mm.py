@@ -40,7 +40,7 @@ def matmul(rows: Tensor, groups: Groups, weight: Stack, bias: Stack | None, back
     weight = stacked(weight)
     weight = _aligned(weight.mT).mT if weight.mT.is_contiguous() else _aligned(weight)
     output = TORCH.get("_grouped_mm")(_aligned(rows), weight if backward else weight.mT, _ends(groups))
-    return output if bias is None else output.add_(bias_rows(bias, groups))
+    return output if bias is None else output + bias_rows(bias, groups)
 
 
 def weight_grad(grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:

@@ -35,7 +35,7 @@ class TorchBackend(Backend):
             if slot_weights is not None:
                 term = term * slot_weights[:, choice, None]
             if count < layout.row_of_slot.numel():
-                term.masked_fill_((row >= count)[:, None], 0)
+                term = torch.where((row < count)[:, None], term, 0)
             total += term
         return total.to(rows.dtype)
 

@@ -76,7 +76,7 @@ class _Experts(torch.autograd.Function):
         handover.append(replies)
         ctx.handover, ctx.positions, ctx.lending, ctx.own_pieces = handover, experts.positions, lending, len(pieces)
         save(ctx, wire, mlp, kept)
-        return functools.reduce(Tensor.add_, own) if own else tokens.new_empty(0)
+        return functools.reduce(Tensor.add, own) if own else tokens.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, grad_own: Tensor) -> tuple[Tensor | None, ...]:
@@ -137,7 +137,7 @@ class _Collect(torch.autograd.Function):
         save(ctx, wire)
         with wire.clock.phase("combine"):
             output = handover.pop().collect()
-            return output if wire.to_self else output.add_(own)
+            return output if wire.to_self else output + own
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

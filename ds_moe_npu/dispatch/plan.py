@@ -135,7 +135,7 @@ def _mixers(count: int) -> np.ndarray:
 
 def _destinations(ids: Tensor, placement: ExpertPlacement) -> Tensor:
     # Ascend sorts floats on its vector cores, but integers on a slow auxiliary CPU.
-    ranks = placement.rank_of(ids).float().sort(dim=1).values.int()
+    ranks = torch.empty_like(ids).copy_(placement.rank_of(ids).float().sort(dim=1).values)
     ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], -1)
     return ranks
 

@@ -2,6 +2,10 @@
 
 The reentrant kind builds a new graph, so it may route as it likes. The other kind puts the recomputed tensors into the
 first pass's graph, whose row counts they must fit.
+
+Its selective form saves some operators' results, and hands them back by their order. So a recomputation runs the same
+operators as the first pass, even those whose results it drops. And a forward pass writes in place only into new memory,
+from `empty` or `zeros`.
 """
 
 import functools

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ds_moe_npu.dispatch.recomputation import is_recomputation
@@ -39,8 +38,9 @@ class Tally:
 
     def add(self, load: Tensor, bytes_sent: int, rank_loads: np.ndarray | None) -> None:
         """Count one forward pass."""
+        total = load.long() + (0 if self.load is None else self.load.to(load.device))
         if not is_recomputation():
-            self.load = load.to(torch.int64, copy=True) if self.load is None else self.load.to(load.device) + load
+            self.load = total
             self.bytes_sent += bytes_sent
             self.rank_loads = self.rank_loads + (0 if rank_loads is None else rank_loads)
 
@@ -52,8 +52,9 @@ class Tally:
 
     def add_dropped(self, load: Tensor, ids: Tensor) -> None:
         """Count the choices of `load` that `ids` [T, K] no longer has."""
+        total = self.dropped + (load.sum() - (ids >= 0).sum())
         if not is_recomputation():
-            self.dropped = self.dropped + (load.sum() - (ids >= 0).sum())
+            self.dropped = total
 
     def watch_dropping(self, chosen: int, kept: int) -> None:
         """Warn of heavy dropping, from counts that the host has anyway."""

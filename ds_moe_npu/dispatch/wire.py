@@ -46,7 +46,7 @@ class Wire(NamedTuple):
             keys, sent, nowhere = plan.destinations, joined(plan.tokens_sent), chunks * link.size
             keys = keys_of(keys, nowhere) if to_self else keys.masked_fill((keys < 0) | (keys == link.rank), nowhere)
             if chunks > 1:
-                keys += by_part(len(keys), chunks, link.size, (0,), keys.device)[0]
+                keys = keys + by_part(len(keys), chunks, link.size, (0,), keys.device)[0]
             routes = torch.cat([plan.ids.float(), batch.weights.detach()], dim=1)
             routes, layout = batch.backend.permute(routes, keys, sent.ravel().tolist())
             received, sizes = joined(plan.tokens_received), joined(plan.slots_received).sum(axis=1)

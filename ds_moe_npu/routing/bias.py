@@ -36,8 +36,9 @@ class Balancer:
                 "moe_npu.router.balance is 'bias', which has to know of each optimizer step. Start the engine with "
                 "deepspeed.initialize or ds_moe_npu.initialize, and train the model that it was given."
             )
+        total = self.step_load + counts
         if not is_recomputation():
-            self.step_load = self.step_load + counts
+            self.step_load = total
 
     def move_bias(self, load: Tensor) -> None:
         """Favour the experts whose `load` [E], over the whole job and step, was below the mean."""

@@ -108,7 +108,7 @@ class Gate(TopKGate):
             if self.training and self.top2_2nd_expert_sampling:
                 logits = logits + gumbel_rsample(logits.shape, device=logits.device)
             # Clamped, or a token whose other logits are all -inf would choose the first again.
-            others = logits.clamp(min=torch.finfo(logits.dtype).min).scatter_(1, first, -torch.inf)
+            others = logits.clamp(min=torch.finfo(logits.dtype).min).scatter(1, first, -torch.inf)
             second = others.argmax(dim=1, keepdim=True)
             return torch.cat([first, second], dim=1)
         scores = probabilities

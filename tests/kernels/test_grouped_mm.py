@@ -5,6 +5,7 @@ import torch
 
 from ds_moe_npu.backends import grouped_mm
 from tests.support.layers import PLAIN, Gated, assert_same, build, steer, step, tokens
+from tests.support.selective import assert_same_when_checkpointed
 
 pytestmark = pytest.mark.skipif(torch.__version__ < (2, 10), reason="this torch has no grouped matmul for all devices")
 
@@ -31,3 +32,4 @@ def test_layer_takes_no_loop_over_experts_and_gives_the_loops_results(monkeypatc
         monkeypatch.setattr(torch, name, lambda *_, **__: pytest.fail("an expert was multiplied on its own"))
     assert_same(step(layer, x), expected, 5e-2)
     assert len(calls) == 12
+    assert_same_when_checkpointed(layer, x)

@@ -17,6 +17,7 @@ from tests.ascend.level1.watch import has_npu_kernel, on_chip, watching
 from tests.ascend.models import CALLS
 from tests.support import layers
 from tests.support.layers import HIDDEN, PLAIN, WIDTH, assert_same, build, step, tokens
+from tests.support.selective import assert_same_when_checkpointed
 
 EXPERTS = {
     "swiglu": functools.partial(SwiGLU, HIDDEN, WIDTH),
@@ -48,6 +49,16 @@ def test_output_and_gradients_match_stock(ranks, chip, schedule, expert):
     for text in ranks(2, _like_stock, chip, schedule, expert):
         assert "back end: ascend\n" in text
         assert f"schedule: {'blocking' if (schedule, expert) == ('pipelined', 'one by one') else schedule}" in text
+
+
+def _selectively(schedule):
+    with layers.chunked(SCHEDULES[schedule][2]):
+        assert_same_when_checkpointed(_build(schedule, "split with bias", k=2), tokens(23))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_selective_checkpointing_may_save_the_operators_results(ranks, schedule):
+    ranks(2, _selectively, schedule)
 
 
 def _in_half_precision(schedule, dtype, autocast):
