@@ -72,8 +72,10 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_ups: Tensor, grad_down: Tensor) -> tuple[Tensor | None, ...]:
-        stacks = [*grad_ups.chunk(len(ctx.positions) - 1, dim=1), grad_down]
-        return None, None, *spread_grads(stacks, ctx.positions, ctx.needs_input_grad[2:])
+        ups, wants = grad_ups.chunk(len(ctx.positions) - 1, dim=1), ctx.needs_input_grad[2:]
+        if len(ups) > 1 and not all(wants):  # a view of one half would keep a frozen other's gradient in memory
+            ups = tuple(map(Tensor.clone, ups))
+        return None, None, *spread_grads([*ups, grad_down], ctx.positions, wants)
 
 
 def run_fused(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[Tensor, int]:

@@ -21,7 +21,20 @@ from tests.ascend.level1.watch import on_chip, watching
 from tests.ascend.models import CALLS, RELEASES
 from tests.ascend.models import fused as models
 from tests.ops.test_exchange_matmul import compare
-from tests.support.layers import HIDDEN, PLAIN, WIDTH, Gated, assert_same, build, rank, step, tokens
+from tests.support.layers import (
+    HIDDEN,
+    PLAIN,
+    WIDTH,
+    Gated,
+    assert_gradients_hold_nothing_else,
+    assert_same,
+    build,
+    experts_of,
+    rank,
+    step,
+    tokens,
+)
+from tests.support.selective import assert_same_when_checkpointed
 
 FUSED = ("npu_alltoallv_gmm", "npu_gmm_alltoallv")
 EXPERTS = {"fused": lambda: SwiGLU(HIDDEN, WIDTH), "split": Gated, "bias": lambda: Gated(bias=True)}
@@ -94,6 +107,7 @@ def _against_the_pipeline(expert):
         with watching() as watch:
             layer(x.clone().requires_grad_())[0].backward(x)
         assert watch.waits == ["cpu"]
+        assert_same_when_checkpointed(layer, x)
     with on_chip("A2"):
         assert_same(first, step(layer, x), 5e-3)
         assert "pipelined all-to-all (the fused operators need an Atlas A3" in layer.explain()
@@ -102,6 +116,22 @@ def _against_the_pipeline(expert):
 @pytest.mark.parametrize("expert", ["fused", "split"])
 def test_layer_fuses_on_an_a3_and_agrees_with_the_pipeline(ranks, expert):
     ranks(8, _against_the_pipeline, expert)
+
+
+def _with_a_frozen_gate():
+    layer = _layer("split")
+    for expert in experts_of(layer):
+        expert.w1.requires_grad_(False)
+    with machine("A3", 32):
+        fused = step(layer, tokens(9).half())
+        assert "schedule: fused" in layer.explain()
+    assert_gradients_hold_nothing_else(layer)
+    with on_chip("A2"):
+        assert_same(fused, step(layer, tokens(9).half()), 5e-3)
+
+
+def test_a_trained_up_projection_keeps_no_frozen_gates_gradient(ranks):
+    ranks(8, _with_a_frozen_gate)
 
 
 def _volume(release, mib, width):
