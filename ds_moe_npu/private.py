@@ -148,10 +148,12 @@ DEEPSPEED = PrivateNames(
         "deepspeed:PipelineEngine": {"train_batch": "checking that optimizer steps are seen"},
         "deepspeed:PipelineModule": {"_synchronize_tied_weights": "resuming a pipeline that has a dense stage"},
         "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
+            "_grad_acc_hooks": "a faster backward pass",
             "_model_parallel_all_reduce": "the gradient norm of a pipeline",
             "_update_model_bit16_weights": "a faster optimizer step",
-            # Public, but wrapped all the same.
+            # Public, but wrapped or called out of turn.
             "copy_grads_in_partition": "a faster backward pass",
+            "create_gradient_handling_hooks": "a faster backward pass",
             "independent_gradient_partition_epilogue": "a faster backward pass",
             "reduce_ready_partitions_and_remove_grads": "a faster backward pass",
         },
@@ -170,7 +172,8 @@ DEEPSPEED = PrivateNames(
             "_get_sequence_data_parallel_group": "giving all ranks the same balancing biases",
         },
     },
-    since={"_muon_param_groups": "0.20.3"},
+    # Some releases before 0.19 end the backward pass as the last hook runs, so they need every one.
+    since={"_muon_param_groups": "0.20.3", "create_gradient_handling_hooks": "0.19"},
 )
 
 TORCH = PrivateNames(

@@ -4,6 +4,7 @@ ZeRO would copy each of them into a bucket, all-reduce that with no other rank, 
 all that this does to their values is a division.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -17,12 +18,16 @@ from ds_moe_npu.engine.sparing import most_joined
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import DEEPSPEED
 
+_HOOK_ALL = "create_gradient_handling_hooks"
+
 
 def bypass(optimizer: Any) -> None:
     """Such gradients stay on their Parameters, which is where ZeRO looks for them at the end of the backward pass."""
     if lone := _lone_groups(optimizer):
         for name, wrapper in _WRAPPERS.items():
             setattr(optimizer, name, partial(wrapper, optimizer, lone, DEEPSPEED.get(name, optimizer)))
+        if DEEPSPEED.offers(_HOOK_ALL):
+            _unhook(optimizer, lone)
 
 
 def _lone_groups(optimizer: Any) -> set[int]:
@@ -34,6 +39,19 @@ def _lone_groups(optimizer: Any) -> set[int]:
         return set()
     groups = enumerate(zip(optimizer.is_moe_param_group, optimizer.partition_count, strict=True))
     return {group for group, (of_experts, replicas) in groups if of_experts and replicas == 1}
+
+
+def _unhook(optimizer: Any, lone: set[int]) -> None:
+    """ZeRO makes its hooks anew, without these weights. In each pass it also goes through all that it has hooked."""
+    hooks = DEEPSPEED.get("_grad_acc_hooks", optimizer)
+    while hooks:
+        hooks.pop().remove()
+    with contextlib.ExitStack() as stack:
+        for group in lone:
+            for weight in optimizer.bit16_groups[group]:
+                stack.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(False)
+        DEEPSPEED.get(_HOOK_ALL, optimizer)()
 
 
 def _enter(_optimizer: Any, lone: set[int], enter: Callable[[Tensor, int], None], weight: Tensor, group: int) -> None:
@@ -56,6 +74,8 @@ def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
     for group in sorted(lone):
         for weights in _runs([weight for weight in optimizer.params_in_partition[group] if weight.grad is not None]):
             _divide(optimizer, weights, divisor)
+    if DEEPSPEED.offers(_HOOK_ALL):
+        optimizer.setup_buckets()  # as the first hook does, if there is any
     finish()
 
 

@@ -1,6 +1,7 @@
 """The gradients of experts that have no replica go around ZeRO's buckets, and are those that ZeRO would have made."""
 
 import contextlib
+import functools
 import weakref
 from unittest import mock
 
@@ -10,13 +11,14 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import log
 from ds_moe_npu.engine import buckets
 from ds_moe_npu.private import DEEPSPEED
 from tests.engine.settings import BF16, FP32_SUMS, OFFLOAD, TWO_MICRO_STEPS
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, assert_same, rank, tokens
-from tests.support.training import Model, ds_config, model_of, start, train
+from tests.support.training import Model, ds_config, model_of, outcome, start, train
 
 
 def config_of(stage, zero=None, **more):
@@ -36,8 +38,8 @@ class Overlapping(Gated):
         return super().forward(x) * (self.one.view(2, -1) + self.other.view(2, -1)).view(-1)
 
 
-def experts_alone():
-    model = Model(ep_size=2, **PLAIN)
+def experts_alone(**arguments):
+    model = Model(ep_size=2, **arguments, **PLAIN)
     for weight in model.parameters():
         weight.requires_grad = is_moe_param(weight)
     return model
@@ -97,6 +99,67 @@ def test_the_gradients_are_zeros_own(ranks, kind, config):
 def test_they_are_so_for_other_models_and_in_short_runs(ranks, name):
     world = 3 if name == "three ranks" else 2
     ranks(world, assert_gradients_are_zeros_own, name, config_of(2, **TWO_MICRO_STEPS), 1 if world == 2 else 200)
+
+
+fewer_hooks = pytest.mark.skipif(
+    not DEEPSPEED.offers("create_gradient_handling_hooks"), reason="with this DeepSpeed, every hook stays"
+)
+
+
+def twice(engine, x):
+    engine.backward(loss := engine(x), retain_graph=True)
+    engine.backward(loss)
+
+
+def past_the_engine(engine, x):
+    engine.backward(engine.module(x))
+
+
+WAYS = {"directly": lambda engine, x: engine(x).backward(), "twice": twice, "past the engine": past_the_engine}
+
+
+def trained(stage, alone, reentrant, way):
+    wrap = None if reentrant is None else functools.partial(checkpoint, use_reentrant=reentrant)
+    model = experts_alone(wrap=wrap) if alone else Model(ep_size=2, wrap=wrap, **PLAIN)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    engine = start(model, config_of(stage, **TWO_MICRO_STEPS))
+    for number in range(4):
+        WAYS[way](engine, tokens(4, 6, seed=10 * number + rank()).requires_grad_())
+        engine.step()
+    assert all(not torch.equal(value, before[name]) for name, value in model.state_dict().items() if ".w1." in name)
+    return outcome(engine, [])
+
+
+def assert_the_pass_ends_as_zeros_own(*arguments):
+    with mock.patch.object(buckets, "bypass"):
+        wanted = trained(*arguments)
+    assert_same(trained(*arguments), wanted, tolerance=1e-6)
+
+
+@fewer_hooks
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize("alone", [False, True], ids=["all weights", "experts alone"])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_any_way_to_run_backward_trains_as_with_all_hooks(ranks, stage, alone, reentrant, way):
+    ranks(2, assert_the_pass_ends_as_zeros_own, stage, alone, reentrant, way)
+
+
+def experts_hooked(name):
+    """How many of ZeRO's hooks on the experts run in one step."""
+    model = MODELS[name]()
+    flags = [weight.requires_grad for weight in model.parameters()]
+    engine = start(model, config_of(2))
+    assert [weight.requires_grad for weight in model.parameters()] == flags
+    with mock.patch.object(engine.optimizer, "process_gradients", wraps=engine.optimizer.process_gradients) as hook:
+        train(engine, steps=1)
+    return sum(is_moe_param(call.args[0]) for call in hook.call_args_list)
+
+
+@fewer_hooks
+@pytest.mark.parametrize(("name", "count"), [("NPUMoE", 0), ("converted", 0), ("one layer with replicas", 12)])
+def test_only_experts_with_replicas_run_a_hook(ranks, name, count):
+    assert ranks(2, experts_hooked, name) == [count, count]
 
 
 def experts_in_buckets(ep_size, config, untested=None):
