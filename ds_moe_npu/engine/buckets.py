@@ -82,7 +82,7 @@ def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
 @torch.no_grad()
 def _divide(optimizer: Any, weights: Sequence[Any], divisor: float) -> None:
     """Into new memory: autograd's gradients may overlap, and the optimizer step is faster if they lie side by side."""
-    flat = torch.cat([weight.grad.reshape(-1) for weight in weights]).div_(divisor)
+    flat = optimizer.flatten([weight.grad for weight in weights]) / divisor
     for weight, gradient in zip(weights, optimizer.unflatten(flat, weights), strict=True):
         weight.grad = gradient.detach()  # a view would hold on to `flat` after `offload_states` has moved it
 
