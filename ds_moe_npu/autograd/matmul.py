@@ -11,8 +11,8 @@ from ds_moe_npu.backends.interface import Backend
 from ds_moe_npu.backends.values import Groups, Stack
 
 
-def by_expert(grads: Stack, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-    """Views; or copies if some experts are frozen, whose gradients a view would keep in memory."""
+def wanted_parts(grads: Stack, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    """Views; or copies if some parts are frozen, whose gradients a view would keep in memory."""
     if all(wanted):
         return list(grads)
     return [grads[index].clone() if wants else None for index, wants in enumerate(wanted)]
@@ -38,5 +38,5 @@ class GroupedMatmul(torch.autograd.Function):
         grad_weights: Sequence[Tensor | None] = [None] * len(wants_weights)
         if any(wants_weights):
             whole = backend.grouped_weight_grad(grad, rows, groups)
-            grad_weights = [whole] if isinstance(weight, Tensor) else by_expert(whole, wants_weights)
+            grad_weights = [whole] if isinstance(weight, Tensor) else wanted_parts(whole, wants_weights)
         return None, None, grad_rows, grad_bias, *grad_weights

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.matmul import by_expert
+from ds_moe_npu.autograd.matmul import wanted_parts
 from ds_moe_npu.autograd.order import deliver_in_order
 from ds_moe_npu.autograd.saved import cast_weight, load, save
 from ds_moe_npu.backends.interface import Backend
@@ -90,7 +90,7 @@ def spread_grads(stacks: Sequence[Stack | None], positions: Positions, wants: Se
         if isinstance(at, int):
             grads[at] = stacked(stack)
         else:
-            for index, grad in zip(at, by_expert(stack, [*map(wants.__getitem__, at)]), strict=True):
+            for index, grad in zip(at, wanted_parts(stack, [*map(wants.__getitem__, at)]), strict=True):
                 grads[index] = grad.t() if index in positions.transposed and grad is not None else grad
     for index, leaf in positions.unused:
         grads[index] = leaf.new_zeros(()).expand(getattr(leaf, "ds_shape", leaf.shape))

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.mlp import GroupedExperts, spread_grads
+from ds_moe_npu.autograd.matmul import wanted_parts
+from ds_moe_npu.autograd.mlp import GroupedExperts, spread_grads, wanted_stacks
 from ds_moe_npu.autograd.order import deliver_in_order
 from ds_moe_npu.autograd.permute import Permute, SumRows
 from ds_moe_npu.autograd.unfused import Activate
@@ -72,9 +73,8 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_ups: Tensor, grad_down: Tensor) -> tuple[Tensor | None, ...]:
-        ups, wants = grad_ups.chunk(len(ctx.positions) - 1, dim=1), ctx.needs_input_grad[2:]
-        if len(ups) > 1 and not all(wants):  # a view of one half would keep a frozen other's gradient in memory
-            ups = tuple(map(Tensor.clone, ups))
+        halves, wants = grad_ups.chunk(len(ctx.positions) - 1, dim=1), ctx.needs_input_grad[2:]
+        ups = wanted_parts(halves, wanted_stacks(ctx.positions, wants)[:-1])
         return None, None, *spread_grads([*ups, grad_down], ctx.positions, wants)
 
 
