@@ -9,11 +9,13 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from deepspeed.moe.sharded_moe import TopKGate, gumbel_rsample, multiplicative_jitter
+from deepspeed.moe.sharded_moe import TopKGate, multiplicative_jitter
 from torch import Tensor
+from torch.distributions import Gumbel
 from torch.utils.hooks import RemovableHandle
 
 from ds_moe_npu.backends.values import count_ids
+from ds_moe_npu.dispatch.recomputation import cached_unseen
 from ds_moe_npu.routing.logits import fp32_logits
 from ds_moe_npu.routing.padded import as_dense, as_sparse
 from ds_moe_npu.routing.routes import Capacity, Routing, balancing_loss, by_position, masked
@@ -106,14 +108,14 @@ class Gate(TopKGate):
         if self.k == 2:
             first = probabilities.argmax(dim=1, keepdim=True)
             if self.training and self.top2_2nd_expert_sampling:
-                logits = logits + gumbel_rsample(logits.shape, device=logits.device)
+                logits = logits + _gumbel(logits.device).rsample(logits.shape)
             # Clamped, or a token whose other logits are all -inf would choose the first again.
             others = logits.clamp(min=torch.finfo(logits.dtype).min).scatter(1, first, -torch.inf)
             second = others.argmax(dim=1, keepdim=True)
             return torch.cat([first, second], dim=1)
         scores = probabilities
         if self.training and self.noisy_gate_policy == "RSample":
-            scores = logits + gumbel_rsample(logits.shape, device=logits.device)
+            scores = logits + _gumbel(logits.device).rsample(logits.shape)
         return scores.argmax(dim=1, keepdim=True)
 
     def _claims(self, chosen: Tensor, probabilities: Tensor) -> Tensor | None:
@@ -123,3 +125,8 @@ class Gate(TopKGate):
         if self.k == 1 and self.training and self.use_rts:
             return torch.rand_like(probabilities).gather(1, chosen)
         return None
+
+
+@cached_unseen(16)
+def _gumbel(device: torch.device) -> Gumbel:
+    return Gumbel(torch.zeros((), device=device), torch.ones((), device=device))

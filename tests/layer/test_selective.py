@@ -3,15 +3,18 @@
 import functools
 
 import pytest
+from deepspeed.moe import sharded_moe
 
 from ds_moe_npu import routing_stats
+from ds_moe_npu.routing import gate
 from ds_moe_npu.routing.bias import balancers
 from tests.support.layers import PLAIN, Clamped, Gated, build, cut, lending_from, steer, tokens
 from tests.support.selective import assert_same_when_checkpointed
 
 ROUTER = {"balance": ["bias", "sequence"], "score": "sigmoid", "num_groups": 2, "top_groups": 1, "z_loss": 0.1}
 LAYERS = {
-    "top 1": {"k": 1},
+    "top 1": {"k": 1, "noisy_gate_policy": "RSample"},
+    "jitter": {"k": 1, "noisy_gate_policy": "Jitter"},
     "top 2": {"k": 2},
     "top 3": {"k": 3, "capacity_factor": 0.7},
     "router": {"k": 2, "section": {"router": ROUTER}},
@@ -26,6 +29,7 @@ def compare(backend, schedule, name):
     layer = build(section={"backend": backend, **section, **arguments.pop("section", {})}, ep_size=ep_size, **arguments)
     for router in balancers(layer):
         router.expect_steps()
+    gate._gumbel.cache_clear(), sharded_moe.uniform_map.clear()  # as in a new process
     with cut(own_first=True):
         assert_same_when_checkpointed(layer, tokens(21))
     choices = 6 * 21 * arguments["k"]  # in six passes, which were followed by four recomputations
