@@ -32,13 +32,18 @@ Grid choose_grid(int64_t columns, double rows_per_group, int64_t threads) {
   return best;
 }
 
+Buffer& thread_totals() {
+  thread_local Buffer buffer;
+  return buffer;
+}
+
 template <typename T>
 class TokenTotals final : public Sink {
  public:
-  // `area` is in tokens and columns of the output.
+  // `area` is in tokens and columns of the output. A thread works on one area at a time.
   TokenTotals(const Region& area, const Routes& routes, const Linear* biased)
       : area_(area), routes_(routes), biased_(biased), stride_(round_up(area.columns, kLanes)) {
-    totals_ = buffer_.reserve(area.rows * stride_);
+    totals_ = thread_totals().reserve(area.rows * stride_);
     std::fill_n(totals_, area.rows * stride_, 0.0f);
   }
 
@@ -83,7 +88,6 @@ class TokenTotals final : public Sink {
   const Routes& routes_;
   const Linear* const biased_;
   const int64_t stride_;
-  Buffer buffer_;
   float* totals_;
 };
 

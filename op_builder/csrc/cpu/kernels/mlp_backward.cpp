@@ -70,9 +70,9 @@ void mlp_backward(Dtype dtype, const View& grad_output, const View& pre, const R
       products.back().addends = &addends;
     }
     const int64_t panels = ceil_div(hidden.columns, kPanel);
-    Buffer buffer;
-    float* shares = buffer.reserve(panels * groups.rows());
-    multiply_in_parallel(products, ActivationBackwardSink<T>(routes, mlp.activation, pre, grad_pre, hidden, shares));
+    std::vector<float> shares(panels * groups.rows());
+    multiply_in_parallel(products,
+                         ActivationBackwardSink<T>(routes, mlp.activation, pre, grad_pre, hidden, shares.data()));
 
     for_each_task(products.size(), [&](int64_t index) {
       const Region& region = products[index].region;

@@ -126,6 +126,7 @@ template <typename T>
 void multiply_in_parallel(const std::vector<Product<T>>& products, const Sink& sink);
 
 // Uninitialised floats that start on a cache line or, if they are many, on a huge page.
+// Keep one from call to call: glibc seldom reuses a freed block of that alignment, and grows the heap instead.
 class Buffer {
  public:
   // The content is lost if the buffer has to grow.
@@ -136,7 +137,7 @@ class Buffer {
       data_.reset(static_cast<float*>(std::aligned_alloc(unit, bytes)));
       if (!data_) throw std::bad_alloc();
       prefer_huge_pages(data_.get(), bytes);
-      capacity_ = count;
+      capacity_ = bytes / 4;
     }
     return data_.get();
   }
