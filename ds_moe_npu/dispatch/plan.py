@@ -57,9 +57,8 @@ def count_locally(batch: Batch) -> np.ndarray:
     """The plan of a rank that holds all the experts: just each expert's rows."""
     experts = batch.experts.number
     if batch.ids.numel() <= _FEW_SLOTS:
-        counts = np.bincount(
-            batch.ids.cpu().numpy().clip(-_SHIFT, experts).ravel() + _SHIFT, None, experts + _SPARE_BINS
-        )
+        ids = np.minimum(np.maximum(batch.ids.cpu().numpy().ravel(), -_SHIFT), experts)  # `clip` is slow to start
+        counts = np.bincount(ids + _SHIFT, None, experts + _SPARE_BINS)
     else:
         counts = count_bins(batch.ids.long().clamp(-_SHIFT, experts) + _SHIFT, experts + _SPARE_BINS).cpu().numpy()
     if counts[0] or counts[-1]:

@@ -53,10 +53,7 @@ def run(
     """Each token's weighted sum of its experts' outputs, [T, H]. `meanwhile` is called once, as tokens travel."""
     outcome = predict(batch.settings, link.size if link else 1, batch.experts.grouped is not None)
     if link is None:
-        load = count_locally(batch)
-        if earlier and batch.needs_grad():
-            earlier.add(load.tobytes(), "MoE layer")
-        return _run_locally(batch, load, meanwhile), outcome._replace(load=load, rank_loads=np.full((2, 1), load.sum()))
+        return _run_locally(batch, outcome, meanwhile, earlier)
 
     with batch.clock.phase("plan"):
         not_fused = fused.refusal(batch, link)
@@ -77,12 +74,18 @@ def run(
     return output, outcome._replace(load=first.slots_sent.sum(axis=0).ravel(), rank_loads=rank_loads)
 
 
-def _run_locally(batch: Batch, load: np.ndarray, meanwhile: Callable[[], None]) -> Tensor:
+def _run_locally(
+    batch: Batch, outcome: Outcome, meanwhile: Callable[[], None], earlier: RowCounts | None
+) -> tuple[Tensor, Outcome]:
+    load = count_locally(batch)
+    if earlier and batch.needs_grad():
+        earlier.add(load.tobytes(), "MoE layer")
+    rows = sum(sizes := load.tolist())
     keys = batch.ids.to(torch.int32, copy=True)  # the caller may reuse its own
-    keys = keys if load.sum() == keys.numel() else keys_of(keys, len(load))
-    output = batch.compute(Piece(batch.tokens, keys, batch.weights, load.tolist()))
+    keys = keys if rows == keys.numel() else keys_of(keys, len(sizes))
+    output = batch.compute(Piece(batch.tokens, keys, batch.weights, sizes))
     meanwhile()
-    return output
+    return output, outcome._replace(load=load, rank_loads=np.array([[rows], [rows]]))
 
 
 def _run_planned(
