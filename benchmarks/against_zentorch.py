@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ds_moe_npu import ops
-from ds_moe_npu.backends.cpu import CpuBackend
-from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection, count_ids
+from ds_moe_npu.kernels.cpu import CpuBackend
+from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection, count_ids
 from ds_moe_npu.bench.cases import CASES
 from ds_moe_npu.bench.table import columns
 from ds_moe_npu.bench.workload import Workload, route

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ds_moe_npu.backends.cpu import CpuBackend
-from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection, Update, count_ids, stacked
+from ds_moe_npu.kernels.cpu import CpuBackend
+from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection, Update, count_ids, stacked
 
 DENSE = 2048
 

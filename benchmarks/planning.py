@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_moe_npu.backends import choose
+from ds_moe_npu.kernels import choose
 from ds_moe_npu.clock import Clock
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import Batch, Link, LocalExperts
+from ds_moe_npu.dispatch import Batch, ExpertGroup, LocalExperts
 from ds_moe_npu.dispatch.lockstep import Lockstep
 from ds_moe_npu.dispatch.plan import PARTS, make_plan
 from ds_moe_npu.dispatch.wire import Wire
@@ -23,7 +23,7 @@ from ds_moe_npu.dispatch.wire import Wire
 REPEATS = 200
 
 
-class ReplayedLink(Link):
+class ReplayedLink(ExpertGroup):
     """One rank of a group that does not exist. All its peers route as it does."""
 
     def __init__(self, size: int) -> None:
@@ -48,17 +48,17 @@ def main() -> None:
     torch.manual_seed(0)
     weights, ids = torch.rand(args.tokens, args.experts).topk(args.k)
     experts = LocalExperts(args.experts // args.ranks, [], None)
-    batch, link = (
+    batch, ep_group = (
         Batch(torch.empty(args.tokens, 1), ids, weights, experts, choose("cpu")[0], Clock(), MoEConfig()),
         ReplayedLink(args.ranks),
     )
     times = []
     for _ in range(REPEATS):
         started = time.perf_counter()
-        Wire.open(batch, link, make_plan(batch, link), PARTS, to_self=False)
+        Wire.open(batch, ep_group, make_plan(batch, ep_group), PARTS, to_self=False)
         times.append(1000 * (time.perf_counter() - started))
     print(f"{args.ranks} ranks, {args.experts} experts, {args.tokens} tokens, k={args.k}:", end=" ")
-    print(f"median {statistics.median(times):.2f} ms, {link.table.numel() * 4 / 2**20:.1f} MiB of counts gathered")
+    print(f"median {statistics.median(times):.2f} ms, {ep_group.table.numel() * 4 / 2**20:.1f} MiB of counts gathered")
 
 
 if __name__ == "__main__":

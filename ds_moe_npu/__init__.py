@@ -55,7 +55,7 @@ def __getattr__(name: str) -> Any:
     home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
     # Build now rather than in the first step, where the other ranks' collectives would be timing out.
     accelerator = importlib.import_module("deepspeed.accelerator").get_accelerator()
-    importlib.import_module(f"{__name__}.backends").choose(accelerator.device_name())
+    importlib.import_module(f"{__name__}.kernels").choose(accelerator.device_name())
     globals()[name] = home if name == "ops" else getattr(home, name)
     return globals()[name]
 

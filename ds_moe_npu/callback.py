@@ -6,7 +6,7 @@ from transformers import Trainer, TrainerCallback
 
 from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import report_every
 from ds_moe_npu.huggingface.trainer import refuse_vllm, replace_save_model
 from ds_moe_npu.intercept import calling
@@ -27,7 +27,7 @@ class MoECallback(TrainerCallback):
         config, trainer = ds_config_of(args), calling(Trainer)
         if trainer is None:
             raise RuntimeError("MoECallback works only in transformers' Trainer and its subclasses.")
-        if not any(cores(model)):
+        if not any(dispatchers(model)):
             raise RuntimeError(
                 "MoECallback came too late to convert this model. Pass it in Trainer(callbacks=[...]); with "
                 "model_init or add_callback, call ds_moe_npu.convert or hf.from_pretrained yourself."

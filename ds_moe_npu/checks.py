@@ -12,6 +12,8 @@ from ds_moe_npu.private import TORCH
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _RECORD_AROUND = "Call the MoE layers eagerly on real tensors, and record only the modules around them"
+_is_transforming = TORCH.get("_are_functorch_transforms_active")
+_has_dispatch_mode = TORCH.get("is_in_torch_dispatch_mode")
 
 
 def check_eager(*inputs: object, parameters: Iterable[Tensor] = ()) -> None:
@@ -23,9 +25,9 @@ def check_eager(*inputs: object, parameters: Iterable[Tensor] = ()) -> None:
         return
     if torch.jit.is_tracing():
         tool, cure = "torch.jit.trace", _RECORD_AROUND
-    elif TORCH.get("_are_functorch_transforms_active")():
+    elif _is_transforming():
         tool, cure = "torch.func", "Use backward() or torch.autograd.grad, and a loop in place of vmap"
-    elif TORCH.get("is_in_torch_dispatch_mode")() and _is_recording():
+    elif _has_dispatch_mode() and _is_recording():
         tool, cure = "torch.export, make_fx or FakeTensorMode", _RECORD_AROUND
     elif TORCH.get("_current_level") >= 0 and any(map(_has_tangent, itertools.chain(inputs, parameters))):
         tool, cure = "forward-mode AD", "Use backward() or torch.autograd.grad"
@@ -96,9 +98,21 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
     """A number in `shape` must match, and a letter stands for any size."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} should be a tensor, not {type(tensor).__name__}.")
-    sizes = zip(tensor.shape, shape, strict=False)
-    if tensor.dim() != len(shape) or any(isinstance(wanted, int) and size != wanted for size, wanted in sizes):
+    fits = tensor.dim() == len(shape)
+    for size, wanted in zip(tensor.shape, shape, strict=False):
+        fits = fits and (size == wanted or isinstance(wanted, str))
+    if not fits:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but it should be [{', '.join(map(str, shape))}].")
+
+
+def check_routes(tokens: Tensor, ids: Tensor, weights: Tensor, hidden: int | str) -> None:
+    """The arguments of transformers' experts interface: [T, H], and ids and weights [T, K]."""
+    check_shape("hidden_states", tokens, "T", hidden)
+    check_shape("top_k_index", ids, tokens.shape[0], "K")
+    check_indices("top_k_index", ids, tokens)
+    check_shape("top_k_weights", weights, *ids.shape)
+    if ids.shape[1] == 0:
+        raise ValueError("Each token needs at least one choice.")
 
 
 def check_indices(name: str, tensor: Tensor, beside: Tensor) -> None:

@@ -28,7 +28,9 @@ def convert(model: Model, config: ConfigLike) -> Model:
     """
     layers = {path: m for path, m in model.named_modules() if isinstance(m, MoE) and not is_from_transformers(m)}
     # One that has been given another `MOELayer` has no settings left.
-    layers = {path: m for path, m in layers.items() if not isinstance(m, NPUMoE) or hasattr(m.deepspeed_moe, "core")}
+    layers = {
+        path: m for path, m in layers.items() if not isinstance(m, NPUMoE) or hasattr(m.deepspeed_moe, "dispatcher")
+    }
     section = load_section(config, MOE_ARGUMENTS if layers else ())
     planned = [(path, layer, *_settings(path, layer, section)) for path, layer in layers.items()]
     if any(is_from_transformers(module) for module in model.modules()):
@@ -48,7 +50,7 @@ def convert(model: Model, config: ConfigLike) -> Model:
             layer.adopt(settings, explicit)
         tag(layer.deepspeed_moe.experts, layer.expert_group_name)
         if path:
-            layer.deepspeed_moe.core.label = f"MoE layer {path!r}"
+            layer.deepspeed_moe.dispatcher.label = f"MoE layer {path!r}"
     return model
 
 
@@ -61,7 +63,7 @@ def is_convertible(model: nn.Module) -> bool:
 def _settings(path: str, layer: MoE, section: MoEConfig) -> tuple[MoEConfig, frozenset[str]]:
     """The layer's settings with the section applied, and the keys that the layer has set for itself."""
     if isinstance(layer, NPUMoE):
-        current, explicit = layer.deepspeed_moe.core.settings, layer.own_keys
+        current, explicit = layer.deepspeed_moe.dispatcher.settings, layer.own_keys
     else:
         current, explicit = _read_stock(path, layer)
     given = section.given()

@@ -201,7 +201,7 @@ TORCH = PrivateNames(
         "torch.autograd.forward_ad": {"_current_level": "refusing forward-mode AD"},
         "torch.fx.experimental.proxy_tensor": {"get_proxy_mode": "refusing tools that record operators"},
         "torch.utils._python_dispatch": {
-            "_disable_current_modes": "recognising experts, and the tables of the exchange",
+            "_disable_current_modes": "recognising experts, and selective checkpointing",
             "is_in_torch_dispatch_mode": "refusing tools that record operators",
         },
         "torch._C:_FunctionBase": {

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_moe_npu.autograd.matmul import GroupedMatmul
-from ds_moe_npu.autograd.permute import Permute, SumRows
-from ds_moe_npu.autograd.unfused import Activate
-from ds_moe_npu.backends import backend_for
-from ds_moe_npu.backends.values import Activation, Groups, count_bins, ids_of_rows
-from ds_moe_npu.dispatch import ExpertPlacement, Link
+from ds_moe_npu.dispatch import ExpertGroup, ExpertPlacement
+from ds_moe_npu.kernels import backend_for
+from ds_moe_npu.kernels.autograd.matmul import GroupedMatmul
+from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
+from ds_moe_npu.kernels.autograd.unfused import Activate
+from ds_moe_npu.kernels.indices import TokensPerExpert, count_bins, expert_of_row
+from ds_moe_npu.kernels.mlp import MLP, Activation, Projection
 
 _SWIGLU = Activation("silu", gated=True)
 
@@ -22,7 +23,7 @@ _SWIGLU = Activation("silu", gated=True)
 def vendor_sequence(
     tokens: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, group: ProcessGroup | None = None
 ) -> Tensor:
-    """Each token's weighted sum of its experts' outputs, [T, H], with one exchange of counts and one host wait.
+    """Each token's weighted sum of its experts' outputs, [T, H]. Several ranks exchange their counts, and wait once.
 
     Args:
         tokens: [T, H].
@@ -33,14 +34,20 @@ def vendor_sequence(
         group: the expert-parallel group, or None if all experts are here.
     """
     backend = backend_for(tokens)
-    link = Link(group, "the vendor's sequence") if group is not None and group.size() > 1 else None
-    ranks, rank = (link.size, link.rank) if link else (1, 0)
+    ep_group = ExpertGroup(group, "the vendor's sequence") if group is not None and group.size() > 1 else None
+    ranks, rank = (ep_group.size, ep_group.rank) if ep_group else (1, 0)
     placement = ExpertPlacement(ranks * len(down), ranks)
-    counts = count_bins(ids.long(), placement.experts).long()
-    # [source rank, destination rank, expert there]
-    table = (link.gather(counts) if link else counts).view(ranks, ranks, placement.per_rank)
-    on_host = table.cpu().numpy()
-    groups = Groups(tuple(on_host[:, rank].sum(axis=0).tolist()), table[:, rank].sum(dim=0) if link else counts)
+    counts = count_bins(ids.long(), placement.experts)
+    if ep_group is None and backend.counts_on_device(MLP((Projection(gate_up),), Projection(down), _SWIGLU), ids.shape):
+        by_source: TokensPerExpert = counts
+        groups = backend.groups(counts, tokens.device)
+    else:
+        # [source rank, destination rank, expert there]
+        table = (ep_group.gather(counts) if ep_group else counts).view(ranks, ranks, placement.per_rank).cpu().numpy()
+        by_source, groups = (
+            table[rank].ravel().tolist(),
+            backend.groups(table[:, rank].sum(axis=0).tolist(), tokens.device),
+        )
 
     def experts(rows: Tensor) -> Tensor:
         pre = GroupedMatmul.apply(backend, groups, rows, None, gate_up)
@@ -50,27 +57,26 @@ def vendor_sequence(
         """The rows arrive sorted by source rank first, and have to leave so."""
         if placement.per_rank == 1:
             return experts(rows)
-        runs = Groups(tuple(on_host[:, rank].ravel().tolist()), table[:, rank].flatten())
-        keys = placement.local_id(ids_of_rows(runs).int())
-        rows, by_expert = Permute.apply(backend, rows, keys[:, None], groups.sizes)
-        return SumRows.apply(backend, by_expert, experts(rows), None)
+        local_ids = placement.local_id(expert_of_row(table[:, rank].ravel().tolist(), rows.device).int())
+        rows, by_expert = Permute.apply(backend, rows, local_ids[:, None], groups.tokens_per_expert)
+        return Unpermute.apply(backend, by_expert, experts(rows), None)
 
-    rows, layout = Permute.apply(backend, tokens, ids, on_host[rank].ravel().tolist())
-    if link is None:
+    rows, permutation = Permute.apply(backend, tokens, ids, by_source)
+    if ep_group is None:
         rows = experts(rows)
     else:
-        sent, received = on_host[rank].sum(axis=1).tolist(), on_host[:, rank].sum(axis=1).tolist()
-        rows = experts_on_arrivals(_AllToAll.apply(link, rows, sent, received))
-        rows = _AllToAll.apply(link, rows, received, sent)
-    return SumRows.apply(backend, layout, rows, weights.float())
+        sent, received = table[rank].sum(axis=1).tolist(), table[:, rank].sum(axis=1).tolist()
+        rows = experts_on_arrivals(_AllToAll.apply(ep_group, rows, sent, received))
+        rows = _AllToAll.apply(ep_group, rows, received, sent)
+    return Unpermute.apply(backend, permutation, rows, weights.float())
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Link, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        ctx.link, ctx.way_back = link, (received, sent)
-        return link.exchange(rows, sent, received).wait()
+    def forward(ctx: Any, ep_group: ExpertGroup, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        ctx.ep_group, ctx.way_back = ep_group, (received, sent)
+        return ep_group.exchange(rows, sent, received).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.link.exchange(grad, *ctx.way_back).wait(), None, None
+        return None, ctx.ep_group.exchange(grad, *ctx.way_back).wait(), None, None

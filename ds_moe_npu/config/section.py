@@ -155,7 +155,7 @@ class MoEConfig(Section):
 
     intermediate_size: Width | None = None
     shared_intermediate_size: Width | None = None
-    backend: Literal["ascend", "cpu", "torch"] | None = None
+    backend: Literal["ascend", "cpu", "cuda", "torch"] | None = None
     overlap: bool = True
     schedule: Literal["blocking", "pipelined", "fused"] | None = None
     chunks: Annotated[int, Field(ge=1, le=16), Number] | None = None

@@ -11,7 +11,7 @@ from ds_moe_npu.decode.ascend import sizes
 from ds_moe_npu.decode.call import Dispatched, LocalTerms, Results, Tokens, check_choice
 from ds_moe_npu.decode.choice import open_exchange
 from ds_moe_npu.decode.exchange import Exchange
-from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch import ExpertGroup
 
 
 class MoeDistributeBuffer:
@@ -43,12 +43,12 @@ class MoeDistributeBuffer:
         """Move to another group, of any size. All ranks of that group call this, or construct a buffer on it."""
         if not isinstance(new_group, dist.ProcessGroup):
             raise TypeError(f"The group should be a process group that this rank belongs to, not {new_group!r}.")
-        link = Link(new_group, "MoeDistributeBuffer")
+        ep_group = ExpertGroup(new_group, "MoeDistributeBuffer")
         members = dist.get_process_group_ranks(new_group)
         if members == self._members:
             vars(self).pop("exchange", None)  # first, so that the new one can take over its memory
-        self.exchange, self._members = open_exchange(link), members
-        self.group, self.rank_id, self.world_size = new_group, link.rank, link.size
+        self.exchange, self._members = open_exchange(ep_group), members
+        self.group, self.rank_id, self.world_size = new_group, ep_group.rank, ep_group.size
         self.group_name = self.exchange.group_name
 
     @property

@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from ds_moe_npu.backends.values import MLP, Groups
 from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
 from ds_moe_npu.decode.notice import Notice, failure_shared
-from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch import ExpertGroup
 
 
 class Unavailable(Exception):
@@ -19,12 +18,13 @@ class Unavailable(Exception):
 class Exchange(ABC):
     """`dispatch`, `combine` and `share` are collectives. Their tensors have the shapes and dtypes of `call.py`."""
 
-    link: Link
+    ep_group: ExpertGroup
     device: torch.device
     group_name: str
     name: str
     reason: str = ""  # why no faster exchange runs
     window_bytes: int = 0
+    counts_on_device: bool = False  # whether reading the counts of a dispatch would wait for the device
 
     @abstractmethod
     def dispatch(self, call: Call, tokens: Tokens) -> Dispatched: ...
@@ -52,10 +52,6 @@ class Exchange(ABC):
     def prepare(self, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tokens:
         """A layer's tokens, whose `ids` are -1 where dropped, ready for both halves. Inactive ones may be appended."""
         return Tokens(x, ids, ids != -1, weights, prepared=True)
-
-    def groups_on_device(self, mlp: MLP, rows: int, counts: Tensor) -> Groups | None:
-        """Groups with which `Backend.mlp_rows` takes all A `rows`, if it can without the host knowing the `counts`."""
-        return None
 
     def announce_ordinary(self) -> None:  # noqa: B027
         """Before a layer's ordinary count exchange: raise on all ranks if others wait where they would not see it."""

@@ -6,9 +6,9 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
-from ds_moe_npu.backends import DTYPES
 from ds_moe_npu.decode.call import Call
-from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch import ExpertGroup
+from ds_moe_npu.kernels import DTYPES
 
 LENGTH = 16
 Notice = Sequence[int]  # a `Kind`, then what that kind has to tell
@@ -71,27 +71,27 @@ def failure_shared(share: Callable[[Notice], object]) -> Iterator[None]:
         raise
 
 
-def check_kinds(link: Link, notices: Sequence[Notice]) -> None:
+def check_kinds(ep_group: ExpertGroup, notices: Sequence[Notice]) -> None:
     kinds = [Kind(each[0]) for each in notices]
     if Kind.FAILED in kinds:
-        rank = link.global_rank(kinds.index(Kind.FAILED))
-        raise RuntimeError(f"{link.label}: rank {rank} failed on its input; its own error says why.")
+        rank = ep_group.global_rank(kinds.index(Kind.FAILED))
+        raise RuntimeError(f"{ep_group.label}: rank {rank} failed on its input; its own error says why.")
     for peer, kind in enumerate(kinds):
-        if kind != kinds[link.rank]:
+        if kind != kinds[ep_group.rank]:
             raise RuntimeError(
-                f"{link.label}: this rank {_DOING[kinds[link.rank]]}, but rank {link.global_rank(peer)} "
+                f"{ep_group.label}: this rank {_DOING[kinds[ep_group.rank]]}, but rank {ep_group.global_rank(peer)} "
                 f"{_DOING[kind]}. All ranks must make the same calls in the same order."
             )
 
 
-def check_calls(link: Link, notices: Sequence[Notice]) -> None:
+def check_calls(ep_group: ExpertGroup, notices: Sequence[Notice]) -> None:
     """Raise unless all ranks are making the same dispatch or combine."""
-    check_kinds(link, notices)
+    check_kinds(ep_group, notices)
     for what, values in zip(_FIELDS, list(zip(*notices, strict=True))[1:], strict=False):
         for peer, value in enumerate(values):
             if value != values[0]:
                 one, other = (DTYPES[v] if what == "the dtype" else v for v in (values[0], value))
                 raise ValueError(
-                    f"{link.label}: the ranks disagree on {what}: {one} on rank {link.global_rank(0)}, {other} on "
-                    f"rank {link.global_rank(peer)}."
+                    f"{ep_group.label}: the ranks disagree on {what}: {one} on rank {ep_group.global_rank(0)}, {other} on "
+                    f"rank {ep_group.global_rank(peer)}."
                 )

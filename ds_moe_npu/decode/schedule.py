@@ -1,32 +1,33 @@
 """The decode schedule: a layer's dispatch, experts and combine through the buffer."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ds_moe_npu import dispatch
-from ds_moe_npu.backends import DTYPES
 from ds_moe_npu.config.section import DecodeConfig
 from ds_moe_npu.decode.arguments import check_tensors
 from ds_moe_npu.decode.call import Call, RankRoles, Results
 from ds_moe_npu.decode.exchange import Exchange
-from ds_moe_npu.dispatch import Batch, Link, Outcome
+from ds_moe_npu.dispatch import Batch, DispatchInfo, ExpertGroup, Plan, choose_plan
+from ds_moe_npu.dispatch.plan import OverlapFn
+from ds_moe_npu.kernels import DTYPES
 from ds_moe_npu.log import Fallback
 
 SCHEDULE = "decode buffer"
 
 
-class DecodingLink(Link):
-    """A layer's link while its peers may be waiting in the buffer, where they would not see a count message.
+class DecodingGroup(ExpertGroup):
+    """A layer's group while its peers may be waiting in the buffer, where they would not see a count message.
 
     The layer sends one if its input is bad, and if it takes an ordinary schedule.
     """
 
-    def __init__(self, link: Link, exchange: Exchange) -> None:
-        super().__init__(link.group, link.label)
+    def __init__(self, ep_group: ExpertGroup, exchange: Exchange) -> None:
+        super().__init__(ep_group.process_group, ep_group.label)
         self._exchange = exchange
 
     def next_message(self) -> int:
@@ -36,45 +37,47 @@ class DecodingLink(Link):
 
 
 class Decoder(NamedTuple):
-    """A core's schedule for one model step."""
+    """A dispatcher's schedule for one model step."""
 
     exchange: Exchange  # that all layers of the group share
     announced: int  # tokens on this rank
     most_tokens: int  # on any rank, and at least 1
     settings: DecodeConfig
 
-    def run(self, batch: Batch, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Outcome]:
-        exchange, quantize = self.exchange, self.settings.quantize
-        x = batch.tokens.to(batch.experts.dtype)  # on every rank, though its experts may run one by one
-        roles = RankRoles(link.size, batch.experts.number * link.size)
-        call = Call(roles, self.most_tokens, x.shape[1], batch.ids.shape[1], x.dtype, quantize, layer=batch.layer)
-        back = call._replace(int8=False)
-        if reason := self._refusal(call) or self._refusal(back):
+    def plan(self, batch: Batch, ep_group: ExpertGroup) -> Plan:
+        quantize, roles = self.settings.quantize, RankRoles(ep_group.size, batch.experts.number * ep_group.size)
+        hidden, k = batch.tokens.shape[1], batch.ids.shape[1]
+        call = Call(roles, self.most_tokens, hidden, k, batch.dtype, quantize, layer=batch.layer)
+        if reason := self._refusal(call) or self._refusal(call._replace(int8=False)):
             # The advice is for the largest step that may come, so that following it once is enough.
             reason = self._refusal(call._replace(most_tokens=self.settings.max_tokens_per_rank)) or reason
-            return Ordinary(reason, "docs/decoding.md gives its limits").run(batch, link, meanwhile)
+            return Ordinary(reason, "docs/decoding.md gives its limits").plan(batch, ep_group)
+        info = DispatchInfo(f"{SCHEDULE} over {self.exchange.name}{', int8' if quantize else ''}", self.exchange.reason)
+        return Plan(functools.partial(self._run, call, ep_group.label), info, batch.ids)
 
-        with _naming(link.label):
+    def _run(self, call: Call, label: str, batch: Batch, _plan: Plan, overlap_fn: OverlapFn) -> Tensor:
+        exchange, quantize, back = self.exchange, call.int8, call._replace(int8=False)
+        x = batch.tokens.to(batch.dtype)  # on every rank, though its experts may run one by one
+        with _naming(label):
             with exchange.errors_shared():
                 if len(x) > self.announced:
                     raise ValueError(
-                        f"{link.label} has {len(x)} tokens, but decoding() was told of {self.announced}. "
+                        f"{label} has {len(x)} tokens, but decoding() was told of {self.announced}. "
                         "num_tokens is all of this rank's tokens in the step: sequences times their length."
                     )
                 check_tensors(exchange.device.type, x=x)
                 tokens = exchange.prepare(call, x, batch.ids, batch.weights.float().contiguous())
-            with batch.clock.phase("dispatch"):
+            with batch.phase("dispatch"):
                 rows, scales, assist, counts, runs, expand_scales = exchange.dispatch(call, tokens)
             with exchange.errors_shared():
-                with batch.clock.phase("experts"):
+                with batch.phase("experts"):
                     rows = _run_experts(exchange, batch, rows, scales if quantize else None, counts, x.dtype)
-                meanwhile()
-            with batch.clock.phase("combine"):
+                overlap_fn()
+            with batch.phase("combine"):
                 assert tokens.weights is not None
                 choices = tokens.ids, tokens.mask, tokens.weights
                 output = exchange.combine(back, Results(rows, *choices, assist, runs, expand_scales, prepared=True))
-        name = f"{SCHEDULE} over {exchange.name}{', int8' if quantize else ''}"
-        return output[: len(x)], Outcome(name, exchange.reason)
+        return output[: len(x)]
 
     def _refusal(self, call: Call) -> str:
         """From the layer's form alone, so that the ranks agree without a message."""
@@ -82,20 +85,20 @@ class Decoder(NamedTuple):
 
 
 class Ordinary(NamedTuple):
-    """The schedule that a layer has outside `decoding`, with an outcome that says why."""
+    """The schedule that a layer has outside `decoding`, with the reason for it."""
 
     reason: str
     cure: str
 
-    def run(self, batch: Batch, link: Link, meanwhile: Callable[[], None]) -> tuple[Tensor, Outcome]:
-        output, outcome = dispatch.run(batch, Link(link.group, link.label), meanwhile)
-        return output, self.explain(outcome)
+    def plan(self, batch: Batch, ep_group: ExpertGroup) -> Plan:
+        plan = choose_plan(batch, ExpertGroup(ep_group.process_group, ep_group.label))
+        return plan._replace(info=self.explain(plan.info))
 
-    def explain(self, outcome: Outcome) -> Outcome:
-        if SCHEDULE in outcome.schedule + outcome.reason:
-            return outcome
+    def explain(self, info: DispatchInfo) -> DispatchInfo:
+        if SCHEDULE in info.schedule + info.reason:
+            return info
         Fallback(f"layers in decoding() do not use the {SCHEDULE}", *self).log()
-        return outcome._replace(reason="; ".join(filter(None, [f"no {SCHEDULE}: {self.reason}", outcome.reason])))
+        return info._replace(reason="; ".join(filter(None, [f"no {SCHEDULE}: {self.reason}", info.reason])))
 
 
 def _run_experts(
@@ -106,15 +109,19 @@ def _run_experts(
     def inputs(count: int) -> Tensor:
         return rows[:count] if scales is None else rows[:count].to(dtype).mul_(scales[:count, None].to(dtype))
 
-    grouped = batch.experts.grouped
-    if grouped is not None and (groups := exchange.groups_on_device(grouped.mlp, len(rows), counts)) is not None:
-        return batch.backend.mlp_rows(inputs(len(rows)), groups, grouped.cast(dtype))
+    grouped, backend = batch.experts.grouped, batch.backend
+    if grouped is not None and exchange.counts_on_device:
+        mlp = backend.arrange(grouped.mlp, dtype)
+        if len(counts) == 1:  # all rows are this expert's, or are never read
+            return backend.mlp_rows(inputs(len(rows)), backend.groups([len(rows)], rows.device), mlp)
+        if backend.counts_on_device(mlp, (len(rows), 1)):
+            return backend.mlp_rows(inputs(len(rows)), backend.groups(counts, rows.device), mlp)
     sizes = counts.tolist()
     total = sum(sizes)
-    results = rows if rows.dtype == batch.experts.dtype else torch.empty_like(rows, dtype=batch.experts.dtype)
+    results = rows if rows.dtype == batch.dtype else torch.empty_like(rows, dtype=batch.dtype)
     if total:
         # Experts that run one by one get the tokens' own dtype, and autocast does the rest.
-        results[:total] = batch.outputs(inputs(total).to(batch.tokens.dtype if grouped is None else dtype), sizes)
+        results[:total] = batch.run_experts(inputs(total).to(batch.tokens.dtype if grouped is None else dtype), sizes)
     return results
 
 

@@ -13,15 +13,15 @@ from ds_moe_npu.decode.call import read_size
 from ds_moe_npu.decode.choice import open_exchange
 from ds_moe_npu.decode.exchange import Exchange
 from ds_moe_npu.decode.notice import Kind, check_kinds, digest, failure_shared, notice
-from ds_moe_npu.decode.schedule import Decoder, DecodingLink, Ordinary
-from ds_moe_npu.dispatch import ExpertParallel, Link, cores
+from ds_moe_npu.decode.schedule import Decoder, DecodingGroup, Ordinary
+from ds_moe_npu.dispatch import Dispatcher, ExpertGroup, dispatchers
 
 _exchanges: dict[dist.ProcessGroup, tuple[Exchange, bool]] = {}  # and whether it is the plain one
 
 
 class _Layer(NamedTuple):
-    core: ExpertParallel
-    link: Link
+    dispatcher: Dispatcher
+    ep_group: ExpertGroup
     training: bool
 
 
@@ -41,16 +41,16 @@ def decoding(model: nn.Module, num_tokens: int) -> Iterator[None]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model should be an nn.Module, not {type(model).__name__}.")
     groups = defaultdict(list)
-    for _, module, core in cores(model):
-        if core.decoder is not None:
+    for _, module, dispatcher in dispatchers(model):
+        if dispatcher.decoder is not None:
             raise RuntimeError("decoding() is already active for this model. Enter it once for each step.")
-        if (link := core.link()) is not None:
-            groups[link.group].append(_Layer(core, link, module.training))
+        if (ep_group := dispatcher.expert_group()) is not None:
+            groups[ep_group.process_group].append(_Layer(dispatcher, ep_group, module.training))
     if not groups:
         _read_count(num_tokens)
     with contextlib.ExitStack() as stack:
         for layers in groups.values():
-            stack.enter_context(_abandoning(layers[0].link.group))
+            stack.enter_context(_abandoning(layers[0].ep_group.process_group))
             for layer, schedule in zip(layers, _agree(layers, num_tokens), strict=True):
                 stack.enter_context(_scheduled(layer, schedule))
         yield
@@ -58,11 +58,11 @@ def decoding(model: nn.Module, num_tokens: int) -> Iterator[None]:
 
 def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
     """The schedule of each layer of one group, from values that all its ranks have seen."""
-    link = Link(layers[0].link.group, "decoding")
-    exchange, was_plain = _exchanges.get(link.group) or (open_exchange(link, plain=True), None)
+    ep_group = ExpertGroup(layers[0].ep_group.process_group, "decoding")
+    exchange, was_plain = _exchanges.get(ep_group.process_group) or (open_exchange(ep_group, plain=True), None)
     with failure_shared(exchange.enter_step):
         num_tokens = _read_count(num_tokens)
-    settings = [layer.core.settings for layer in layers]
+    settings = [layer.dispatcher.settings for layer in layers]
     plain = any(each.backend == "torch" for each in settings)
     device = exchange.device.type
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -71,7 +71,7 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
         [each.decode and (each.decode.max_tokens_per_rank, each.decode.quantize) for each in settings], plain
     )
     notices = exchange.enter_step(notice(Kind.STEP, num_tokens, modes, limits))
-    check_kinds(link, notices)
+    check_kinds(ep_group, notices)
     _, tokens, all_modes, all_limits, *_ = zip(*notices, strict=True)
 
     schedules: list[Decoder | Ordinary] = []
@@ -85,12 +85,12 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
         elif layer.training:
             schedules.append(Ordinary("the layer is in training mode", "Call eval()"))
         elif max(tokens) > decode.max_tokens_per_rank:
-            busiest, limit = link.global_rank(tokens.index(max(tokens))), decode.max_tokens_per_rank
+            busiest, limit = ep_group.global_rank(tokens.index(max(tokens))), decode.max_tokens_per_rank
             reason = f"rank {busiest} has {max(tokens)} tokens, and moe_npu.decode.max_tokens_per_rank is {limit}"
             schedules.append(Ordinary(reason, "That is as it should be for a prefill; otherwise raise the limit"))
         else:
             if was_plain != plain:
-                exchange, was_plain = _exchanges[link.group] = open_exchange(link, plain), plain
+                exchange, was_plain = _exchanges[ep_group.process_group] = open_exchange(ep_group, plain), plain
             schedules.append(Decoder(exchange, num_tokens, max(*tokens, 1), decode))
     return schedules
 
@@ -107,18 +107,18 @@ def _abandoning(group: dist.ProcessGroup) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _scheduled(layer: _Layer, schedule: Decoder | Ordinary) -> Iterator[None]:
-    core, earlier = layer.core, layer.core.outcome
-    core.decoder = schedule.run
+    dispatcher, earlier = layer.dispatcher, layer.dispatcher.info
+    dispatcher.decoder = schedule
     if isinstance(schedule, Decoder):
-        core.decoder_link = DecodingLink(layer.link, schedule.exchange)
+        dispatcher.decoder_group = DecodingGroup(layer.ep_group, schedule.exchange)
     try:
         yield
     finally:
-        core.decoder = core.decoder_link = None
-        # In training mode or with gradients on, the core has passed the schedule by.
-        if core.outcome is not None and core.outcome is not earlier:
+        dispatcher.decoder = dispatcher.decoder_group = None
+        # In training mode or with gradients on, the dispatcher has passed the schedule by.
+        if dispatcher.info is not None and dispatcher.info is not earlier:
             passed_by = Ordinary("it needs eval() and torch.no_grad()", "Use both")
-            core.outcome = (passed_by if isinstance(schedule, Decoder) else schedule).explain(core.outcome)
+            dispatcher.info = (passed_by if isinstance(schedule, Decoder) else schedule).explain(dispatcher.info)
 
 
 def _read_count(num_tokens: int) -> int:

@@ -1,21 +1,22 @@
-"""Getting tokens to their experts and back: the plan, and the schedules that carry it out."""
+"""Getting tokens to their experts and back. Start at `dispatcher.py`; `pipeline.py` is the usual schedule."""
 
-from ds_moe_npu.dispatch.agreement import errors_shared
+from ds_moe_npu.dispatch.agreement import ErrorsShared
 from ds_moe_npu.dispatch.batch import Batch, LocalExperts
-from ds_moe_npu.dispatch.core import ExpertParallel, cores
-from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.choice import choose_plan
+from ds_moe_npu.dispatch.dispatcher import Dispatcher, dispatchers
+from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.placement import ExpertPlacement
-from ds_moe_npu.dispatch.schedule import Outcome, predict, run
+from ds_moe_npu.dispatch.plan import DispatchInfo, Plan
 
 __all__ = [
     "Batch",
-    "ExpertParallel",
+    "DispatchInfo",
+    "Dispatcher",
+    "ErrorsShared",
+    "ExpertGroup",
     "ExpertPlacement",
-    "Link",
     "LocalExperts",
-    "Outcome",
-    "cores",
-    "errors_shared",
-    "predict",
-    "run",
+    "Plan",
+    "choose_plan",
+    "dispatchers",
 ]

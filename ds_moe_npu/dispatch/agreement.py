@@ -6,17 +6,16 @@ together everything that changes the collectives.
 
 import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.backends.values import to_device
 from ds_moe_npu.checks import FLOATS
-from ds_moe_npu.dispatch.link import Link
-from ds_moe_npu.dispatch.recomputation import cached_unseen
+from ds_moe_npu.dispatch.group import ExpertGroup
+from ds_moe_npu.dispatch.recomputation import reuses_plans
+from ds_moe_npu.kernels.indices import constant_cache, to_device
 
 # Messages of unequal length abort a rank, so their length cannot follow the number of experts, on which the ranks
 # may disagree. Each group has room for this many counts, and grows it on all ranks at once.
@@ -29,6 +28,7 @@ OPERATORS = (
     "an MoE layer",
     "all2all_grouped_matmul",
     "grouped_matmul_all2all",
+    "the end of a recomputed backward pass",
 )
 
 
@@ -45,15 +45,18 @@ class Header(NamedTuple):
     output_dtype: int = 0
     grad_enabled: int = 0
     needs_grad: int = 0
+    reusable: int = 0  # whether a recomputation would find this pass's plan
     grouped: int = 0
     overlap: int = 0
+    host: int = 0  # a checksum of its name
     chunks: int = 0  # as set, or 0
-    most_chunks: int = 0  # as the back end would have them
+    chunks_on_one_host: int = 0  # the most that the back end would have
+    chunks_between_hosts: int = 0
     fusable: int = 0
     release: int = 0  # of the fused operators
     spare_experts: int = 0
-    least_loan: int = 0  # in rows
-    form: int = 0  # a checksum of what the experts are like, in a message that follows loans
+    min_loan: int = 0  # in rows
+    experts_checksum: int = 0  # of what the experts are like, in a message that follows loans
 
 
 _NAMES = {"operator": OPERATORS, "input_dtype": FLOATS, "output_dtype": FLOATS}
@@ -80,83 +83,95 @@ class Agreement(NamedTuple):
         """On any rank."""
         return bool(self.most.needs_grad)
 
-    def anchor(self) -> Tensor:
-        """An input that puts a node into the graph on every rank if it is on any, as its backward is a collective."""
-        return torch.empty(0, requires_grad=self.needs_grad)
+
+def anchor(needs_grad: bool) -> Tensor:
+    """An input that puts a node into the graph on every rank if it is on any, as its backward is a collective."""
+    return torch.empty(0, requires_grad=needs_grad)
 
 
-def gather_counts(link: Link, header: Header, counts: Tensor, room: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def gather_counts(
+    ep_group: ExpertGroup, header: Header, counts: Tensor, room: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
     """All ranks' headers [W, fields] and int32 `counts` [W, n], on the host. Trust the counts after `agree` only.
 
     `room` is for a message whose n all ranks know from an earlier one. It leaves the group's room as it is.
     """
     fields = len(header)
-    if not room and counts.shape[0] > _room.get(link.group, _FIRST_ROOM):
-        agree(link, _in_step(link, _gather(link, header, counts[:0]))[:, :fields])
-        _room[link.group] = counts.shape[0]
-    table = _in_step(link, _gather(link, header, counts, room))
+    if not room and counts.shape[0] > _room.get(ep_group.process_group, _FIRST_ROOM):
+        agree(ep_group, _in_step(ep_group, _gather(ep_group, header, counts[:0]))[:, :fields])
+        _room[ep_group.process_group] = counts.shape[0]
+    table = _in_step(ep_group, _gather(ep_group, header, counts, room))
     return table[:, :fields], table[:, fields : fields + counts.shape[0]]
 
 
-def agree(link: Link, headers: np.ndarray) -> Agreement:
+def agree(ep_group: ExpertGroup, headers: np.ndarray) -> Agreement:
     """Raise what any rank has to raise."""
     least, most = Header(*headers.min(axis=0).tolist()), Header(*headers.max(axis=0).tolist())
     if least == most and not most.failed:
         return Agreement(least, most)
     column = dict(zip(Header._fields, headers.T, strict=True))
     if most.failed:
-        raise RuntimeError(f"{link.label}: {link.first(column['failed'])} failed on its input; its own error says why.")
+        raise RuntimeError(
+            f"{ep_group.label}: {ep_group.first(column['failed'])} failed on its input; its own error says why."
+        )
     for field, what in _MUST_AGREE.items():
         values = column[field]
         if (differs := values != values[0]).any():
             one, other = (_NAMES[field][v] if field in _NAMES else v for v in (values[0], values[differs.argmax()]))
             raise ValueError(
-                f"{link.label}: the ranks disagree on {what}: {one} on {link.first(~differs)}, {other} on "
-                f"{link.first(differs)}. Build and call it the same way on all of them."
+                f"{ep_group.label}: the ranks disagree on {what}: {one} on {ep_group.first(~differs)}, {other} on "
+                f"{ep_group.first(differs)}. Build and call it the same way on all of them."
             )
     if most.needs_grad and not least.grad_enabled:
         raise RuntimeError(
-            f"{link.label}: {link.first(column['grad_enabled'] == 0)} runs with gradients off, but "
-            f"{link.first(column['needs_grad'])} will run backward and wait for it. Use no_grad on all ranks or none."
+            f"{ep_group.label}: {ep_group.first(column['grad_enabled'] == 0)} runs with gradients off, but "
+            f"{ep_group.first(column['needs_grad'])} will run backward and wait for it. Use no_grad on all ranks or none."
         )
     return Agreement(least, most)
 
 
-@contextlib.contextmanager
-def errors_shared(link: Link | None, device: torch.device, room: int = 0) -> Iterator[None]:
+class ErrorsShared:
     """Around the work before `gather_counts`: if it raises, the other ranks raise too and do not wait for this one."""
-    try:
-        yield
-    except Exception as error:
-        if link is None:
-            raise
-        with contextlib.suppress(RuntimeError):
-            _gather(link, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device), room)
+
+    def __init__(self, ep_group: ExpertGroup, device: torch.device, room: int = 0) -> None:
+        self._message = ep_group, device, room
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if not isinstance(error, Exception):
+            return
+        ep_group, device, room = self._message
+        if not reuses_plans():  # then no rank would be waiting for a message
+            with contextlib.suppress(RuntimeError):
+                _gather(ep_group, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device), room)
         if type(error) in (ValueError, TypeError):
-            raise type(error)(f"{link.label}, rank {torch.distributed.get_rank()}: {error}") from error
-        raise
+            raise type(error)(f"{ep_group.label}, rank {torch.distributed.get_rank()}: {error}") from error
 
 
-@cached_unseen(256)
+@constant_cache(256)
 def _frame(header: tuple[int, ...], padding: int, device: torch.device) -> tuple[Tensor, ...]:
     """What stands before and after the counts."""
     return to_device(np.array(header + (0,) * padding, np.int32), device).split([len(header), padding])
 
 
-def _gather(link: Link, header: Header, counts: Tensor, room: int = 0) -> Tensor:
-    checksum = counts.new_full((1,), link.next_message())  # it changes too often for the cached frame
-    before, after = _frame(header[1:], (room or _room.get(link.group, _FIRST_ROOM)) - counts.shape[0], counts.device)
-    return link.gather(torch.cat([checksum, before, counts, after]))
+def _gather(ep_group: ExpertGroup, header: Header, counts: Tensor, room: int = 0) -> Tensor:
+    checksum = counts.new_full((1,), ep_group.next_message())  # it changes too often for the cached frame
+    before, after = _frame(
+        header[1:], (room or _room.get(ep_group.process_group, _FIRST_ROOM)) - counts.shape[0], counts.device
+    )
+    return ep_group.gather(torch.cat([checksum, before, counts, after]))
 
 
-def _in_step(link: Link, messages: Tensor) -> np.ndarray:
+def _in_step(ep_group: ExpertGroup, messages: Tensor) -> np.ndarray:
     """The messages on the host, unless they show that the exchanges before them were not paired rightly."""
     table = messages.cpu().numpy()
     checksums = table[:, Header._fields.index("checksum")]
     if (differs := checksums != checksums[0]).any():
         raise RuntimeError(
-            f"{link.label}: the ranks have been out of step. Since their last forward pass, {link.first(~differs)} and "
-            f"{link.first(differs)} have run different backward passes, or decoded different layers, or done so in "
+            f"{ep_group.label}: the ranks have been out of step. Since their last forward pass, {ep_group.first(~differs)} and "
+            f"{ep_group.first(differs)} have run different backward passes, or decoded different layers, or done so in "
             "different orders. What those gave is wrong. Run them alike on all ranks, and resume from a checkpoint."
         )
     return table

@@ -1,19 +1,21 @@
-"""What a schedule is asked to do, and the part of it that needs no other rank."""
+"""What a schedule is asked to compute."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.mlp import GroupedExperts, expert_mlp
-from ds_moe_npu.autograd.order import hold_gradients
-from ds_moe_npu.autograd.permute import Permute, SumRows
-from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import MLP, Groups, Piece
-from ds_moe_npu.clock import Clock
 from ds_moe_npu.config import MoEConfig
+from ds_moe_npu.dispatch.timers import Phase
+from ds_moe_npu.kernels.autograd.experts import GroupedExperts
+from ds_moe_npu.kernels.autograd.order import hold_gradients
+from ds_moe_npu.kernels.interface import Backend
+from ds_moe_npu.kernels.mlp import MLP
 from ds_moe_npu.log import Fallback
+
+_requires_grad = attrgetter("requires_grad")
 
 
 class LocalExperts(NamedTuple):
@@ -23,9 +25,8 @@ class LocalExperts(NamedTuple):
     parameters: Sequence[Tensor]  # in one order, whichever of the two they are
     grouped: GroupedExperts | None
     loop: "Callable[[Batch, Tensor, Sequence[int]], Tensor] | None" = None
-    fallback: Fallback | None = None
+    fallback: Fallback | None = None  # why they are not grouped
     mlp: MLP | None = None  # what they compute, if that is known
-    dtype: torch.dtype = torch.float32  # of their output; the core works it out
 
 
 class Batch(NamedTuple):
@@ -33,31 +34,22 @@ class Batch(NamedTuple):
     ids: Tensor  # [T, K] int32 or int64 global expert ids; -1 marks a dropped slot
     weights: Tensor  # [T, K] fp32
     experts: LocalExperts
+    dtype: torch.dtype  # that the experts compute in
     backend: Backend
-    clock: Clock
+    phase: Phase
     settings: MoEConfig
     layer: int = 0  # tells the layers of one group apart
 
     def needs_grad(self) -> bool:
-        inputs = (self.tokens, self.weights, *self.experts.parameters)
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        inputs = self.tokens, self.weights, *self.experts.parameters
+        return torch.is_grad_enabled() and any(map(_requires_grad, inputs))
 
-    def compute(self, piece: Piece) -> Tensor:
-        """Run this rank's experts on tokens that are here."""
-        backend, experts = self.backend, self.experts
-        with self.clock.phase("experts"):
-            if experts.grouped is not None:
-                return expert_mlp(backend, experts.grouped, piece._replace(tokens=piece.tokens.to(experts.dtype)))
-            rows, layout = Permute.apply(backend, piece.tokens, piece.keys, piece.sizes)
-            return SumRows.apply(backend, layout, self.outputs(rows, piece.sizes), piece.weights)
-
-    def outputs(self, rows: Tensor, sizes: Sequence[int]) -> Tensor:
+    def run_experts(self, rows: Tensor, tokens_per_expert: Sequence[int]) -> Tensor:
         """The unweighted outputs for rows that are sorted by expert. Those of grouped experts have no gradient."""
-        experts = self.experts
+        experts, backend = self.experts, self.backend
         if experts.grouped is not None:
-            return self.backend.mlp_rows(
-                rows, Groups.from_host(sizes, rows.device), experts.grouped.cast(experts.dtype)
-            )
+            mlp = backend.arrange(experts.grouped.mlp, self.dtype)
+            return backend.mlp_rows(rows, backend.groups(tokens_per_expert, rows.device), mlp)
         assert experts.loop is not None
         # A rank whose experts are all idle cannot know another dtype, and the ranks must send the same one.
-        return experts.loop(self, hold_gradients(rows, experts.parameters), sizes).to(experts.dtype)
+        return experts.loop(self, hold_gradients(rows, experts.parameters), tokens_per_expert).to(self.dtype)

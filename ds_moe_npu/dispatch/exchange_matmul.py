@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.saved import load, save
-from ds_moe_npu.backends.fused import Counts, FusedExchange, Product
-from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import Groups, to_device
-from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.group import ExpertGroup
+from ds_moe_npu.kernels.autograd.saved import load, save
+from ds_moe_npu.kernels.fused import Counts, FusedExchange, Product
+from ds_moe_npu.kernels.indices import Groups, to_device
+from ds_moe_npu.kernels.interface import Backend
 
 
-class Crossing(NamedTuple):
-    """One step's way between source rows and expert rows, by the `fused` operators if there are any."""
+class RowExchange(NamedTuple):
+    """One pass's way between source rows and expert rows, by the `fused` operators if there are any."""
 
     backend: Backend
-    link: Link
+    ep_group: ExpertGroup
     counts: Counts
     groups: Groups  # of the expert rows
     fused: FusedExchange | None
@@ -30,26 +30,26 @@ class Crossing(NamedTuple):
     def to_experts(self, routed: Product, shared: Product | None) -> tuple[Tensor, Tensor | None, Tensor]:
         """Exchange, then multiply: the product, the shared product, and the expert rows."""
         if self.fused is not None:
-            with self.link.starting():
-                return self.fused.exchange_then_matmul(self.link.group, self.counts, routed, shared)
-        arriving = self.link.exchange(routed.rows, self._by_rank(self.counts.source), self._by_rank(self.counts.expert))
+            return self._run_fused(self.fused.exchange_then_matmul, routed, shared)
+        arriving = self.ep_group.exchange(
+            routed.rows, self._by_rank(self.counts.source), self._by_rank(self.counts.expert)
+        )
         shared_output = shared.plain() if shared else None
-        rows = self._transpose(arriving.wait(), np.reshape(self.counts.expert, (self.link.size, -1)))
+        rows = self._transpose(arriving.wait(), np.reshape(self.counts.expert, (self.ep_group.size, -1)))
         return self._multiply(routed._replace(rows=rows)), shared_output, rows
 
     def to_sources(
-        self, routed: Product, shared: Product | None, meanwhile: Callable[[], None] = lambda: None
+        self, routed: Product, shared: Product | None, overlap_fn: Callable[[], None] = lambda: None
     ) -> tuple[Tensor, Tensor | None]:
         """Multiply, then exchange: the product and the shared product."""
         if self.fused is not None:
-            with self.link.starting():
-                outputs = self.fused.matmul_then_exchange(self.link.group, self.counts, routed, shared)
-            meanwhile()
+            outputs = self._run_fused(self.fused.matmul_then_exchange, routed, shared)
+            overlap_fn()
             return outputs
-        rows = self._transpose(self._multiply(routed), np.reshape(self.counts.expert, (self.link.size, -1)).T)
-        arriving = self.link.exchange(rows, self._by_rank(self.counts.expert), self._by_rank(self.counts.source))
+        rows = self._transpose(self._multiply(routed), np.reshape(self.counts.expert, (self.ep_group.size, -1)).T)
+        arriving = self.ep_group.exchange(rows, self._by_rank(self.counts.expert), self._by_rank(self.counts.source))
         shared_output = shared.plain() if shared else None
-        meanwhile()
+        overlap_fn()
         return arriving.wait(), shared_output
 
     def weight_grad(self, routed: Product, grad: Tensor) -> Tensor:
@@ -57,16 +57,23 @@ class Crossing(NamedTuple):
         left, right = (grad, routed.rows) if routed.transposed else (routed.rows, grad)
         return self.backend.grouped_weight_grad(left, right, self.groups)
 
+    def _run_fused(self, operator: Callable[..., Any], routed: Product, shared: Product | None) -> Any:
+        self.ep_group.note_exchange()
+        try:
+            return operator(self.ep_group.process_group, self.counts, routed, shared)
+        except RuntimeError as error:
+            raise self.ep_group.failure(error) from error
+
     def _multiply(self, routed: Product) -> Tensor:
         return self.backend.grouped_matmul(routed.rows, self.groups, routed.weight, backward=not routed.transposed)
 
     def _by_rank(self, counts: tuple[int, ...]) -> list[int]:
-        return np.reshape(counts, (self.link.size, -1)).sum(axis=1).tolist()
+        return np.reshape(counts, (self.ep_group.size, -1)).sum(axis=1).tolist()
 
     def _transpose(self, rows: Tensor, blocks: np.ndarray) -> Tensor:
         """From blocks of rows that lie in the order of the counts `blocks` [a, b] to the order of its transpose."""
-        keys = np.indices(blocks.shape, np.int32)[1].ravel().repeat(blocks.ravel())
-        return self.backend.permute(rows, to_device(keys, rows.device)[:, None], blocks.sum(axis=0).tolist())[0]
+        columns = to_device(np.indices(blocks.shape, np.int32)[1].ravel().repeat(blocks.ravel()), rows.device)
+        return self.backend.sort_and_permute(rows, columns[:, None], blocks.sum(axis=0).tolist())[0]
 
 
 class ExchangeMatmul(torch.autograd.Function):
@@ -75,7 +82,7 @@ class ExchangeMatmul(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        crossing: Crossing,
+        exchange: RowExchange,
         exchange_first: bool,
         transposed: bool,
         _anchor: Tensor,
@@ -87,15 +94,20 @@ class ExchangeMatmul(torch.autograd.Function):
         routed = Product(rows, weight, transposed)
         shared = None if shared_rows is None or shared_weight is None else Product(shared_rows, shared_weight)
         if exchange_first:
-            output, shared_output, rows = crossing.to_experts(routed, shared)
+            output, shared_output, rows = exchange.to_experts(routed, shared)
         else:
-            output, shared_output = crossing.to_sources(routed, shared)
-        save(ctx, crossing, exchange_first, routed._replace(rows=rows), shared)
+            output, shared_output = exchange.to_sources(routed, shared)
+        ctx.settings = exchange, exchange_first, transposed
+        save(ctx, [rows, shared_rows], [weight] if shared is None else [weight, shared.weight])
         return output, shared_output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_shared: Tensor) -> tuple[Tensor | None, ...]:
-        crossing, exchange_first, routed, shared = load(ctx)
+        (exchange, exchange_first, transposed), ((rows, shared_rows), weights) = ctx.settings, load(ctx)
+        routed, shared = (
+            Product(rows, weights[0], transposed),
+            Product(shared_rows, weights[1]) if weights[1:] else None,
+        )
         routed_back = Product(grad, routed.weight, not routed.transposed)
         shared_back = None if shared is None else Product(grad_shared, shared.weight, transposed=True)
         grad_weight = grad_shared_weight = None
@@ -103,13 +115,13 @@ class ExchangeMatmul(torch.autograd.Function):
         def weight_grads(grad_expert_rows: Tensor) -> None:
             nonlocal grad_weight, grad_shared_weight
             if ctx.needs_input_grad[5]:
-                grad_weight = crossing.weight_grad(routed, grad_expert_rows)
+                grad_weight = exchange.weight_grad(routed, grad_expert_rows)
             if ctx.needs_input_grad[7]:
-                grad_shared_weight = shared.rows.t() @ grad_shared
+                grad_shared_weight = shared_rows.t() @ grad_shared
 
         if exchange_first:
-            grad_rows, grad_shared_rows = crossing.to_sources(routed_back, shared_back, lambda: weight_grads(grad))
+            grad_rows, grad_shared_rows = exchange.to_sources(routed_back, shared_back, lambda: weight_grads(grad))
         else:
-            grad_rows, grad_shared_rows, arrived = crossing.to_experts(routed_back, shared_back)
+            grad_rows, grad_shared_rows, arrived = exchange.to_experts(routed_back, shared_back)
             weight_grads(arrived)
         return None, None, None, None, grad_rows, grad_weight, grad_shared_rows, grad_shared_weight

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.matmul import wanted_parts
-from ds_moe_npu.autograd.mlp import GroupedExperts, spread_grads, wanted_stacks
-from ds_moe_npu.autograd.order import deliver_in_order
-from ds_moe_npu.autograd.permute import Permute, SumRows
-from ds_moe_npu.autograd.unfused import Activate
-from ds_moe_npu.backends.fused import Counts
-from ds_moe_npu.backends.values import MLP, Groups, keys_of, stacked
+from ds_moe_npu.dispatch.agreement import anchor
 from ds_moe_npu.dispatch.batch import Batch
-from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
-from ds_moe_npu.dispatch.link import Link
-from ds_moe_npu.dispatch.plan import ExchangePlan
+from ds_moe_npu.dispatch.counts import RowCounts
+from ds_moe_npu.dispatch.exchange_matmul import ExchangeMatmul, RowExchange
+from ds_moe_npu.dispatch.group import ExpertGroup
+from ds_moe_npu.dispatch.plan import OverlapFn, Plan
+from ds_moe_npu.kernels.autograd.experts import GroupedExperts
+from ds_moe_npu.kernels.autograd.order import deliver_in_order
+from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
+from ds_moe_npu.kernels.autograd.unfused import Activate
+from ds_moe_npu.kernels.backward import wanted_parts
+from ds_moe_npu.kernels.fused import Counts
+from ds_moe_npu.kernels.mlp import MLP, stacked
 
 CURE = 'docs/ascend.md gives their limits. Set moe_npu.schedule to "pipelined" to stop trying'
 
@@ -30,7 +32,7 @@ def is_expected(batch: Batch) -> bool:
     return batch.settings.schedule == "fused" or (exchange is not None and exchange.exists())
 
 
-def refusal(batch: Batch, link: Link) -> str | None:
+def refusal(batch: Batch, ep_group: ExpertGroup) -> str | None:
     """Why this rank cannot fuse, whatever the volumes: "" if it can, and None if that is not in question."""
     asked = batch.settings.schedule
     if asked not in (None, "fused") or batch.experts.grouped is None:
@@ -40,23 +42,23 @@ def refusal(batch: Batch, link: Link) -> str | None:
     mlp = batch.experts.grouped.mlp
     if any(projection.bias is not None for projection in mlp.projections):
         return "the fused operators have no bias"
-    if any(projection.updates for projection in mlp.projections):
+    if any(projection.loras for projection in mlp.projections):
         return "the fused operators have no LoRA"
-    return batch.backend.fused_exchange.refusal(link.size, batch.experts.number, batch.experts.dtype, _widths(mlp))
+    return batch.backend.fused_exchange.refusal(ep_group.size, batch.experts.number, batch.dtype, _widths(mlp))
 
 
 def _widths(mlp: MLP) -> tuple[int, ...]:
     return (*mlp.down.weight[0].shape, sum(up.weight[0].shape[0] for up in mlp.ups))
 
 
-def step_refusal(batch: Batch, link: Link, plan: ExchangePlan) -> str:
+def step_refusal(batch: Batch, ep_group: ExpertGroup, counts: RowCounts) -> str:
     """Why the group cannot fuse in this step, or "". It is empty on all ranks or on none."""
-    least, exchange, experts = plan.agreement.least, batch.backend.fused_exchange, batch.experts.grouped
+    least, exchange, experts = counts.agreement.least, batch.backend.fused_exchange, batch.experts.grouped
     if not least.fusable or exchange is None or experts is None:
         return "another rank cannot use the fused operators"
-    row_bytes = [width * batch.experts.dtype.itemsize for width in _widths(experts.mlp)]
-    fewest, most = int(plan.slots_between.min()), int(plan.slots_between.max())
-    return exchange.volume_refusal(least.release, link.size, fewest, most, row_bytes)
+    row_bytes = [width * batch.dtype.itemsize for width in _widths(experts.mlp)]
+    fewest, most = int(counts.slots_between.min()), int(counts.slots_between.max())
+    return exchange.volume_refusal(least.release, ep_group.size, fewest, most, row_bytes)
 
 
 class _Stack(torch.autograd.Function):
@@ -64,8 +66,8 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, experts: GroupedExperts, dtype: torch.dtype, *_leaves: Tensor) -> tuple[Tensor, Tensor]:
-        mlp = experts.cast(dtype)
-        ctx.positions = experts.positions
+        mlp = experts.mlp.to(dtype)
+        ctx.leaf_map = experts.leaf_map
         if len(mlp.ups) == 1:
             return stacked(mlp.ups[0].weight).detach(), stacked(mlp.down.weight).detach()
         halves = [half for pair in zip(*(up.weight for up in mlp.ups), strict=True) for half in pair]
@@ -73,30 +75,38 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_ups: Tensor, grad_down: Tensor) -> tuple[Tensor | None, ...]:
-        halves, wants = grad_ups.chunk(len(ctx.positions) - 1, dim=1), ctx.needs_input_grad[2:]
-        ups = wanted_parts(halves, wanted_stacks(ctx.positions, wants)[:-1])
-        return None, None, *spread_grads([*ups, grad_down], ctx.positions, wants)
+        halves, wants = grad_ups.chunk(len(ctx.leaf_map.stacks) - 1, dim=1), ctx.needs_input_grad[2:]
+        ups = wanted_parts(halves, ctx.leaf_map.wanted(wants)[:-1])
+        return None, None, *ctx.leaf_map.leaf_grads([*ups, grad_down], wants)
 
 
-def run_fused(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[Tensor, int]:
-    """The output, and the bytes sent to other ranks."""
-    backend, clock, experts = batch.backend, batch.clock, batch.experts.grouped
+def bytes_sent(batch: Batch, ep_group: ExpertGroup, counts: RowCounts) -> int:
+    """What a forward pass sends to other ranks."""
+    rows = (counts.slots_sent + counts.slots_received).sum(axis=(0, 2))
+    return int(rows.sum() - rows[ep_group.rank]) * batch.tokens.shape[1] * batch.dtype.itemsize
+
+
+def run_fused(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
+    backend, experts, ep_group, tokens = batch.backend, batch.experts.grouped, plan.ep_group, batch.tokens
     assert experts is not None
-    sent, received = plan.slots_sent.sum(axis=0), plan.slots_received.sum(axis=0)
+    assert ep_group is not None
+    assert plan.counts is not None
+    sent, received = plan.counts.slots_sent.sum(axis=0), plan.counts.slots_received.sum(axis=0)
     counts = Counts(tuple(sent.ravel().tolist()), tuple(received.ravel().tolist()))
-    groups = Groups.from_host(received.sum(axis=0).tolist(), batch.tokens.device)
-    crossing, anchor = Crossing(backend, link, counts, groups, backend.fused_exchange), plan.agreement.anchor()
+    groups = backend.groups(received.sum(axis=0).tolist(), tokens.device)
+    exchange, in_graph = RowExchange(backend, ep_group, counts, groups, backend.fused_exchange), anchor(plan.needs_grad)
 
-    up, down = _Stack.apply(experts, batch.tokens.dtype, *experts.leaves)
+    up, down = _Stack.apply(experts, batch.dtype, *experts.leaves)
     deliver_in_order(up)
-    with clock.phase("dispatch"):
-        keys = plan.ids if sent.sum() == plan.ids.numel() else keys_of(plan.ids, sent.size)
-        rows, layout = Permute.apply(backend, batch.tokens, keys, counts.source)
-        pre, _ = ExchangeMatmul.apply(crossing, True, True, anchor, rows, up, None, None)
-    with clock.phase("experts"):
+    with batch.phase("dispatch"):
+        ids = plan.ids if sent.sum() == plan.ids.numel() else plan.ids.remainder(sent.size + 1)
+        rows, permutation = Permute.apply(backend, tokens.to(batch.dtype), ids.int(), counts.source)
+        pre, _ = ExchangeMatmul.apply(exchange, True, True, in_graph, rows, up, None, None)
+    with batch.phase("experts"):
         hidden = Activate.apply(backend, experts.mlp.activation, pre)
-    with clock.phase("combine"):
-        rows, _ = ExchangeMatmul.apply(crossing, False, True, anchor, hidden, down, None, None)
-        output = SumRows.apply(backend, layout, rows, batch.weights)
-    crossed = (sent + received).sum() - (sent + received)[link.rank].sum()
-    return output, int(crossed) * output.shape[1] * output.element_size()
+    with batch.phase("combine"):
+        rows, _ = ExchangeMatmul.apply(exchange, False, True, in_graph, hidden, down, None, None)
+        ep_group.owes = False
+        output = Unpermute.apply(backend, permutation, rows, batch.weights)
+    overlap_fn()
+    return output

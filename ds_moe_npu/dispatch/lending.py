@@ -1,6 +1,6 @@
 """Lending experts for one step, to the ranks that would otherwise wait for the busiest.
 
-A borrower has its own experts followed by the borrowed ones. The slots are renumbered to match, and planned anew.
+A borrower has its own experts followed by the borrowed ones. The slots are renumbered to match, and counted anew.
 The weights' gradients go home inside the pipeline's backward pass, so no hook, optimizer or checkpoint sees a loan.
 """
 
@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.mlp import wanted_stacks
-from ds_moe_npu.backends.values import MLP, Stack, stacked
 from ds_moe_npu.dispatch.batch import Batch
-from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.counts import Renumbering, RowCounts, exchange_counts
+from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.loans import Loan, choose_loans
-from ds_moe_npu.dispatch.plan import ExchangePlan, Renumbering, make_plan
+from ds_moe_npu.kernels.mlp import MLP, Stack, stacked
 from ds_moe_npu.log import Fallback
 
 _UNLIKE = Fallback(
@@ -33,7 +32,7 @@ _UNLIKE = Fallback(
 class Lending:
     """One rank's part in a step's loans. An expert travels as one row, which has its matrix of each stack."""
 
-    link: Link
+    ep_group: ExpertGroup
     lent: Sequence[int]  # the local id of the expert in each row that leaves
     sent: Sequence[int]  # [W] rows
     received: Sequence[int]  # [W] rows
@@ -42,36 +41,47 @@ class Lending:
     def borrowed(self) -> int:
         return sum(self.received)
 
-    def send(self, mlp: MLP) -> Callable[[], MLP]:
-        """Start the weights on their way. The function waits, and gives `mlp` followed by the borrowed experts."""
+    def send(self, mlp: MLP) -> Callable[[], list[Tensor]]:
+        """Start the weights on their way. The function waits, and gives the stacks of the borrowed experts."""
         stacks = mlp.stacks()
         firsts = [stack[0] for stack in stacks]
-        turned = [_is_turned(first) for first in firsts]
-        matrices = [s[i].mT if turn else s[i] for i in self.lent for s, turn in zip(stacks, turned, strict=True)]
+        transposed = [_is_transposed(first) for first in firsts]
+        matrices = [
+            s[i].mT if transpose else s[i] for i in self.lent for s, transpose in zip(stacks, transposed, strict=True)
+        ]
         widths = [first.numel() for first in firsts]
         rows = torch.cat([matrix.flatten() for matrix in matrices] or [firsts[0].new_empty(0)])
-        transfer = self.link.exchange(rows.view(-1, sum(widths)), self.sent, self.received)
+        transfer = self.ep_group.exchange(rows.view(-1, sum(widths)), self.sent, self.received)
 
-        def arrived() -> MLP:
-            columns = zip(transfer.wait().split(widths, dim=1), firsts, turned, strict=True)
-            return _extended(
-                mlp, [c.unflatten(1, f.mT.shape).mT if turn else c.unflatten(1, f.shape) for c, f, turn in columns]
-            )
+        def arrived() -> list[Tensor]:
+            columns = zip(transfer.wait().split(widths, dim=1), firsts, transposed, strict=True)
+            return [
+                c.unflatten(1, f.mT.shape).mT if transpose else c.unflatten(1, f.shape) for c, f, transpose in columns
+            ]
 
         return arrived
 
-    def before_arrival(self, mlp: MLP) -> MLP:
-        """For rows that need no borrowed expert: one of this rank's holds their places."""
-        return _extended(mlp, [stack[0].expand(self.borrowed, *stack[0].shape) for stack in mlp.stacks()])
+    def extended(self, mlp: MLP, borrowed: Sequence[Tensor]) -> MLP:
+        """This rank's experts, followed by the borrowed ones."""
+        if not self.borrowed:
+            return mlp
+        pairs = zip(mlp.stacks(), borrowed, strict=True)
+        return mlp.with_stacks(
+            torch.cat([own, more]) if isinstance(own, Tensor) else [*own, *more] for own, more in pairs
+        )
 
-    def take_home(self, grads: Sequence[Stack | None]) -> Callable[[], list[Stack | None]]:
+    def before_arrival(self, mlp: MLP) -> MLP:
+        """`extended` for rows that need no borrowed expert. The first of this rank's own fills in for those."""
+        return self.extended(mlp, [stack[0].expand(self.borrowed, *stack[0].shape) for stack in mlp.stacks()])
+
+    def return_grads(self, grads: Sequence[Stack | None]) -> Callable[[], list[Stack | None]]:
         """Start returning the borrowed experts' gradients. The function waits, and gives those of this rank's own."""
         wanted = [stacked(grad) for grad in grads if grad is not None]
         if not wanted:
             return lambda: list(grads)
         held = len(wanted[0]) - self.borrowed
         rows = torch.cat([grad[held:].flatten(1) for grad in wanted], dim=1)
-        transfer = self.link.exchange(rows, self.received, self.sent)
+        transfer = self.ep_group.exchange(rows, self.received, self.sent)
 
         def arrived() -> list[Stack | None]:
             for grad, columns in zip(wanted, transfer.wait().split([g[0].numel() for g in wanted], dim=1), strict=True):
@@ -86,60 +96,53 @@ class Lending:
     def bytes_sent(self, batch: Batch) -> int:
         assert batch.experts.grouped is not None
         values = sum(stack[0].numel() for stack in batch.experts.grouped.mlp.stacks())
-        return len(self.lent) * values * batch.experts.dtype.itemsize
+        return len(self.lent) * values * batch.dtype.itemsize
 
 
-def lend(batch: Batch, link: Link, plan: ExchangePlan) -> tuple[ExchangePlan, Lending | None]:
-    """The plan that has the loans in it, and this rank's part in them; or `plan` and None, on all ranks alike."""
-    loans = choose_loans(plan.all_slots, batch.settings.spare_experts, plan.agreement.most.least_loan)
+def lend(batch: Batch, ep_group: ExpertGroup, counts: RowCounts) -> tuple[RowCounts, Lending | None]:
+    """The counts with the loans in them, and this rank's part in those; or `counts` and None, on all ranks alike."""
+    loans = choose_loans(counts.all_slots, batch.settings.spare_experts, counts.agreement.most.min_loan)
     if not loans:
-        return plan, None
-    placement, me = plan.placement, link.rank
-    places = placement.per_rank + max(Counter(loan.borrower for loan in loans).values())
-    renumbering = Renumbering(places, _renumbered(plan, loans, places, me), _form(batch))
-    new = make_plan(batch._replace(ids=plan.ids), link, loans=renumbering)
-    if new.agreement.least.form != new.agreement.most.form:
+        return counts, None
+    placement, me = counts.placement, ep_group.rank
+    per_rank = placement.per_rank + max(Counter(loan.borrower for loan in loans).values())
+    renumbering = Renumbering(per_rank, _renumbered(counts, loans, per_rank, me), _checksum(batch))
+    new = exchange_counts(batch._replace(ids=counts.ids), ep_group, loans=renumbering)
+    if new.agreement.least.experts_checksum != new.agreement.most.experts_checksum:
         _UNLIKE.log()
-        return plan, None
+        return counts, None
     lent = [loan for loan in loans if placement.rank_of(loan.expert) == me]
-    sent = np.bincount([loan.borrower for loan in lent], minlength=link.size)
+    sent = np.bincount([loan.borrower for loan in lent], minlength=ep_group.size)
     lenders = [placement.rank_of(loan.expert) for loan in loans if loan.borrower == me]
-    received = np.bincount(lenders, minlength=link.size)
-    lending = Lending(link, [placement.local_id(loan.expert) for loan in lent], sent.tolist(), received.tolist())
+    received = np.bincount(lenders, minlength=ep_group.size)
+    lending = Lending(ep_group, [placement.local_id(loan.expert) for loan in lent], sent.tolist(), received.tolist())
     return new._replace(slots_received=new.slots_received[:, :, : placement.per_rank + len(lenders)]), lending
 
 
-def _renumbered(plan: ExchangePlan, loans: Sequence[Loan], places: int, me: int) -> np.ndarray:
-    placement, parts, ids = plan.placement, plan.all_slots.shape[1], np.arange(plan.placement.experts)
-    table = np.tile(placement.rank_of(ids) * places + placement.local_id(ids), (parts, 1))
+def _renumbered(counts: RowCounts, loans: Sequence[Loan], per_rank: int, me: int) -> np.ndarray:
+    placement, parts, ids = counts.placement, counts.all_slots.shape[1], np.arange(counts.placement.experts)
+    table = np.tile(placement.rank_of(ids) * per_rank + placement.local_id(ids), (parts, 1))
     taken: Counter[int] = Counter()
     for loan in loans:
-        table[loan.runs[me], loan.expert] = loan.borrower * places + placement.per_rank + taken[loan.borrower]
+        table[loan.runs[me], loan.expert] = loan.borrower * per_rank + placement.per_rank + taken[loan.borrower]
         taken[loan.borrower] += 1
     return table
 
 
-def _form(batch: Batch) -> int:
+def _checksum(batch: Batch) -> int:
     """A checksum of all that a borrower takes for granted about an expert."""
     experts = batch.experts.grouped
     assert experts is not None
     mlp = experts.mlp
     facts = (
-        [(stack[0].shape, _is_turned(stack[0])) for stack in mlp.stacks()],
-        [(each.bias is None, [update.scale for update in each.updates]) for each in mlp.projections],
+        [(stack[0].shape, _is_transposed(stack[0])) for stack in mlp.stacks()],
+        [(each.bias is None, [lora.scale for lora in each.loras]) for each in mlp.projections],
         mlp.activation,
-        wanted_stacks(experts.positions, [leaf.requires_grad for leaf in experts.leaves]),
+        experts.leaf_map.wanted([leaf.requires_grad for leaf in experts.leaves]),
     )
     return zlib.crc32(re.sub("0x[0-9a-f]+", "", repr(facts)).encode()) >> 1
 
 
-def _is_turned(matrix: Tensor) -> bool:
+def _is_transposed(matrix: Tensor) -> bool:
     """A transposed view stays one, since Ascend reads a list of weights in place only if all lie alike."""
     return matrix.dim() == 2 and not matrix.is_contiguous() and matrix.mT.is_contiguous()
-
-
-def _extended(mlp: MLP, borrowed: Sequence[Tensor]) -> MLP:
-    if not len(borrowed[0]):
-        return mlp
-    pairs = zip(mlp.stacks(), borrowed, strict=True)
-    return mlp.with_stacks(torch.cat([own, more]) if isinstance(own, Tensor) else [*own, *more] for own, more in pairs)

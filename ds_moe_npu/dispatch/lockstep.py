@@ -10,8 +10,10 @@ import weakref
 from collections.abc import Callable
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.autograd import Variable
 
+from ds_moe_npu.dispatch.recomputation import graph_task
 from ds_moe_npu.private import TORCH
 
 # How long a rank that has left a pass half way waits to hear that all the others have too.
@@ -25,6 +27,8 @@ class Lockstep:
     def __init__(self, name: str) -> None:
         """`name` is the group's, and the same on all its ranks."""
         self.messages = 0  # count messages so far. A pass is known by the number of its own
+        # The latest backward pass with recomputations, and for each of those its label and whether it routed anew.
+        self.recomputed: tuple[int, list[tuple[str, Tensor]]] = -1, []
         self._name = name
         self._left = ""  # what this rank has left half way
         self._checksum = 0  # since the last message
@@ -33,7 +37,7 @@ class Lockstep:
     def note(self, value: int) -> None:
         """Something that all ranks must do in the same order."""
         self._checksum = (self._checksum * 1_000_003 + value + 1) % _PRIME
-        task = TORCH.get("_current_graph_task_id")()
+        task = graph_task()
         if task != -1 and task not in self._backward_passes:
             self._backward_passes.add(task)
             TORCH.get("_execution_engine", Variable).queue_callback(self._at_the_end_of(task))
@@ -46,7 +50,7 @@ class Lockstep:
 
     def next_message(self, group: dist.ProcessGroup, label: str) -> int:
         """The checksum to send. Raises if other ranks may still be waiting in an earlier exchange."""
-        if self._backward_passes and TORCH.get("_current_graph_task_id")() == -1:
+        if self._backward_passes and graph_task() == -1:
             self.leave("a backward pass")
         if self._left:
             stops = [self._stop_of(rank) for rank in dist.get_process_group_ranks(group)]

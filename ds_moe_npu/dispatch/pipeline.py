@@ -1,162 +1,195 @@
-"""The pipelined schedule: some rows travel while others are multiplied.
+"""The schedule of grouped experts: some rows travel while others are multiplied.
 
-    forward    link:     chunk 1, chunk 2 out             replies 1, replies 2 back
-               compute:  own tokens     | chunk 1 | chunk 2 | shared MLP
+    forward    link:     chunk 1, chunk 2 out               results 1, results 2 back
+               compute:  own tokens     | chunk 1 | chunk 2 | overlap_fn
 
-    backward   link:     chunk 1, chunk 2 out                      replies 1, replies 2 back
-               compute:  shared MLP | own tokens | chunk 1 | chunk 2 | weight gradients
+    backward   link:     chunk 1, chunk 2 out                      results 1, results 2 back
+               compute:  overlap_fn | own tokens | chunk 1 | chunk 2 | weight gradients
 
-The back end's `Cut` says how many chunks there are, and whether a rank's own tokens come first or ride in the chunks.
-A rank that borrows experts takes its own tokens in two pieces, and the weights travel during the first.
+One rank has only its own tokens. The blocking schedule has one chunk, and waits for each exchange as it starts. A rank
+that borrows experts takes its own tokens in two chunks, and the weights travel during the first.
 
-It is two autograd nodes. What the caller computes between them overlaps the end of the forward exchange and, since
-autograd runs later nodes first, the start of the backward exchange.
+A pass is two autograd nodes:
+
+1. `_Experts` dispatches, projects up and activates. It saves the input and the pre-activation, and computes every
+   gradient.
+2. `_Combine` gives the output. It saves nothing, so its gradient can travel while the layer is recomputed.
+
+A first pass projects each chunk down at once, so that its results can start back. A recomputation leaves that to the
+second node. If nothing later is saved, torch ends it before that.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.mlp import spread_grads, wanted_stacks
-from ds_moe_npu.autograd.order import deliver_in_order
-from ds_moe_npu.autograd.saved import load, save
-from ds_moe_npu.backends.values import MLP, Piece
+from ds_moe_npu.dispatch.agreement import anchor
 from ds_moe_npu.dispatch.batch import Batch
-from ds_moe_npu.dispatch.lending import Lending
-from ds_moe_npu.dispatch.link import Transfer
-from ds_moe_npu.dispatch.plan import ExchangePlan
-from ds_moe_npu.dispatch.wire import Replies, Wire
+from ds_moe_npu.dispatch.exchange import Combine
+from ds_moe_npu.dispatch.group import Transfer
+from ds_moe_npu.dispatch.plan import OverlapFn, Plan
+from ds_moe_npu.dispatch.recomputation import end_here_unless, start_here_unless
+from ds_moe_npu.dispatch.timers import profiler_phases
+from ds_moe_npu.kernels.autograd.order import deliver_in_order
+from ds_moe_npu.kernels.autograd.saved import load, save
+from ds_moe_npu.kernels.mlp import MLP, Chunk, Saved
+
+
+def run_pipeline(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
+    state, tokens = _Pass(batch, plan), batch.tokens.to(plan.exchange.dtype if plan.exchange else batch.dtype)
+    if not plan.needs_grad:
+        _Experts.forward(None, state, batch, None, tokens, batch.weights)
+        overlap_fn()
+        return state.combine()
+    started = _Experts.apply(state, batch, anchor(plan.needs_grad), tokens, batch.weights, *batch.experts.parameters)
+    deliver_in_order(started)
+    overlap_fn()
+    return _Combine.apply(state, started)
 
 
 class _Experts(torch.autograd.Function):
-    """Returns the share of the output that never took the wire. The rest is left, still travelling, in `handover`."""
+    """Its output is empty, and only orders the two nodes. The results are in `state`."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        batch: Batch,
-        plan: ExchangePlan,
-        wire: Wire,
-        lending: Lending | None,
-        handover: list[Any],
-        _anchor: Tensor,
-        tokens: Tensor,
-        _weights: Tensor,
-        *_leaves: Tensor,
-    ) -> Tensor:
-        backend, clock, experts, routes = batch.backend, batch.clock, batch.experts.grouped, handover.pop()
+        ctx: Any, state: "_Pass", batch: Batch, _anchor: Any, tokens: Tensor, weights: Tensor, *leaves: Tensor
+    ) -> Any:
+        experts, saved = batch.experts.grouped, []
         assert experts is not None
-        mlp, kept = experts.cast(tokens.dtype), []
-        with clock.phase("dispatch"):
-            with_borrowed = lending and lending.send(mlp)
-            arriving = wire.send(tokens)
-
-        def compute(piece: Piece, mlp: MLP) -> Tensor:
-            with clock.phase("experts"):
-                output, saved = backend.mlp_forward(piece, mlp, keep=plan.agreement.needs_grad)
-            kept.append(saved)
-            return output
-
-        pieces, replies = _own_pieces(batch, plan, wire), Replies(wire)
-        own = [compute(piece, lending.before_arrival(mlp) if lending else mlp) for piece in pieces[:1]]
-        if with_borrowed:
-            with clock.phase("dispatch"):
-                mlp = with_borrowed()
-        own += [compute(piece, mlp) for piece in pieces[1:]]
-        for route, rows, sizes in zip(routes, arriving, wire.sizes.tolist(), strict=True):
-            with clock.phase("dispatch"):
-                keys, chunk_weights = wire.receive_routes(route)
-                piece = Piece(rows.wait(), keys, chunk_weights, sizes)
-            output = compute(piece, mlp)
-            with clock.phase("combine"):
-                replies.send(output)
-        handover.append(replies)
-        ctx.handover, ctx.positions, ctx.lending, ctx.own_pieces = handover, experts.positions, lending, len(pieces)
-        save(ctx, wire, mlp, kept)
-        return functools.reduce(Tensor.add, own) if own else tokens.new_empty(0)
+        for chunk, mlp in state.dispatch(tokens, weights, experts.mlp):
+            with batch.phase("experts"):
+                state.unfinished.append((*batch.backend.mlp_up(chunk, mlp, keep=ctx is not None), mlp))
+            if ctx is not None:
+                saved.append(state.unfinished[-1][1])
+            if not state.plan.reused:
+                state.project_down()
+        if ctx is None:
+            return None
+        borrowed, state.borrowed = state.borrowed, []
+        ctx.state, ctx.leaf_map = state, experts.leaf_map
+        ctx.set_materialize_grads(False)
+        _save(ctx, saved, borrowed, leaves)
+        return tokens.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, grad_own: Tensor) -> tuple[Tensor | None, ...]:
-        (wire, mlp, kept), wants = load(ctx), ctx.needs_input_grad[8:]
-        clock, backward = wire.clock, wire.backend.mlp_backward(kept, mlp, wanted_stacks(ctx.positions, wants))
-        tokens, weights = Replies(wire), Replies(wire)
-        own: list[tuple[Tensor, Tensor]] = []  # the gradients of the tokens and weights that never took the wire
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        (saved, borrowed, leaves), state, wants = _load(ctx), ctx.state, ctx.needs_input_grad[5:]
+        exchange, lending, phase = state.plan.exchange, state.plan.lending, profiler_phases()
+        mlp = ctx.leaf_map.mlp(leaves)
+        mlp = lending.extended(mlp.to(state.dtype), borrowed) if lending else mlp
+        backward = state.backend.mlp_backward(saved, mlp, ctx.leaf_map.wanted(wants))
 
-        def compute(grad: Tensor) -> None:
-            with clock.phase("experts.backward"):
-                finished = backward.take(grad)
-            for grad_tokens, grad_weights in finished:
-                if len(own) == ctx.own_pieces:
-                    with clock.phase("dispatch.backward"):
-                        weights.send(grad_weights)
-                        tokens.send(grad_tokens)
-                else:
-                    own.append((grad_tokens, grad_weights))
-
-        for _ in range(ctx.own_pieces):
-            compute(grad_own)
-        for arriving in ctx.handover.pop():
-            with clock.phase("combine.backward"):
-                grad = arriving.wait()
-            compute(grad)
-        with clock.phase("experts.weight_gradients"):
+        own_grad, arriving = state.grads.pop()
+        with phase("experts.backward"):
+            parts = [backward.input_grads(own_grad) for _ in state.plan.own_chunks]
+        if exchange:
+            grad_tokens, grad_weights = Combine(exchange), []
+            for transfer in arriving:
+                with phase("combine.backward"):
+                    grad = transfer.wait()
+                with phase("experts.backward"):
+                    grad, chunk_grad_weights = backward.input_grads(grad)
+                grad_tokens.send(grad.to(exchange.dtype))
+                grad_weights.append(chunk_grad_weights)
+            receive_grad_weights = exchange.return_weight_grads(grad_weights)
+        with phase("experts.weight_gradients"):
             stacks = backward.weight_grads()
-        with clock.phase("dispatch.backward"):
-            with_lent = ctx.lending and ctx.lending.take_home(stacks)
-            grads = tokens.collect(), weights.collect()
-            for shares in own:
-                for grad, share in zip(grads, shares, strict=True):
-                    grad.add_(share)
-            stacks = with_lent() if with_lent else stacks
-        return *[None] * 6, *grads, *spread_grads(stacks, ctx.positions, wants)
+        if exchange:
+            with phase("dispatch.backward"):
+                receive_lent = lending.return_grads(stacks) if lending else None
+                parts.append((grad_tokens.finish(), receive_grad_weights()))
+                stacks = receive_lent() if receive_lent else stacks
+        totals = [functools.reduce(Tensor.add_, each) for each in zip(*parts, strict=True)]
+        return None, None, None, *totals, *ctx.leaf_map.leaf_grads(stacks, wants)
 
 
-def _own_pieces(batch: Batch, plan: ExchangePlan, wire: Wire) -> list[Piece]:
-    """The slots that never take the wire: those for the experts that this rank holds, then those for borrowed ones."""
-    if wire.to_self:
-        return []
-    sizes, held = plan.slots_received[:, wire.link.rank].sum(axis=0).tolist(), batch.experts.number
-    piece, keys, borrowed = functools.partial(Piece, batch.tokens), wire.local_keys(plan.ids), sizes[held:]
-    if not any(borrowed):
-        return [piece(keys, batch.weights, sizes)]
-    return [
-        piece(keys.masked_fill(keys >= held, len(sizes)), batch.weights, sizes[:held] + [0] * len(borrowed)),
-        piece(keys.masked_fill(keys < held, len(sizes)), batch.weights, [0] * held + borrowed),
-    ]
-
-
-class _Collect(torch.autograd.Function):
+class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, wire: Wire, handover: list[Any], own: Tensor) -> Tensor:
-        ctx.handover = handover
-        # Being the last to save and the first to load, this node also keeps activation checkpointing from
-        # stopping a recomputation, or starting one, while rows are travelling.
-        save(ctx, wire)
-        with wire.clock.phase("combine"):
-            output = handover.pop().collect()
-            return output if wire.to_self else output + own
+    def forward(ctx: Any, state: "_Pass", started: Tensor) -> Tensor:
+        ctx.state = state
+        end_here_unless(state.plan.reusable, ctx)
+        return state.combine()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (wire,) = load(ctx)
-        with wire.clock.phase("combine.backward"):
-            ctx.handover.append(wire.send(grad))
-        return None, None, grad.new_empty(0) if wire.to_self else grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        state = ctx.state
+        start_here_unless(state.plan.reusable, ctx)
+        with profiler_phases()("combine.backward"):
+            state.grads.append((grad, state.plan.exchange.dispatch(grad) if state.plan.exchange else ()))
+        return None, None
 
 
-def run_pipelined(
-    batch: Batch,
-    plan: ExchangePlan,
-    wire: Wire,
-    lending: Lending | None,
-    routes: list[Transfer],
-    meanwhile: Callable[[], None],
-) -> Tensor:
-    handover: list[Any] = [routes]
-    inputs = plan.agreement.anchor(), batch.tokens, batch.weights, *batch.experts.parameters
-    own = deliver_in_order(_Experts.apply(batch, plan, wire, lending, handover, *inputs))
-    meanwhile()
-    return _Collect.apply(wire, handover, own)
+class _Pass:
+    """What the two nodes hand each other. It lets go of each tensor once that has been used."""
+
+    def __init__(self, batch: Batch, plan: Plan) -> None:
+        self.plan, self.backend, self.dtype, self.phase = plan, batch.backend, batch.dtype, batch.phase
+        self.borrowed: Sequence[Tensor] = ()  # one stack for each of the MLP's
+        self.unfinished: list[tuple[Tensor, Saved, MLP]] = []  # chunks that wait for the down projection
+        self.grads: list[tuple[Tensor, Sequence[Transfer]]] = []  # the output's gradient, and its chunks on their way
+        self._own_outputs: list[Tensor] = []
+        self._combine = plan.exchange and Combine(plan.exchange)
+
+    def dispatch(self, tokens: Tensor, weights: Tensor, mlp: MLP) -> Iterator[tuple[Chunk, MLP]]:
+        """Start the exchange, and give each chunk with its experts as soon as both are here."""
+        exchange, lending, arrange = self.plan.exchange, self.plan.lending, self.backend.arrange
+        own = [Chunk(tokens, expert_ids, weights, counts) for expert_ids, counts in self.plan.own_chunks]
+        if exchange:
+            with self.phase("dispatch"):
+                exchange.send_routes(weights)
+                receive_borrowed = lending.send(mlp := mlp.to(self.dtype)) if lending else None
+                arriving = exchange.dispatch(tokens)
+            if lending and receive_borrowed:
+                yield own.pop(0), arrange(lending.before_arrival(mlp), self.dtype)
+                with self.phase("dispatch"):
+                    self.borrowed = receive_borrowed()
+                mlp = lending.extended(mlp, self.borrowed)
+        mlp = arrange(mlp, self.dtype)
+        yield from zip(own, itertools.repeat(mlp))
+        if exchange:
+            for index, transfer in enumerate(arriving):
+                with self.phase("dispatch"):
+                    chunk = Chunk(transfer.wait().to(self.dtype), *exchange.routes_of(index))
+                yield chunk, mlp
+
+    def project_down(self) -> None:
+        """Finish the chunks that are waiting, and start their results back."""
+        while self.unfinished:
+            with self.phase("experts"):
+                output = self.backend.mlp_down(*self.unfinished.pop(0))
+            if self._combine and len(self._own_outputs) == len(self.plan.own_chunks):
+                with self.phase("combine"):
+                    self._combine.send(output)
+            else:
+                self._own_outputs.append(output)
+
+    def combine(self) -> Tensor:
+        """Each token's weighted sum of its experts' outputs, [T, H]."""
+        self.project_down()
+        outputs, combine, self._own_outputs, self._combine = self._own_outputs, self._combine, [], None
+        if combine:
+            with self.phase("combine"):
+                outputs.append(combine.finish())
+        return functools.reduce(Tensor.add, outputs)
+
+
+def _save(ctx: Any, saved: Sequence[Saved], borrowed: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+    ctx.tokens_per_expert, tensors = [], []
+    for tokens_per_expert, *fields, lora_hidden in saved:
+        ctx.tokens_per_expert.append(tokens_per_expert)
+        tensors += *fields, *lora_hidden
+    ctx.per_chunk = len(tensors) // len(saved)
+    save(ctx, [*tensors, *borrowed], leaves)
+
+
+def _load(ctx: Any) -> tuple[list[Saved], list[Tensor], list[Tensor]]:
+    (tensors, leaves), fields = load(ctx), len(Saved._fields) - 2
+    rest, saved = iter(tensors), []
+    for tokens_per_expert in ctx.tokens_per_expert:
+        chunk = list(itertools.islice(rest, ctx.per_chunk))
+        saved.append(Saved._make([tokens_per_expert, *chunk[:fields], chunk[fields:]]))
+    return saved, list(rest), leaves

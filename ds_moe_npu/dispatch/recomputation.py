@@ -1,67 +1,108 @@
 """Activation checkpointing, under which a forward pass runs again inside the backward pass.
 
-The reentrant kind builds a new graph, so it may route as it likes. The other kind puts the recomputed tensors into the
-first pass's graph, whose row counts they must fit.
+- The reentrant kind builds a new graph. So its recomputation is an ordinary pass, and may route as it likes.
+- The non-reentrant kind puts the recomputed tensors into the first pass's graph, so it must route as that pass did.
+  A checkpoint keeps the plans that were made inside it, and its recomputation takes them back in the same order.
+- The selective form of that kind saves some operators' results, and hands them back by their order. So its
+  recomputation plans anew, with the same operators as the first pass. And a forward pass writes in place only into new
+  memory, from `empty` or `zeros`.
 
-Its selective form saves some operators' results, and hands them back by their order. So a recomputation runs the same
-operators as the first pass, even those whose results it drops. And a forward pass writes in place only into new memory,
-from `empty` or `zeros`.
+Neither torch nor DeepSpeed says which checkpoint is running, so it is found on the call stack.
 """
 
-import functools
-import inspect
+import sys
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
 
+import torch
+from torch.utils.checkpoint import noop_context_fn
+
+from ds_moe_npu.kernels.autograd.saved import check_backward
 from ds_moe_npu.private import TORCH
 
-T = TypeVar("T")
+ROUTING_CHANGED = (
+    "the routing has changed between the forward pass and its recomputation under activation checkpointing. Something "
+    "before the router is not repeatable, such as random numbers that are not restored, or a kernel whose rounding "
+    "varies. Make it repeatable, or pass use_reentrant=True."
+)
+_TORCH, _DEEPSPEED = "torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing"
+# The functions that run a checkpoint's first pass, and those that run its recomputation.
+_FIRST_PASSES = {"checkpoint": _TORCH, "non_reentrant_checkpoint": _DEEPSPEED}
+_RECOMPUTATIONS = {"unpack_hook": _TORCH, "checkpoint_unpack": _DEEPSPEED}
+_HOMES = _FIRST_PASSES | _RECOMPUTATIONS
+_PLANS = "_moe_npu_plans"
 _REMEMBERED = 4096  # passes of one layer, far more than ever wait for their backward pass
+graph_task = TORCH.get("_current_graph_task_id")  # the number of the backward pass that is running, or -1
+
+
+class Checkpoint(NamedTuple):
+    """The innermost non-reentrant checkpoint around a pass."""
+
+    plans: list[Any]  # of the passes inside it
+    earlier: Iterator[Any] | None = None  # in a recomputation: those that have not been taken back yet
+    may_reuse: bool = False  # in a first pass: whether the recomputation may skip operators
 
 
 def is_recomputation() -> bool:
     """Whether this forward pass runs inside a backward pass, as under every kind of activation checkpointing."""
-    return TORCH.get("_current_graph_task_id")() != -1
+    return graph_task() != -1
 
 
-def cached_unseen(size: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """A cache whose misses no dispatch mode sees. Selective checkpointing wants the same operators in both passes."""
+def find_checkpoint() -> Checkpoint | None:
+    """Where the pass cannot be told, as under a library's own checkpointing, a recomputation finds no plans."""
+    frame: FrameType | None = sys._getframe() if torch.is_grad_enabled() else None
+    while frame and not (
+        frame.f_code.co_name in _HOMES and frame.f_globals["__name__"] == _HOMES[frame.f_code.co_name]
+    ):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    # Both passes can reach one object that lives as long as the checkpoint: torch's `frame`, or DeepSpeed's `storage`.
+    variables = frame.f_locals
+    generator_frame = getattr(variables.get("gen"), "gi_frame", None)
+    owner = generator_frame.f_locals.get("new_frame") if generator_frame else variables.get("frame")
+    owner = variables.get("storage") if owner is None else owner
+    plans = [] if owner is None else vars(owner).setdefault(_PLANS, [])
+    if frame.f_code.co_name in _RECOMPUTATIONS:
+        # Kept among the frame's variables, the iterator lasts for just this recomputation.
+        return Checkpoint(plans, variables.setdefault(_PLANS, iter(plans)))
+    is_plain = variables.get("context_fn", noop_context_fn) is noop_context_fn
+    return Checkpoint(plans, may_reuse=owner is not None and is_plain)
 
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        @functools.lru_cache(size)
-        @functools.wraps(function)
-        def unseen(*args: Any) -> T:
-            with TORCH.get("_disable_current_modes")():
-                return function(*args)
 
-        return unseen
-
-    return decorate
+def reuses_plans() -> bool:
+    """Whether this is a recomputation that sends no count messages."""
+    checkpoint = find_checkpoint()
+    return bool(checkpoint and checkpoint.earlier and any(plan.reusable for _, plan in checkpoint.plans))
 
 
-class RowCounts:
-    """The counts of one layer's latest passes that needed gradients. All ranks of its group have the same."""
+def end_here_unless(reusable: bool, ctx: Any) -> None:
+    """For a schedule's last node. A recomputation that plans anew must not end while rows are travelling.
+
+    torch ends one when the last tensor has been saved, so the node saves an empty one.
+    """
+    if not reusable:
+        ctx.save_for_backward(torch.empty(0))
+
+
+def start_here_unless(reusable: bool, ctx: Any) -> None:
+    """For that node's backward. Loading the empty tensor starts such a recomputation before any gradient travels."""
+    check_backward()
+    if not reusable:
+        _ = ctx.saved_tensors
+
+
+class CountHistory:
+    """Digests of the counts of one layer's latest passes, for recomputations that plan anew."""
 
     def __init__(self) -> None:
         self._digests: deque[int] = deque(maxlen=_REMEMBERED)
 
-    def add(self, counts: bytes, label: str) -> None:
-        """Raise if this pass is to stand in for an earlier one, and none had these counts."""
-        if not (is_recomputation() and _is_unpacking()):
-            self._digests.appendleft(hash(counts))
-        elif self._digests and hash(counts) not in self._digests:
-            raise RuntimeError(
-                f"{label}: the routing has changed between the forward pass and its recomputation under activation "
-                "checkpointing. Something before the router is not repeatable, such as random numbers that are not "
-                "restored, or a kernel whose rounding varies. Make it repeatable, or pass use_reentrant=True."
-            )
-
-
-def _is_unpacking() -> bool:
-    """Whether torch's or DeepSpeed's hook for saved tensors has started this pass."""
-    frame = inspect.currentframe()
-    while frame is not None and (frame := frame.f_back) is not None:
-        if frame.f_code.co_name in ("unpack_hook", "checkpoint_unpack"):
-            return True
-    return False
+    def add(self, digest: bytes, recomputing: bool, label: str) -> None:
+        """Raise if no first pass had a recomputation's counts. All ranks of a group have the same digests."""
+        if not recomputing:
+            self._digests.appendleft(hash(digest))
+        elif self._digests and hash(digest) not in self._digests:
+            raise RuntimeError(f"{label}: {ROUTING_CHANGED}")

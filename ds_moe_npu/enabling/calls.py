@@ -11,12 +11,12 @@ from typing import Any
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
-from ds_moe_npu.backends import choose
 from ds_moe_npu.config import SECTION, read_ds_config
 from ds_moe_npu.conversion import convert, is_convertible
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.enabling import environment
 from ds_moe_npu.initialization import initialize_with
+from ds_moe_npu.kernels import choose
 from ds_moe_npu.log import inform_once, warn_once
 
 _converted = False
@@ -69,7 +69,7 @@ def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:
 
 def _report(model: nn.Module) -> None:
     global _converted
-    if not (layers := [core.settings for _, _, core in cores(model)]):
+    if not (layers := [dispatcher.settings for _, _, dispatcher in dispatchers(model)]):
         return
     _converted = True
     environment.confirm()

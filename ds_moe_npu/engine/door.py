@@ -11,7 +11,7 @@ from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_mod
 from torch import nn
 
 from ds_moe_npu.config import divisors_in_words
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
 from ds_moe_npu.engine import optimizer, ownership, refusals, saving, steps, ties, zero3
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
@@ -27,7 +27,7 @@ def attach(layer: nn.Module, data_first: bool = False) -> dist.ProcessGroup | No
     That is the one call that a module gets from its engine, which does not pass itself.
 
     Args:
-        layer: an `MoE` that holds a core. Or, under ZeRO-3, any other module that does: it has no group.
+        layer: an `MoE` that holds a dispatcher. Or, under ZeRO-3, any other module that does: it has no group.
         data_first: the engine's `use_data_before_expert_parallelism`.
     """
     if (engine := calling(DeepSpeedEngine)) is not None:
@@ -64,10 +64,10 @@ def take_part(engine: Any) -> None:
     if groups.mpu is None:  # else the group is the user's own
         inherit_timeout(DEEPSPEED.get("_get_sequence_data_parallel_group")())
     steps.watch(engine)
-    for _, module, core in cores(engine.module):
+    for _, module, dispatcher in dispatchers(engine.module):
         if not isinstance(module, MOELayer):  # the engine finds those itself
-            core.wall_clock_breakdown = engine.wall_clock_breakdown()
-            engine.moe_layers.append(core)
+            dispatcher.wall_clock_breakdown = engine.wall_clock_breakdown()
+            engine.moe_layers.append(dispatcher)
 
 
 def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:

@@ -23,7 +23,7 @@ ParamGroup = dict[str, Any]
 
 def is_converted(module: nn.Module) -> bool:
     """Whether these are the shared-out experts of a transformers model."""
-    return isinstance(module, MoE) and "core" in vars(module)
+    return isinstance(module, MoE) and "dispatcher" in vars(module)
 
 
 def moe_groups(parameters: Iterable[Any]) -> list[ParamGroup]:

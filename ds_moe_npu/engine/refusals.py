@@ -8,7 +8,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
 from ds_moe_npu.checkpoint.names import DATA_FIRST
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.engine.parallelism import is_ulysses, tensor_parallel_size
@@ -25,7 +25,7 @@ _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
 def check(engine: Any, layers: Sequence[MoE]) -> None:
     if engine.zero_optimization_partition_weights():
         zero3.refuse_older()
-        if not all(any(cores(layer)) for layer in layers):
+        if not all(any(dispatchers(layer)) for layer in layers):
             raise ValueError("DeepSpeed's own MoE does not run under ZeRO-3. Call ds_moe_npu.convert on the model.")
         for setting in _conflicts_at_stage_3(engine):
             raise ValueError(

@@ -15,7 +15,7 @@ from deepspeed.moe.layer import MoE
 from torch import nn
 
 from ds_moe_npu.checkpoint.names import ExpertKey
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TRANSFORMERS
@@ -71,7 +71,7 @@ def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[[], Any], Ar
 
 
 def _is_ours(model: object) -> bool:
-    return isinstance(model, nn.Module) and any(cores(model))
+    return isinstance(model, nn.Module) and any(dispatchers(model))
 
 
 def _adapter_keys(model: Any) -> list[str] | None:

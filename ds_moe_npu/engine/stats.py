@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ds_moe_npu.dispatch import ExpertParallel, cores
-from ds_moe_npu.dispatch.tally import warn_if_heavy
+from ds_moe_npu.dispatch import Dispatcher, dispatchers
+from ds_moe_npu.dispatch.counters import warn_if_heavy
+from ds_moe_npu.dispatch.deferred import read_pending
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ def routing_stats(
 
 
 def read_stats(model: nn.Module, reader: str, reset: bool, group: dist.ProcessGroup | None) -> dict[str, RoutingStats]:
-    layers = {path.removesuffix("deepspeed_moe").rstrip("."): found for path, _, found in cores(model)}
+    layers = {path.removesuffix("deepspeed_moe").rstrip("."): found for path, _, found in dispatchers(model)}
     if not layers:
         return {}
+    read_pending()
     device = next(model.parameters()).device
     rows = []
-    for core in layers.values():
-        totals, marks = _totals(core, device), core.tally.marks
+    for dispatcher in layers.values():
+        totals, marks = _totals(dispatcher, device), dispatcher.counters.marks
         rows.append(totals - marks[reader].to(device) if reader in marks else totals)
         if reset:
             marks[reader] = totals
@@ -49,10 +51,10 @@ def read_stats(model: nn.Module, reader: str, reset: bool, group: dist.ProcessGr
     if group is not None:
         dist.all_reduce(table, group=group)
     stats = {}
-    for (path, core), row in zip(layers.items(), table.cpu().split([len(row) for row in rows]), strict=True):
+    for (path, dispatcher), row in zip(layers.items(), table.cpu().split([len(row) for row in rows]), strict=True):
         *load, dropped, bytes_sent = row.tolist()
-        before, after = core.tally.read_rank_loads(core.settings.ep_size, reader, reset)
-        after = after if core.settings.spare_experts else []
+        before, after = dispatcher.counters.read_rank_loads(dispatcher.settings.ep_size, reader, reset)
+        after = after if dispatcher.settings.spare_experts else []
         stats[path] = RoutingStats(load, _imbalance(load), dropped / max(sum(load), 1), bytes_sent, before, after)
     return stats
 
@@ -83,10 +85,10 @@ def monitor_events(stats: dict[str, RoutingStats], x: int) -> list[tuple[str, fl
     return events
 
 
-def _totals(core: ExpertParallel, device: torch.device) -> Tensor:
+def _totals(dispatcher: Dispatcher, device: torch.device) -> Tensor:
     """[E + 2]: the load, the choices dropped, and the bytes sent."""
-    tally = core.tally
-    totals = torch.zeros(core.settings.num_experts + 2, dtype=torch.int64, device=device)
-    if tally.load is not None:
-        totals[:-2], totals[-2], totals[-1] = tally.load, tally.dropped, tally.bytes_sent
+    counters = dispatcher.counters
+    totals = torch.zeros(dispatcher.settings.num_experts + 2, dtype=torch.int64, device=device)
+    totals[:-2] = torch.as_tensor(counters.kept) if counters.chosen is None else counters.chosen
+    totals[-2], totals[-1] = counters.dropped, counters.bytes_sent
     return totals

@@ -10,6 +10,7 @@ from deepspeed import PipelineEngine
 from deepspeed.moe.layer import MoE
 from deepspeed.utils.timer import FORWARD_GLOBAL_TIMER
 
+from ds_moe_npu.dispatch.deferred import read_pending
 from ds_moe_npu.engine import stages
 from ds_moe_npu.engine.gradients import seen_whole, skips_so_far
 from ds_moe_npu.engine.optimizer import is_converted
@@ -57,6 +58,7 @@ def watch(engine: Any) -> None:
 
 def _take_step(engine: Any, take_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     watched, group = of(engine), engine.seq_data_parallel_group
+    read_pending()  # a check that a layer has put off may stop the step
     skips = skips_so_far(engine) if watched.routers else None
     with sparing(engine), seen_whole(engine, watched.layers):
         take_step(*args, **kwargs)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ds_moe_npu.backends.values import ELEMENTWISE, Activation
 from ds_moe_npu.experts.formula import COLUMNWISE, POINTWISE, Formula, NotAnMLP, Term, walk
+from ds_moe_npu.kernels.mlp import ELEMENTWISE, Activation
 
 
 class Linear(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.autograd.order import hold_gradients
+from ds_moe_npu.kernels.autograd.order import hold_gradients
 
 
 def run_one_by_one(experts: nn.ModuleList, rows: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -6,20 +6,17 @@ from typing import Any
 
 from deepspeed.moe.experts import Experts
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from ds_moe_npu.autograd.mlp import GroupedExperts
-from ds_moe_npu.autograd.order import hold_gradients
-from ds_moe_npu.autograd.unfused import unfused_mlp
-from ds_moe_npu.backends import backend_for
 from ds_moe_npu.checks import check_eager, compute_dtype, read_counts
 from ds_moe_npu.config import MOST_EXPERTS
 from ds_moe_npu.dispatch import LocalExperts
 from ds_moe_npu.experts.loop import run_one_by_one
-from ds_moe_npu.experts.recognise import Recognition, has_hooks
-from ds_moe_npu.experts.snapshot import HOOKS
-from ds_moe_npu.experts.stacked import activation_notice
+from ds_moe_npu.experts.recognise import Recognition, has_global_hooks, has_hooks
 from ds_moe_npu.experts.tags import tag
+from ds_moe_npu.kernels import backend_for
+from ds_moe_npu.kernels.autograd.experts import GroupedExperts
+from ds_moe_npu.kernels.autograd.order import hold_gradients
+from ds_moe_npu.kernels.autograd.unfused import unfused_mlp
 from ds_moe_npu.log import Fallback
 from ds_moe_npu.patches import IN_THE_EXPERTS, patched
 
@@ -78,12 +75,12 @@ class NPUExperts(Experts):
 
     def _run(self, grouped: GroupedExperts, inputs: Tensor, sizes: list[int]) -> Tensor:
         inputs = inputs.to(compute_dtype(inputs, grouped.leaves[0]))
-        inputs = hold_gradients(inputs, grouped.leaves, zeros=bool(grouped.positions.unused))
+        inputs = hold_gradients(inputs, grouped.leaves, zeros=bool(grouped.leaf_map.unused))
         return unfused_mlp(backend_for(inputs, self.backend_name), grouped.mlp, inputs, sizes)
 
     def _grouped(self, busy: Collection[int] | None = None) -> GroupedExperts | str:
         """The experts as they are at this moment: one grouped MLP, or the reason why not."""
-        if any(getattr(torch_module, f"_global{name}") for name in HOOKS):
+        if has_global_hooks():
             return "a hook is registered for all modules"
         known = self._recognised.get(self.training)
         if known is None or not known.holds(self.deepspeed_experts, busy):
@@ -104,15 +101,14 @@ class NPUExperts(Experts):
         return grouped.oriented()
 
     def local(self, busy: Collection[int] | None = None) -> LocalExperts:
-        """These experts as the core takes them. `busy` names all that will have rows, if that is known."""
-        # The core skips this module's `forward` unless someone is watching it.
+        """These experts as the dispatcher takes them. `busy` names all that will have rows, if that is known."""
+        # The dispatcher skips this module's `forward` unless someone is watching it.
         if has_hooks(self) or "forward" in vars(self):
             slow = Fallback("the experts run as one plain module call", "the experts module has a hook", _UNHOOK)
         elif isinstance(grouped := self._grouped(busy), str):
             slow = _one_by_one(grouped)
         else:
-            notice = activation_notice(grouped.mlp)
-            return LocalExperts(self.num_local_experts, grouped.leaves, grouped, None, notice, grouped.mlp)
+            return LocalExperts(self.num_local_experts, grouped.leaves, grouped, None, None, grouped.mlp)
         return LocalExperts(self.num_local_experts, list(self.parameters()), None, lambda _, *rows: self(*rows), slow)
 
     def tag(self) -> None:

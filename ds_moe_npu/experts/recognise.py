@@ -4,13 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from itertools import product
+from operator import attrgetter
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.autograd.mlp import GroupedExperts
-from ds_moe_npu.backends.values import MLP, Projection
 from ds_moe_npu.checks import check_eager
 from ds_moe_npu.experts.form import Form, form_of
 from ds_moe_npu.experts.formula import NotAnMLP
@@ -21,6 +20,8 @@ from ds_moe_npu.experts.randomness import no_random_numbers
 from ds_moe_npu.experts.snapshot import HOOKS, Snapshot
 from ds_moe_npu.experts.twin import twin_of
 from ds_moe_npu.intercept import replaced
+from ds_moe_npu.kernels.autograd.experts import GroupedExperts
+from ds_moe_npu.kernels.mlp import MLP, Projection
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TORCH
 
@@ -28,11 +29,16 @@ _TOO_MANY_PROBES = 20
 _NO_LAYERS = "has no Parameter that is a matrix"
 # An expert may ask for its dtype, or whether gradients are on, and act on the answer.
 _CONDITIONS = list(product((torch.float32, torch.bfloat16, torch.float16), (True, False)))
+_hooks, _global_hooks = attrgetter(*HOOKS), attrgetter(*(f"_global{name}" for name in HOOKS))
 _named: dict[int, tuple[Snapshot, str | None]] = {}
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, name) for name in HOOKS)
+    return any(_hooks(module))
+
+
+def has_global_hooks() -> bool:
+    return any(_global_hooks(nn.modules.module))
 
 
 class Recognition:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.backends.values import count_ids
 from ds_moe_npu.config import RouterConfig
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.experts.hf_interface import is_from_transformers, outermost_path
+from ds_moe_npu.kernels.indices import count_ids
 from ds_moe_npu.routing.bias import Balancer, apply_keeping_fp32
 
 _NAMES = ("e_score_correction_bias", "expert_bias")

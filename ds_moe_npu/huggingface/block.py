@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ds_moe_npu.checkpoint.names import DATA_FIRST
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import ExpertParallel, ExpertPlacement
+from ds_moe_npu.dispatch import Dispatcher, ExpertPlacement
 from ds_moe_npu.engine import attach, join_groups, ownership
 from ds_moe_npu.experts import NPUExperts
 from ds_moe_npu.huggingface.compute import LowRank, Share, explain, outline, run, weight_names
@@ -34,7 +34,7 @@ class _Holder(nn.Module):
         self.experts = experts
 
     def _set_ep_group(self, group: dist.ProcessGroup) -> None:
-        """The block's core finds the group by its name."""
+        """The block's dispatcher finds the group by its name."""
 
 
 class ParallelExperts(MoE):
@@ -55,7 +55,7 @@ class ParallelExperts(MoE):
         self.num_local_experts = self.placement.per_rank
         self.expert_group_name = f"ep_size_{self.ep_size}"
         self.use_residual = self.enable_expert_tensor_parallelism = False
-        self.core = ExpertParallel(settings, "MoE experts")
+        self.dispatcher = Dispatcher(settings, "MoE experts")
         self.deepspeed_moe = _Holder(NPUExperts(Expert(), self.num_local_experts, self.expert_group_name))
         # In a model class of the user's, transformers does not initialise a module that has no tensor of its own.
         self.register_buffer("empty", torch.empty(0, device=next(original.parameters()).device), persistent=False)
@@ -102,11 +102,11 @@ class ParallelExperts(MoE):
     ) -> Tensor:
         """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `updates` cover all E experts."""
         self.join()
-        return run(self, self.core, self._share(updates), hidden_states, top_k_index, top_k_weights)
+        return run(self, self.dispatcher, self._share(updates), hidden_states, top_k_index, top_k_weights)
 
     def explain(self, updates: Sequence[LowRank] = ()) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
-        return explain(self.core, self._share(updates))
+        return explain(self.dispatcher, self._share(updates))
 
     def _share(self, updates: Sequence[LowRank]) -> Share:
         mine = slice(self.held.start, self.held.stop)
@@ -115,7 +115,7 @@ class ParallelExperts(MoE):
 
     def join(self) -> None:
         """Make the process groups, if no engine has. The first call is a collective of all ranks."""
-        if self.ep_size > 1 and self.core.group is None:
+        if self.ep_size > 1 and self.dispatcher.group is None:
             deepspeed.init_distributed(verbose=False)
             self._take_group(join_groups(self, self.data_first))
 
@@ -125,11 +125,11 @@ class ParallelExperts(MoE):
     def _take_group(self, group: Any) -> None:
         if (ranks := dist.get_process_group_ranks(group)) != self.group_ranks:
             raise ValueError(
-                f"{self.core.label}: the experts were shared out among ranks {self.group_ranks}, but the "
+                f"{self.dispatcher.label}: the experts were shared out among ranks {self.group_ranks}, but the "
                 f"expert-parallel group is {ranks}. Convert the model with the same whole ds_config as the "
                 f"engine gets, {DATA_FIRST} included."
             )
-        self.core.join(group)
+        self.dispatcher.join(group)
 
     def __getattr__(self, name: str) -> Any:
         """The original's attributes are still here, with a `StandIn` for each stacked weight."""

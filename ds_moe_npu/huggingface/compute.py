@@ -5,6 +5,7 @@ weights are passed beside it, so they may be its own or one rank's share of them
 """
 
 import copy
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,11 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Stack, Update, ids_of_rows
-from ds_moe_npu.dispatch import ExpertParallel, LocalExperts
+from ds_moe_npu.dispatch import Dispatcher, LocalExperts
+from ds_moe_npu.experts.clamped import as_clamped_swiglu
 from ds_moe_npu.experts.recognise import has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
+from ds_moe_npu.kernels.indices import expert_of_row
+from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection, Stack
 from ds_moe_npu.private import TRANSFORMERS
 
 IMPLEMENTATION = "ds_moe_npu"
@@ -47,39 +50,48 @@ def matrix_names(form: Any) -> tuple[str, str]:
 
 def weight_names(form: Any) -> list[str]:
     """In the order of `MLP.stacks()`."""
-    return [name + suffix for name in matrix_names(form) for suffix in ("", "_bias")[: 1 + form.has_bias]]
+    up, down = matrix_names(form)
+    return [up, f"{up}_bias", down, f"{down}_bias"] if form.has_bias else [up, down]
 
 
 @torch.compiler.disable
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """What `experts_implementation="ds_moe_npu"` runs: the module's own stacked weights, all on this rank."""
-    weights = {name: getattr(module, name) for name in weight_names(module)}
-    count = len(weights["down_proj"])
-    if getattr(module, "_is_expert_parallel", False):
+    weights, attributes = {name: getattr(module, name) for name in weight_names(module)}, vars(module)
+    if attributes.get("_is_expert_parallel"):
         # transformers' own expert parallelism marks other ranks' choices with an id past the end.
-        top_k_index = torch.where(top_k_index < count, top_k_index, -1)
-    core = vars(module).get("core") or ExpertParallel.over(None, type(module).__name__)
-    return run(module, core, Share(module, weights), hidden_states, top_k_index, top_k_weights)
+        top_k_index = torch.where(top_k_index < len(weights["down_proj"]), top_k_index, -1)
+    dispatcher = attributes.get("dispatcher") or _dispatcher_for(type(module).__name__, len(weights["down_proj"]))
+    return run(module, dispatcher, Share(module, weights), hidden_states, top_k_index, top_k_weights)
 
 
-def run(module: nn.Module, core: ExpertParallel, share: Share, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+@functools.cache
+def _dispatcher_for(class_name: str, _experts: int) -> Dispatcher:
+    """Unconverted experts hold none. Alike ones share this, and nobody reads its statistics."""
+    return Dispatcher.over(None, class_name)
+
+
+def run(
+    module: nn.Module, dispatcher: Dispatcher, share: Share, tokens: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
     """Each token's weighted sum of its experts' outputs: `tokens` [T, H], global `ids` [T, K], `weights` [T, K]."""
-    with core.errors_shared(share.weights["down_proj"][0].device):
+    down = share.weights["down_proj"]
+    with dispatcher.errors_shared((down if isinstance(down, Tensor) else down[0]).device):
         experts = _local_experts(share)
-    output = core(tokens, ids, weights, experts, training=module.training)
+    output = dispatcher(tokens, ids, weights, experts, training=module.training)
     if module.training and (balancer := vars(module).get("balancer")) is not None:
         balancer.note_choices(ids)
     return output.to(tokens.dtype)
 
 
-def explain(core: ExpertParallel, share: Share) -> str:
+def explain(dispatcher: Dispatcher, share: Share) -> str:
     down = share.weights["down_proj"]
     like = down if isinstance(down, Tensor) else down[0]
     shaped: dict[str, Stack] = {
         name: outline(stack) if isinstance(stack, Tensor) else list(map(outline, stack))
         for name, stack in share.weights.items()
     }
-    return core.explain(_local_experts(share._replace(weights=shaped)), like)
+    return dispatcher.explain(_local_experts(share._replace(weights=shaped)), like)
 
 
 def outline(weight: Tensor) -> Tensor:
@@ -88,18 +100,20 @@ def outline(weight: Tensor) -> Tensor:
 
 
 def _local_experts(share: Share) -> LocalExperts:
-    form = share.form
-    up, down = (_projection(share, name) for name in matrix_names(form))
-    mlp = MLP((up,), down, _activation(form))
+    form, (up, down) = share.form, matrix_names(share.form)
+    mlp = MLP((_projection(share, up),), _projection(share, down), _activation(form))
+    has_norm = getattr(form, "has_post_expert_norm", False)
+    # An activation that is known has no parameters, hooks or dropout.
+    if isinstance(mlp.activation.function, str | ClampedSwiGLU) and form._modules.keys() <= {"act_fn"} and not has_norm:
+        return stacked_experts(mlp)
     others = [parameter for child in form.children() for parameter in child.parameters()]
 
-    def norm(rows: Tensor, sizes: Sequence[int]) -> Tensor:
-        ids = share.first + ids_of_rows(Groups.from_host(sizes, rows.device))
-        return form._apply_post_expert_norm(rows, ids)
+    def norm(rows: Tensor, tokens_per_expert: Sequence[int]) -> Tensor:
+        return form._apply_post_expert_norm(rows, share.first + expert_of_row(tokens_per_expert, rows.device))
 
-    if getattr(form, "has_post_expert_norm", False):
+    if has_norm:
         return stacked_experts(mlp, "a norm follows each expert", "The fast path has no such step", others, norm)
-    # The one node computes the activation again in backward, and gives no gradient to anything in it.
+    # The fast path computes the activation again in backward, and gives no gradient to anything in it.
     causes = {
         "has parameters": others,
         "has dropout": any(isinstance(module, nn.Dropout) and module.p > 0 for module in form.modules()),
@@ -110,25 +124,26 @@ def _local_experts(share: Share) -> LocalExperts:
 
 
 def _projection(share: Share, name: str) -> Projection:
-    transposed, updates = share.form.is_transposed, []
+    transposed, loras = share.form.is_transposed, []
     for update in share.updates:
         if update.name == name:
-            first, second = (update.left.mT, update.right.mT) if transposed else (update.right, update.left)
-            updates.append(Update(first.contiguous(), second.contiguous(), update.scale))
+            a, b = (update.left.mT, update.right.mT) if transposed else (update.right, update.left)
+            loras.append(LoRA(a.contiguous(), b.contiguous(), update.scale))
     weight = share.weights[name]
     if transposed:
         weight = weight.mT if isinstance(weight, Tensor) else [matrix.mT for matrix in weight]
-    return Projection(weight, share.weights.get(f"{name}_bias"), tuple(updates))
+    return Projection(weight, share.weights.get(f"{name}_bias"), tuple(loras))
 
 
 def _activation(form: Any) -> Activation:
     if form.has_gate:
         gate = TRANSFORMERS.get("_apply_gate", form)
         if getattr(gate, "__func__", None) is not TRANSFORMERS.get("_default_apply_gate"):
-            return Activation(gate)
-    under_zero3 = any(hasattr(weight, "ds_id") for weight in form._parameters.values())
-    name = _name_under_zero3(form.act_fn) if under_zero3 else name_activation(form.act_fn)
-    return Activation(name or form.act_fn, gated=form.has_gate)
+            return Activation(as_clamped_swiglu(form, gate) or gate)
+    act_fn = form.act_fn
+    under_zero3 = hasattr(form._parameters.get("down_proj"), "ds_id")
+    name = _name_under_zero3(act_fn) if under_zero3 else name_activation(act_fn)
+    return Activation(name or act_fn, gated=form.has_gate)
 
 
 def _name_under_zero3(function: Any) -> str | None:

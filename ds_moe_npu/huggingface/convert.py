@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
-from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import attach, zero3
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.recognise import has_hooks
@@ -56,11 +56,11 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
             _slice(module, plan)
             model.set_submodule(path, plan)
         elif isinstance(module, ParallelExperts):
-            module.core.settings, module.core.outcome = plan, None
+            module.dispatcher.settings, module.dispatcher.info = plan, None
         else:
             module.config._experts_implementation = IMPLEMENTATION
             patches.override(module)
-            module.core = ExpertParallel(plan, f"MoE layer {path!r}")
+            module.dispatcher = Dispatcher(plan, f"MoE layer {path!r}")
             module.set_deepspeed_parallelism = functools.partial(attach, module)
     finish(model, request)
 
@@ -88,7 +88,7 @@ def empty_block(path: str, module: nn.Module, request: Request) -> ParallelExper
 def finish(model: nn.Module, request: Request) -> None:
     """What remains once the blocks are in place."""
     for path, block in blocks(model).items():
-        block.core.label = f"MoE layer {path!r}"
+        block.dispatcher.label = f"MoE layer {path!r}"
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and blocks(module):
             guard_saving(module)
@@ -130,7 +130,9 @@ def _new_settings(path: str, block: ParallelExperts, request: Request) -> MoECon
             f"The experts {path!r} are already shared out with ep_size {block.ep_size}, but moe_npu.ep_size is "
             f"{given['ep_size']}. Load the model with the ds_config that it is to be trained with."
         )
-    return MoEConfig.parse(block.core.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given})
+    return MoEConfig.parse(
+        block.dispatcher.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given}
+    )
 
 
 def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:

@@ -36,7 +36,7 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
     move: Any = dist.recv if block.ep_rank == 0 else dist.send
 
     def move_next() -> None:
-        move(*pending[0], block.core.group)
+        move(*pending[0], block.dispatcher.group)
         pending.popleft()
 
     def arrivals() -> Iterator[Arrival]:
@@ -56,7 +56,7 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
     except Exception:
         for buffer, peer in pending:
             with contextlib.suppress(RuntimeError):  # that rank is gone
-                move(buffer, peer, block.core.group)
+                move(buffer, peer, block.dispatcher.group)
         raise
 
 

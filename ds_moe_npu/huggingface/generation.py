@@ -32,7 +32,7 @@ def keep_in_step(model: Any) -> None:
             warn_once(TRANSFORMERS.lacks(name))
         setattr(model, name, functools.partial(method, model, block))
     vars(model).pop("_call_impl", None)
-    if any(layer.core.settings.decode for layer in layers):
+    if any(layer.dispatcher.settings.decode for layer in layers):
         TORCH.set("_call_impl", model, functools.partial(_forward_pass, model, layers))
 
 
@@ -42,7 +42,7 @@ def _goes_on(
     """Asked before each further forward pass. A rank that has finished stays here, and serves the others' passes."""
     block.join()
     # ZeRO-3 gathers from the whole job, and a caller who asks for that may have wider layers.
-    group = None if synced_gpus or is_partitioned(block) else block.core.group
+    group = None if synced_gpus or is_partitioned(block) else block.dispatcher.group
     while True:
         unfinished = torch.tensor(0.0 if this_peer_finished else 1.0, device=device)
         dist.all_reduce(unfinished, group=group)
@@ -75,7 +75,7 @@ def _forward_pass(model: Any, layers: list[ParallelExperts], /, *args: Any, **kw
 
 @torch.compiler.disable
 def _start_decoding(stack: contextlib.ExitStack, model: Any, layers: list[ParallelExperts], inputs: Any) -> None:
-    if is_running(model, "generate") and not is_running(model, "_prefill") and layers[0].core.decoder is None:
+    if is_running(model, "generate") and not is_running(model, "_prefill") and layers[0].dispatcher.decoder is None:
         for layer in layers:
             layer.join()
             stack.enter_context(replaced(layer, "training", False))  # Trainers generate in training mode.

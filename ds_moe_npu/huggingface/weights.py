@@ -80,5 +80,5 @@ def _stacks(wrapped: nn.Module, block: ParallelExperts) -> Named:
             own = stack.to(get_accelerator().current_device_name())
             stack = own.new_empty(block.num_experts, *own.shape[1:])
             shares = (block.placement.held_by(rank) for rank in range(block.ep_size))
-            dist.all_gather([stack[share.start : share.stop] for share in shares], own, block.core.group)
+            dist.all_gather([stack[share.start : share.stop] for share in shares], own, block.dispatcher.group)
         yield name, stack

@@ -3,11 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.experts.recognise import has_hooks
-from ds_moe_npu.experts.snapshot import HOOKS
+from ds_moe_npu.experts.recognise import has_global_hooks, has_hooks
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import Fallback
 from ds_moe_npu.patches import IN_THE_GATE, has_forward_of, patched
@@ -32,7 +30,7 @@ def own_gate(gate: nn.Module) -> str | None:
 
 def routes_from_ours(gate: Gate, tokens: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
     """Hooks see them in DeepSpeed's form, and change nothing unless they mean to."""
-    if not has_hooks(gate) and not any(getattr(torch_module, f"_global{name}") for name in HOOKS):
+    if not has_hooks(gate) and not has_global_hooks():
         return gate.route(tokens, mask, sequence_length)
     gate.sequence_length = sequence_length
     with replaced(gate, "is_only_watched", True):

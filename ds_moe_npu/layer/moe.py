@@ -120,14 +120,14 @@ class NPUMoE(MoE):
         if type(routed.experts) is Experts:
             routed.experts.__class__ = NPUExperts
             routed.experts.adopt(self.expert_group_name)
-        routed.core = dispatch.ExpertParallel(settings, f"MoE layer {next(_numbers)}")
+        routed.dispatcher = dispatch.Dispatcher(settings, f"MoE layer {next(_numbers)}")
         ownership.watch(self)
         self.own_keys = frozenset([*explicit, "intermediate_size"])
         self.configure(settings)
 
     def configure(self, settings: MoEConfig) -> None:
         routed = self.deepspeed_moe
-        routed.core.settings, routed.core.outcome = settings, None
+        routed.dispatcher.settings, routed.dispatcher.info = settings, None
         routed.experts.backend_name = settings.backend
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
@@ -164,7 +164,7 @@ class NPUMoE(MoE):
             return output if shared is None else output + shared, l_aux, counts
         with routed.errors_shared():
             check_eager(hidden_states)
-            mask = _read_mask(hidden_states, used_token, routed.core.settings.hidden_size)
+            mask = _read_mask(hidden_states, used_token, routed.dispatcher.settings.hidden_size)
         unmasked = None if mask is None else hidden_states
         if mask is not None:
             hidden_states = hidden_states.masked_fill(~mask, 0)

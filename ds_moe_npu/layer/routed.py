@@ -9,18 +9,18 @@ import torch
 from deepspeed.moe.sharded_moe import MOELayer
 from torch import Tensor
 
-from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.layer.gating import own_gate, routes_from_ours, routes_from_theirs
 from ds_moe_npu.layer.stock import announce, own_part
 from ds_moe_npu.layer.tensor_parallel import join_shares, take_share
 
 
 class RoutedExperts(MOELayer):
-    core: ExpertParallel
+    dispatcher: Dispatcher
 
     def _set_ep_group(self, ep_group: torch.distributed.ProcessGroup) -> None:
         self.ep_group = ep_group
-        self.core.join(ep_group)
+        self.dispatcher.join(ep_group)
         self._tell_gate()
 
     def _tell_gate(self) -> None:
@@ -32,7 +32,7 @@ class RoutedExperts(MOELayer):
     def find_group(self) -> None:
         """For DeepSpeed's code, which would take a copy's missing group for the whole job."""
         if self.ep_group is None and self.ep_size > 1:
-            self.ep_group = self.core.find_group()
+            self.ep_group = self.dispatcher.find_group()
             self._tell_gate()
 
     @property
@@ -40,16 +40,17 @@ class RoutedExperts(MOELayer):
         return next(self.parameters()).device
 
     def errors_shared(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.ep_size == 1 else self.core.errors_shared(self.device)
+        return contextlib.nullcontext() if self.ep_size == 1 else self.dispatcher.errors_shared(self.device)
 
+    @torch.compiler.disable  # activation checkpointing may call this module by itself
     def forward(
         self,
         hidden_states: Tensor,
         mask: Tensor | None = None,
-        meanwhile: Callable[[], None] = lambda: None,
+        overlap_fn: Callable[[], None] = lambda: None,
         unmasked: Tensor | None = None,
     ) -> Tensor:
-        """`mask` is [T] bool. `meanwhile` is called once, while tokens travel.
+        """`mask` is [T] bool. `overlap_fn` is called once, while tokens travel.
 
         `unmasked` is `hidden_states` before the masked ones were zeroed. A project's gate may ignore the mask, and
         equal rows would then fill the same experts.
@@ -58,46 +59,46 @@ class RoutedExperts(MOELayer):
             announce(self, cause)
             self.find_group()
             return super().forward(hidden_states, mask)
-        core, gate = self.core, self.gate
-        core.wall_clock_breakdown = self.wall_clock_breakdown
-        with core.timing() as clock:
+        dispatcher, gate = self.dispatcher, self.gate
+        dispatcher.wall_clock_breakdown = self.wall_clock_breakdown
+        phase = dispatcher.phases()
+        with phase("moe"):
             with self.errors_shared():
                 tokens = hidden_states.flatten(0, -2) if hidden_states.dim() > 1 else hidden_states[None]
                 length = hidden_states.shape[-2] if hidden_states.dim() > 1 else 1
-                with clock.phase("route"):
+                with phase("route"):
                     if is_theirs := own_gate(gate):
                         self.find_group()
                         seen = tokens if unmasked is None else unmasked.reshape(tokens.shape)
-                        routing = routes_from_theirs(gate, seen, mask, length, core.settings)
+                        routing = routes_from_theirs(gate, seen, mask, length, dispatcher.settings)
                     else:
                         routing = routes_from_ours(gate, tokens, mask, length)
                 experts = self.experts.local(self._busy(routing.ids))
             share, ids, weights = take_share(tokens, routing.ids, routing.weights)
-            output = core(
+            drops = self.training and getattr(gate, "drop_tokens", False)
+            output = dispatcher(
                 share,
                 ids,
                 weights,
                 experts,
                 training=self.training,
-                load=routing.counts,
-                clock=clock,
-                meanwhile=meanwhile,
+                chosen=routing.counts,
+                # The host cannot tell a masked choice from a dropped one. Then only the monitor's reports can warn.
+                droppable=ids.numel() if drops and mask is None else 0,
+                phase=phase,
+                overlap_fn=overlap_fn,
             )
             output = join_shares(output, tokens.shape[0])
         self.l_aux, self.exp_counts = routing.l_aux, routing.counts
-        is_countable = mask is None or not is_theirs  # their counts may include masked choices
-        if self.training and getattr(gate, "drop_tokens", False) and is_countable and core.outcome is not None:
-            core.tally.add_dropped(routing.counts, routing.ids)
-            # The host cannot tell a masked choice from a dropped one. Then only the monitor's reports can warn.
-            if mask is None:
-                core.tally.watch_dropping(ids.numel(), int(core.outcome.load.sum()))
+        if drops and (mask is None or not is_theirs):  # their counts may include masked choices
+            dispatcher.counters.add_dropped(routing.counts, routing.ids)
         if self.wall_clock_breakdown:
-            self.time_moe, gate.gate_time = core.time_moe, core.gate_time
-            self.time_falltoall, self.time_salltoall = core.time_falltoall, core.time_salltoall
+            self.time_moe, gate.gate_time = dispatcher.time_moe, dispatcher.gate_time
+            self.time_falltoall, self.time_salltoall = dispatcher.time_falltoall, dispatcher.time_salltoall
         return output.view(hidden_states.shape)
 
     def explain(self) -> str:
-        return self.core.explain(self.experts.local(), next(chain(self.experts.parameters(), self.parameters())))
+        return self.dispatcher.explain(self.experts.local(), next(chain(self.experts.parameters(), self.parameters())))
 
     def _busy(self, ids: Tensor) -> set[int] | None:
         """The few experts that a decoding step uses, where they are free to know. It spares checking the others."""

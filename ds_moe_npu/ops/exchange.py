@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.fused import Counts
-from ds_moe_npu.backends.values import Groups, to_device
 from ds_moe_npu.checks import FLOATS, check_eager, check_shape, compute_dtype, read_counts
-from ds_moe_npu.dispatch.agreement import OPERATORS, Header, agree, errors_shared, gather_counts
-from ds_moe_npu.dispatch.exchange_matmul import Crossing, ExchangeMatmul
-from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.agreement import OPERATORS, ErrorsShared, Header, agree, anchor, gather_counts
+from ds_moe_npu.dispatch.exchange_matmul import ExchangeMatmul, RowExchange
+from ds_moe_npu.dispatch.group import ExpertGroup
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.kernels.fused import Counts
+from ds_moe_npu.kernels.indices import to_device
 from ds_moe_npu.log import Fallback
 
 CountsLike = Tensor | Sequence[int]
@@ -78,24 +78,24 @@ def _run(
     if not isinstance(group, ProcessGroup):
         raise TypeError(f"group should be the expert-parallel ProcessGroup, not {group!r}.")
     name = "all2all_grouped_matmul" if exchange_first else "grouped_matmul_all2all"
-    link = Link(group, name)
-    with errors_shared(link, inputs.device):
+    ep_group = ExpertGroup(group, name)
+    with ErrorsShared(ep_group, inputs.device):
         check_eager(inputs, weights, shared_inputs, shared_weight)
         check_shape("weights", weights, "e", "in", "out")
         local, *widths = weights.shape
-        sent = read_counts("send_counts", send_counts, link.size * local)
-        received = read_counts("recv_counts", recv_counts, link.size * local)
+        sent = read_counts("send_counts", send_counts, ep_group.size * local)
+        received = read_counts("recv_counts", recv_counts, ep_group.size * local)
         check_shape("inputs", inputs, sum(sent), widths[0])
         dtype = compute_dtype(inputs, weights)
         tensors = [tensor.to(dtype) for tensor in (inputs, weights, *_shared(shared_inputs, shared_weight, weights))]
         backend, _ = choose(inputs.device.type, dtype=dtype)
         fused = backend.fused_exchange
-        refusal = "" if fused is None else fused.refusal(link.size, local, dtype, tuple(widths))
+        refusal = "" if fused is None else fused.refusal(ep_group.size, local, dtype, tuple(widths))
 
     counts = Counts(tuple(sent), tuple(received)) if exchange_first else Counts(tuple(received), tuple(sent))
     header = Header(
         operator=OPERATORS.index(name),
-        experts=link.size * local,
+        experts=ep_group.size * local,
         hidden=widths[0],
         output_width=widths[1],
         input_dtype=FLOATS.index(dtype),
@@ -104,22 +104,26 @@ def _run(
         fusable=fused is not None and not refusal,
         release=fused.release() if fused else 0,
     )
-    headers, table = gather_counts(link, header, to_device(np.array(counts, np.int32).ravel(), inputs.device))
-    agreement = agree(link, headers)
-    pairs = _rows_between_ranks(link, table)
+    headers, table = gather_counts(ep_group, header, to_device(np.array(counts, np.int32).ravel(), inputs.device))
+    agreement = agree(ep_group, headers)
+    pairs = _rows_between_ranks(ep_group, table)
     if fused is not None:
         least, row_bytes = agreement.least, [width * dtype.itemsize for width in widths]
         if not least.fusable:
             refusal = refusal or "another rank cannot use the fused operators"
-        if refusal := refusal or fused.volume_refusal(least.release, link.size, pairs.min(), pairs.max(), row_bytes):
+        if refusal := refusal or fused.volume_refusal(
+            least.release, ep_group.size, pairs.min(), pairs.max(), row_bytes
+        ):
             Fallback(f"{name} runs unfused", refusal, "docs/ascend.md gives the fused operators' limits").log()
             fused = None
 
-    sizes = np.reshape(counts.expert, (link.size, local)).sum(axis=0).tolist()
-    with link.committed():
-        crossing = Crossing(backend, link, counts, Groups.from_host(sizes, inputs.device), fused)
+    sizes = np.reshape(counts.expert, (ep_group.size, local)).sum(axis=0).tolist()
+    with ep_group.committed():
+        exchange = RowExchange(backend, ep_group, counts, backend.groups(sizes, inputs.device), fused)
         arguments = (*tensors, None, None)[:4]
-        output, shared_output = ExchangeMatmul.apply(crossing, exchange_first, False, agreement.anchor(), *arguments)
+        output, shared_output = ExchangeMatmul.apply(
+            exchange, exchange_first, False, anchor(agreement.needs_grad), *arguments
+        )
     return output if shared_output is None else (output, shared_output)
 
 
@@ -135,15 +139,15 @@ def _shared(inputs: Tensor | None, weight: Tensor | None, weights: Tensor) -> tu
     return inputs, weight
 
 
-def _rows_between_ranks(link: Link, table: np.ndarray) -> np.ndarray:
+def _rows_between_ranks(ep_group: ExpertGroup, table: np.ndarray) -> np.ndarray:
     """[W, W] from every rank's `Counts`, once it is sure that both ends of each transfer expect the same."""
-    table = table.reshape(link.size, 2, link.size, -1)
+    table = table.reshape(ep_group.size, 2, ep_group.size, -1)
     sources, experts = table[:, 0], table[:, 1].transpose(1, 0, 2)
     if len(wrong := np.argwhere(sources != experts)):
         source, owner, expert = wrong[0]
         raise ValueError(
-            f"{link.label}: the counts do not match. Rank {link.global_rank(source)} counts "
-            f"{sources[source, owner, expert]} rows for expert {expert} of rank {link.global_rank(owner)}, "
+            f"{ep_group.label}: the counts do not match. Rank {ep_group.global_rank(source)} counts "
+            f"{sources[source, owner, expert]} rows for expert {expert} of rank {ep_group.global_rank(owner)}, "
             f"which counts {experts[source, owner, expert]}."
         )
     return sources.sum(axis=2)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
-from ds_moe_npu.autograd.matmul import GroupedMatmul
-from ds_moe_npu.backends import backend_for
-from ds_moe_npu.backends.values import Groups, stacked
 from ds_moe_npu.checks import check_eager, check_shape, compute_dtype, read_counts
+from ds_moe_npu.kernels import backend_for
+from ds_moe_npu.kernels.autograd.matmul import GroupedMatmul
+from ds_moe_npu.kernels.mlp import stacked
 
 
 def grouped_matmul(
@@ -51,8 +51,9 @@ def grouped_matmul(
     if spare < 0:
         raise ValueError(f"m_split covers {sum(sizes)} rows, but inputs has only {inputs.shape[0]}.")
     rows = (inputs[:-spare] if spare else inputs).to(dtype)
-    groups = Groups.from_host(sizes, inputs.device)
-    output = GroupedMatmul.apply(backend_for(rows), groups, rows, bias, *(matrix.to(dtype) for matrix in matrices))
+    backend = backend_for(rows)
+    groups = backend.groups(sizes, inputs.device)
+    output = GroupedMatmul.apply(backend, groups, rows, bias, *(matrix.to(dtype) for matrix in matrices))
     return functional.pad(output, (0, 0, 0, spare)) if spare else output
 
 

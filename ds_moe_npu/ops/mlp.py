@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from ds_moe_npu.backends.values import MLP, Activation, Projection
 from ds_moe_npu.checks import check_shape, compute_dtype
-from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.experts.recognise import name_activation
 from ds_moe_npu.experts.stacked import stacked_experts
+from ds_moe_npu.kernels.mlp import MLP, Activation, Projection
 
 
+@torch.compiler.disable
 def dispatch_mlp_combine(
     hidden_states: Tensor,
     top_k_index: Tensor,
@@ -37,8 +38,8 @@ def dispatch_mlp_combine(
     Returns:
         [T, H].
     """
-    core = ExpertParallel.over(group, "dispatch_mlp_combine")
-    with core.errors_shared(gate_up_proj.device):
+    dispatcher = Dispatcher.over(group, "dispatch_mlp_combine")
+    with dispatcher.errors_shared(gate_up_proj.device):
         gate_up_proj, down_proj = _local("gate_up_proj", gate_up_proj), _local("down_proj", down_proj)
         check_shape("down_proj", down_proj, "e", "H", "F")
         count, hidden, width = down_proj.shape
@@ -52,7 +53,7 @@ def dispatch_mlp_combine(
         # Any other function may have parameters or draw random numbers, so it runs once, under ordinary autograd.
         others = list(act_fn.parameters()) if isinstance(act_fn, nn.Module) else []
         experts = stacked_experts(mlp, "" if name else "act_fn is not a usual activation", others=others)
-    return core(hidden_states, top_k_index, top_k_weights, experts)
+    return dispatcher(hidden_states, top_k_index, top_k_weights, experts)
 
 
 def _local(name: str, weight: Tensor) -> Tensor:

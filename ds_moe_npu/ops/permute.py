@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from ds_moe_npu.autograd.permute import Permute, SumRows
-from ds_moe_npu.backends import backend_for
-from ds_moe_npu.backends.values import Layout, count_ids
 from ds_moe_npu.checks import check_eager, check_indices, check_shape, compute_dtype
+from ds_moe_npu.kernels import backend_for
+from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
+from ds_moe_npu.kernels.indices import Permutation, count_ids
 
 # Ascend's permute operator holds an index in an fp32.
 _INDEX_LIMIT = 2**24 - 1
-_MOST_BINS = 2**14
+_MAX_BINS = 2**14
 
 
 def npu_moe_token_permute(
@@ -41,13 +41,15 @@ def npu_moe_token_permute(
     lowest, highest = torch.stack(ids.aminmax()).tolist() if slots else (0, 0)
     if lowest < 0 or highest >= _INDEX_LIMIT:
         raise ValueError(f"indices run from {lowest} to {highest}, but should be from 0 to {_INDEX_LIMIT - 1}.")
-    if highest >= _MOST_BINS:
+    if highest >= _MAX_BINS:
         distinct, ids = ids.unique(return_inverse=True)
         highest = distinct.shape[0] - 1
 
-    most = slots + wanted if wanted < 0 else wanted if 0 < wanted < slots else None
-    permuted, layout = Permute.apply(backend_for(tokens), tokens, ids, count_ids(ids, highest + 1).tolist(), most)
-    return permuted, layout.row_of_slot.reshape(-1)
+    max_rows = slots + wanted if wanted < 0 else wanted if 0 < wanted < slots else None
+    permuted, permutation = Permute.apply(
+        backend_for(tokens), tokens, ids, count_ids(ids, highest + 1).tolist(), max_rows
+    )
+    return permuted, permutation.row_of_slot.reshape(-1)
 
 
 def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None) -> Tensor:
@@ -77,6 +79,6 @@ def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, pro
     if not (count_ids(row_of_slot, slots + 1)[:slots] == 1).all():
         raise ValueError(f"sorted_indices should hold each of 0 to {slots - 1} once, as the permute returns it.")
 
-    layout = Layout(rows, row_of_slot.int().view((slots, 1) if probs is None else probs.shape))
+    permutation = Permutation(rows, row_of_slot.int().view((slots, 1) if probs is None else probs.shape))
     weights = None if probs is None else probs.float()
-    return SumRows.apply(backend_for(permuted_tokens), layout, permuted_tokens, weights)
+    return Unpermute.apply(backend_for(permuted_tokens), permutation, permuted_tokens, weights)

@@ -72,7 +72,7 @@ class OurSite(_Site):
         """Undo what an interrupted pass has left."""
 
     def errors_shared(self) -> contextlib.AbstractContextManager[None]:
-        return self.block.deepspeed_moe.core.errors_shared(self.device)
+        return self.block.deepspeed_moe.dispatcher.errors_shared(self.device)
 
 
 class TransformersSite(_Site):
@@ -110,8 +110,8 @@ class TransformersSite(_Site):
     def errors_shared(self) -> Iterator[None]:
         if hasattr(type(self._experts), "join"):
             self._experts.join()
-        core = vars(self._experts).get("core")
-        with contextlib.nullcontext() if core is None else core.errors_shared(self.device):
+        dispatcher = vars(self._experts).get("dispatcher")
+        with contextlib.nullcontext() if dispatcher is None else dispatcher.errors_shared(self.device):
             yield
 
     def _check_arrival(self, current: Current, ids: Tensor) -> None:

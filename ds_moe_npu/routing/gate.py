@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.distributions import Gumbel
 from torch.utils.hooks import RemovableHandle
 
-from ds_moe_npu.backends.values import count_ids
-from ds_moe_npu.dispatch.recomputation import cached_unseen
+from ds_moe_npu.kernels.indices import constant_cache, count_ids
 from ds_moe_npu.routing.logits import fp32_logits
 from ds_moe_npu.routing.padded import as_dense, as_sparse
 from ds_moe_npu.routing.routes import Capacity, Routing, balancing_loss, by_position, masked
@@ -127,6 +126,6 @@ class Gate(TopKGate):
         return None
 
 
-@cached_unseen(16)
+@constant_cache(16)
 def _gumbel(device: torch.device) -> Gumbel:
     return Gumbel(torch.zeros((), device=device), torch.ones((), device=device))

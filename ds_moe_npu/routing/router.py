@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.backends.values import count_ids
 from ds_moe_npu.config import RouterConfig
+from ds_moe_npu.kernels.indices import count_ids
 from ds_moe_npu.routing.bias import Balancer, apply_keeping_fp32
 from ds_moe_npu.routing.gate import Gate
 from ds_moe_npu.routing.routes import Routing, balancing_loss, masked

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import decoding, log
 from ds_moe_npu.decode import step
-from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch import ExpertGroup
 from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, on_transport
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, build, rank, tokens, two_layer
 
@@ -170,7 +170,7 @@ def _stack():
         schedules = [schedule_of(layer).split()[0] for layer in layers]
 
         # Once the windows are open, a step does not use torch.distributed at all.
-        with mock.patch.object(Link, "naming_failures", side_effect=AssertionError), decoding(layers, len(x)):
+        with mock.patch.object(ExpertGroup, "naming_failures", side_effect=AssertionError), decoding(layers, len(x)):
             for index in (0, 1, 2, 5):
                 layers[index](inputs[index])
     return schedules, len(step._exchanges)

@@ -152,7 +152,7 @@ def _silent_peer():
                 round_trip(buffer, Case())
             with pytest.raises(RuntimeError, match="cannot be used any more"):
                 round_trip(buffer, Case())
-    assert windows.timeout_s(buffer.exchange.link) == 120
+    assert windows.timeout_s(buffer.exchange.ep_group) == 120
     dist.barrier()
     buffer.update_ctx(group)
     round_trip(buffer, Case())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends import choose
+from ds_moe_npu.kernels import choose
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.report import Report, Result
 

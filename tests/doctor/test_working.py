@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends import choose
+from ds_moe_npu.kernels import choose
 from tests.doctor.command import doctor, report_of
 from tests.support import accelerator
 from tests.support.ranks import free_port

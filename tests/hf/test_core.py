@@ -1,11 +1,11 @@
-"""Converted experts on the shared core: the same schedules, statistics and gradient order as `NPUMoE`."""
+"""Converted experts on the shared dispatcher: the same schedules, statistics and gradient order as `NPUMoE`."""
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 from ds_moe_npu import convert, explain, routing_stats
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from tests.hf.models import batch, build, close
 from tests.support.layers import cut, lending_from, rank
 
@@ -58,7 +58,7 @@ def test_lent_experts_and_their_adapters_get_the_same_gradients(ranks, family, l
 
 def _gradient_order(family, hooked):
     model, order = convert(build(family), {"moe_npu": {"ep_size": 1}}).train(), []
-    for _, block, _ in cores(model):
+    for _, block, _ in dispatchers(model):
         if hooked:
             block.form.watched = torch.nn.Identity()
             block.form.watched.register_forward_hook(lambda *_: None)

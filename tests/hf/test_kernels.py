@@ -136,7 +136,7 @@ def test_a_dense_model_is_refused(tmp_path):
 
 def test_a_second_conversion_changes_the_back_end_but_not_the_sharding(backend_name):
     model = convert(convert(build(), section(1)), {"moe_npu": {"backend": backend_name}})
-    assert [block.core.settings.backend for block in blocks(model).values()] == [backend_name] * 2
+    assert [block.dispatcher.settings.backend for block in blocks(model).values()] == [backend_name] * 2
     close(logits(model), logits(build()))
     with pytest.raises(ValueError, match="already shared out with ep_size 1"):
         convert(model, section(2))

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from ds_moe_npu.backends.values import MLP, Activation, Groups, Projection, Update
+from ds_moe_npu.kernels.values import MLP, Activation, Groups, Projection, Update
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Shares of the largest expected value.

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends import choose
+from ds_moe_npu.kernels import choose
 
 
 @pytest.fixture(scope="session")

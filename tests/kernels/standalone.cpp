@@ -83,7 +83,9 @@ int main() {
     const View grad_weights = blank(T, K, 4);
     std::fill_n(grad_weights.row<float>(0), T * K, 0.0f);
     if (fused) {
-      mlp_forward(dtype, tokens, routes, mlp, pre, matrix(N, F), result);
+      const View weighted = matrix(N, F);
+      mlp_up(dtype, tokens, routes, mlp, pre, weighted);
+      matmul_sum(dtype, weighted, routes, &mlp.down, 1, mlp.down_updates, false, result);
       mlp_backward(dtype, grad, pre, routes, mlp, grad_pre, hidden, grad_tokens, grad_weights.row<float>(0));
       weight_grad(dtype, {{routes, {grad_pre, false}, {tokens, true}}}, grad_up);
       weight_grad(dtype, {{routes, {grad, true}, {hidden, false}}}, grad_down);
@@ -96,16 +98,16 @@ int main() {
         for (Weight& weight : layer.groups) weight.bias = nullptr;
         return layer;
       };
-      gather_rows(bytes(tokens), routes.slot_of_row, K, bytes(rows));
+      permute(bytes(tokens), routes.slot_of_row, K, bytes(rows));
       grouped_matmul(dtype, rows, groups, whole_up, false, pre);
       activate(dtype, pre, activation, hidden);
       grouped_matmul(dtype, hidden, groups, mlp.down, false, answers);
-      sum_rows(dtype, answers, row_of_slot.row<int32_t>(0), routes.slot_weights, K, result);
-      sum_rows_backward(dtype, grad, answers, routes, grad_answers, grad_weights.row<float>(0));
+      unpermute(dtype, answers, row_of_slot.row<int32_t>(0), routes.slot_weights, K, result);
+      unpermute_backward(dtype, grad, answers, routes, grad_answers, grad_weights.row<float>(0));
       grouped_matmul(dtype, grad_answers, groups, unbiased(mlp.down), true, grad_hidden);
       activate_backward(dtype, grad_hidden, pre, activation, grad_pre);
       grouped_matmul(dtype, grad_pre, groups, unbiased(whole_up), true, grad_rows);
-      sum_rows(dtype, grad_rows, row_of_slot.row<int32_t>(0), nullptr, K, grad_tokens);
+      unpermute(dtype, grad_rows, row_of_slot.row<int32_t>(0), nullptr, K, grad_tokens);
       weight_grad(dtype, {{routes, {grad_pre, false}, {rows, false}}}, grad_up);
       weight_grad(dtype, {{routes, {grad_answers, false}, {hidden, false}}}, grad_down);
     }

@@ -17,7 +17,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils import cpp_extension
 
-from ds_moe_npu.backends.values import Activation
+from ds_moe_npu.kernels.values import Activation
 from ds_moe_npu.op_builder.cpu import CpuBuilder
 from ds_moe_npu.op_builder.jit import CSRC
 from tests.kernels import cases

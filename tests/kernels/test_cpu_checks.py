@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends.values import Activation, Groups, Piece, Projection, Update
+from ds_moe_npu.kernels.values import Activation, Groups, Piece, Projection, Update
 from tests.kernels.cases import Form, Source
 
 IDS = torch.tensor([[0, 1], [1, 2], [0, 1]])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends import grouped_mm
+from ds_moe_npu.kernels import grouped_mm
 from tests.support.layers import PLAIN, Gated, assert_same, build, steer, step, tokens
 from tests.support.selective import assert_same_when_checkpointed
 

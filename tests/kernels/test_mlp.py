@@ -11,8 +11,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
-from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection, Update
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection, Update
 from tests.kernels import cases
 from tests.kernels.cases import Form, Source, assert_near, exact, examples
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_moe_npu.backends.values import ELEMENTWISE, Activation
+from ds_moe_npu.kernels.values import ELEMENTWISE, Activation
 from tests.kernels import cases
 from tests.kernels.cases import Source, assert_near, exact, examples
 

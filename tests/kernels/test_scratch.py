@@ -5,8 +5,8 @@ from tests.product.commands import ROOT, python
 CALLS = """
 import psutil, torch
 import tests.support.accelerator
-from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.values import MLP, Activation, Piece, Projection
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection
 
 torch.set_num_threads(2)
 backend, tokens = choose("cpu", "cpu")[0], 2048

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from ds_moe_npu import MoEConfig, log, ops
-from ds_moe_npu.dispatch.link import Link
+from ds_moe_npu.dispatch.group import ExpertGroup
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, assert_same, build, experts_of, rank, step, tokens
 
 
@@ -27,7 +27,7 @@ def run_twice(section, expert=Gated, hooked=()):
             if rank() in hooked:
                 experts_of(layer)[0].register_forward_hook(lambda *_: None)
             step(layer, tokens(9))
-            with mock.patch.object(Link, "exchange", autospec=True, side_effect=Link.exchange) as exchange:
+            with mock.patch.object(ExpertGroup, "exchange", autospec=True, side_effect=ExpertGroup.exchange) as exchange:
                 step(layer, tokens(9))
     return lines, layer.explain(), sum(call.args[1].shape[1] == HIDDEN for call in exchange.call_args_list)
 

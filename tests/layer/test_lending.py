@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ds_moe_npu import MoEConfig, initialize, log, routing_stats
-from ds_moe_npu.backends import backend_for
+from ds_moe_npu.kernels import backend_for
 from ds_moe_npu.dispatch import agreement, plan
-from ds_moe_npu.dispatch.link import Link, Transfer
+from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
 from ds_moe_npu.dispatch.loans import choose_loans
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.private import DEEPSPEED
@@ -161,7 +161,7 @@ def test_a_selective_recomputation_may_miss_the_caches_that_its_first_pass_hit(r
 
 def test_a_layer_that_was_pickled_before_there_was_lending_trains():
     layer = build(**PLAIN)
-    del vars(layer.deepspeed_moe.core.settings)["spare_experts"]
+    del vars(layer.deepspeed_moe.dispatcher.settings)["spare_experts"]
     layer = pickle.loads(pickle.dumps(layer))
     step(layer, tokens(5))
     assert (routing_stats(layer)[""].rank_load, routing_stats(layer)[""].rank_load_after_lending) == ([5], [])
@@ -198,8 +198,8 @@ def record_events(choices, section):
     with (
         lending_from(2),
         cut(own_first=False),
-        noting(Link, "gather", lambda *_: "counts"),
-        noting(Link, "exchange", lambda _, rows, *__: "send weights" if rows.shape[1] == expert_size else "send"),
+        noting(ExpertGroup, "gather", lambda *_: "counts"),
+        noting(ExpertGroup, "exchange", lambda _, rows, *__: "send weights" if rows.shape[1] == expert_size else "send"),
         noting(Transfer, "wait", lambda self: "wait for weights" if self._rows.shape[1] == expert_size else "wait"),
         noting(backend, "mlp_forward", lambda *_: "compute"),
     ):

@@ -15,7 +15,7 @@ from deepspeed.utils import groups
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import initialize, ops
-from ds_moe_npu.dispatch import Link, lockstep
+from ds_moe_npu.dispatch import ExpertGroup, lockstep
 from ds_moe_npu.dispatch.timeout import timeout_of
 from tests.support import accelerator
 from tests.support.layers import PLAIN, Clamped, Gated, assert_same, build, rank, steer, step, tokens
@@ -79,14 +79,14 @@ def test_ranks_in_different_operators_raise(ranks):
 @contextlib.contextmanager
 def failing_exchange(nth):
     """Memory runs out in place of the nth all-to-all."""
-    real, calls = Link.exchange, itertools.count(1)
+    real, calls = ExpertGroup.exchange, itertools.count(1)
 
     def exchange(*arguments):
         if next(calls) == nth:
             raise torch.OutOfMemoryError("no memory")
         return real(*arguments)
 
-    with mock.patch.object(Link, "exchange", exchange), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(ExpertGroup, "exchange", exchange), pytest.raises(torch.OutOfMemoryError):
         yield
 
 
@@ -157,7 +157,7 @@ def _one_fails():
     ]
     for fault, argument in faults:
         layer, group = make(), dist.new_group(timeout=datetime.timedelta(seconds=1.5))
-        layer.deepspeed_moe.core.join(group)
+        layer.deepspeed_moe.dispatcher.join(group)
         dist.barrier()
         if rank() == 0:
             with pytest.raises(RuntimeError, match="the exchange with the other ranks failed"):

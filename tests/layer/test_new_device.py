@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from ds_moe_npu import backends
-from ds_moe_npu.backends.interface import Backend
-from ds_moe_npu.backends.values import Layout
+from ds_moe_npu import kernels
+from ds_moe_npu.kernels.interface import Backend
+from ds_moe_npu.kernels.values import Layout
 from tests.support.layers import PLAIN, assert_same, build, step, tokens, two_layer
 
 
@@ -47,8 +47,8 @@ def _incidence(layout):
 
 @pytest.mark.parametrize("arguments", [{"k": 2, **PLAIN}, {"k": 3, "capacity_factor": 0.5, "expert": two_layer}])
 def test_a_new_back_end_runs_the_layer(monkeypatch, device, arguments):
-    monkeypatch.setitem(sys.modules, "ds_moe_npu.backends.dense", sys.modules[__name__])
-    monkeypatch.setattr(backends, "_BACKENDS", {"dense": (device.type, "dense", "DenseBackend"), **backends._BACKENDS})
+    monkeypatch.setitem(sys.modules, "ds_moe_npu.kernels.dense", sys.modules[__name__])
+    monkeypatch.setattr(kernels, "_BACKENDS", {"dense": (device.type, "dense", "DenseBackend"), **kernels._BACKENDS})
     layer = build(**arguments)
     assert layer.explain().startswith("back end: dense\n")
     expected = step(build(section={"backend": "torch"}, **arguments), tokens(20))

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from ds_moe_npu.backends import backend_for, composed, cpu
-from ds_moe_npu.dispatch.link import Link, Transfer
+from ds_moe_npu.kernels import backend_for, composed, cpu
+from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
 from tests.support.layers import (
     HIDDEN,
     PLAIN,
@@ -140,7 +140,7 @@ def record_events(backend_name, own_first):
     with (
         cut(own_first),
         mock.patch.object(composed.Backward, "_may_join", return_value=False),
-        noted(Link, "exchange", ">", lambda _, rows, *__: rows.shape[1] == HIDDEN),
+        noted(ExpertGroup, "exchange", ">", lambda _, rows, *__: rows.shape[1] == HIDDEN),
         noted(Transfer, "wait", ".", lambda transfer: transfer._rows.shape[1] == HIDDEN),
         noted(backend, "mlp_forward", "F"),
         noted(backward, "take", "B"),
@@ -175,7 +175,7 @@ def count_bytes(overlap):
         output = layer(tokens(count).requires_grad_())[0]
         forward = sum(counted)
         output.sum().backward()
-    assert layer.deepspeed_moe.core.outcome.bytes_sent == forward
+    assert layer.deepspeed_moe.dispatcher.info.bytes_sent == forward
     destinations = [set(row) - {rank()} for row in (scores.topk(k).indices // 4).tolist()]
     return sum(counted), sum(map(len, destinations))
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ds_moe_npu import backends
+from ds_moe_npu import kernels
 from ds_moe_npu.log import logger
 from ds_moe_npu.op_builder import jit
 from ds_moe_npu.op_builder.cpu import CpuBuilder
@@ -235,9 +235,9 @@ def choose_without_compiler(environment):
     enter({**environment, "CXX": "no-such-compiler"})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        chosen = [backends.choose("cpu") for _ in range(3)]
+        chosen = [kernels.choose("cpu") for _ in range(3)]
     with pytest.raises(RuntimeError, match=r"moe_npu\.backend is 'cpu'.*'no-such-compiler' was not found"):
-        backends.choose("cpu", "cpu")
+        kernels.choose("cpu", "cpu")
     return [(backend.name, reason) for backend, reason in chosen], [str(warning.message) for warning in caught]
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from ds_moe_npu import NPUMoE
-from ds_moe_npu.backends.cpu import CpuBackend
-from ds_moe_npu.backends.interface import Backend, Cut
-from ds_moe_npu.dispatch import schedule
+from ds_moe_npu.kernels.cpu import CpuBackend
+from ds_moe_npu.kernels.interface import Backend, ChunkPolicy
+from ds_moe_npu.dispatch import choice
 from tests.support import accelerator
 
 HIDDEN, WIDTH = 8, 12
@@ -140,7 +140,7 @@ def on_one_rank(inputs, ep_size, aux=0.3, **arguments):
 @contextlib.contextmanager
 def chunked(chunks):
     """Pipeline in this many chunks, which small batches would not earn."""
-    with mock.patch.object(schedule, "_chunks", return_value=chunks):
+    with mock.patch.object(choice, "_affordable_chunks", return_value=chunks):
         yield
 
 
@@ -148,8 +148,8 @@ def chunked(chunks):
 def cut(own_first):
     """Every back end computes a rank's own tokens first, or sends them with the others."""
     with (
-        mock.patch.object(Backend, "cut", return_value=Cut(2, own_first)),
-        mock.patch.object(CpuBackend, "cut", Backend.cut),
+        mock.patch.object(Backend, "chunk_policy", return_value=ChunkPolicy(2, own_first)),
+        mock.patch.object(CpuBackend, "chunk_policy", Backend.chunk_policy),
     ):
         yield
 
@@ -157,5 +157,5 @@ def cut(own_first):
 @contextlib.contextmanager
 def lending_from(rows):
     """Every back end lends an expert for this many rows, which small batches would not earn."""
-    with mock.patch.object(Backend, "least_loan", rows), mock.patch.object(CpuBackend, "least_loan", rows):
+    with mock.patch.object(Backend, "min_loan", rows), mock.patch.object(CpuBackend, "min_loan", rows):
         yield

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import NPUMoE, convert, explain
-from ds_moe_npu.autograd import saved
+from ds_moe_npu.kernels.autograd import saved
 from ds_moe_npu.private import DEEPSPEED
 from tests.hf.models import batch, close
 from tests.hf.test_lora import with_lora

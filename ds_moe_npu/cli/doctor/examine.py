@@ -43,7 +43,7 @@ def main(findings: Findings) -> None:
 
 
 def describe_cann(findings: Findings) -> None:
-    from ds_moe_npu.backends.ascend import cann
+    from ds_moe_npu.kernels.ascend import cann
 
     findings.add("stage", "asking for CANN's release")
     release = cann.RELEASES[cann.release_index()]
@@ -63,8 +63,8 @@ def _prepare(findings: Findings) -> "Site | None":
     import deepspeed
     import torch
 
-    from ds_moe_npu.backends import choose
     from ds_moe_npu.cli.doctor.check import Site
+    from ds_moe_npu.kernels import choose
 
     findings.add("stage", "starting the device")
     accelerator = deepspeed.get_accelerator()
@@ -109,7 +109,7 @@ def _chip(device: Any) -> str:
     import torch
 
     if device.type == "npu":
-        from ds_moe_npu.backends.ascend import chip
+        from ds_moe_npu.kernels.ascend import chip
 
         return f"{chip.soc_name()} ({chip.family() or 'not an A2, A3 or 950'})"
     if device.type == "cpu":

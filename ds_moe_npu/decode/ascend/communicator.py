@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from ds_moe_npu.backends.ascend.communicator import communicator_name
 from ds_moe_npu.decode.host.collectives import Collectives
 from ds_moe_npu.decode.notice import Kind, digest, notice
 from ds_moe_npu.dispatch.timeout import inherit_timeout
+from ds_moe_npu.kernels.ascend.communicator import communicator_name
 from ds_moe_npu.private import TORCH
 
 _DEFAULT_BUFFER_MIB = 200
@@ -28,7 +28,7 @@ _idle: "weakref.WeakKeyDictionary[dist.ProcessGroup | None, list[Communicator]]"
 
 def acquire(collectives: Collectives, owner: object) -> Communicator:
     """A communicator of these ranks that is `owner`'s alone for as long as that lives. Only the members call this."""
-    group = collectives.link.group
+    group = collectives.ep_group.process_group
     members, idle = dist.get_process_group_ranks(group), _idle.setdefault(dist.group.WORLD, [])
     if members != sorted(members):
         raise ValueError(f"The decode buffer needs a group whose ranks ascend, not {members}.")

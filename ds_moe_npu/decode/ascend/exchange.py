@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_moe_npu.backends.ascend import cann, chip, matmul
-from ds_moe_npu.backends.values import MLP, Groups
 from ds_moe_npu.decode import arithmetic, slots
 from ds_moe_npu.decode.ascend import communicator
 from ds_moe_npu.decode.ascend.limits import Limits, checked_limits, refusal
@@ -17,15 +15,17 @@ from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
 from ds_moe_npu.decode.exchange import Exchange, Unavailable
 from ds_moe_npu.decode.host.collectives import Collectives
 from ds_moe_npu.decode.notice import Kind, Notice, digest, notice
-from ds_moe_npu.log import Fallback
+from ds_moe_npu.kernels.ascend import cann, chip
 
 
 class AscendExchange(Exchange):
     name = "Ascend's dispatch and combine v2"
 
+    counts_on_device = True
+
     def __init__(self, collectives: Collectives, obstacle: str) -> None:
         """`obstacle` says why this rank cannot use the operators, if it cannot."""
-        self.link, self.device, self._collectives = collectives.link, collectives.device, collectives
+        self.ep_group, self.device, self._collectives = collectives.ep_group, collectives.device, collectives
         self._chip = "" if obstacle else chip.family() or ""
         mine = notice(Kind.STEP, digest(self._chip), cann.release_index())
         _, chips, releases, *_ = zip(*self.share(mine), strict=True)
@@ -54,23 +54,10 @@ class AscendExchange(Exchange):
         return refusal(self._chip, self._release, call, self._buffer_mib)
 
     def prepare(self, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tokens:
-        self.link.lockstep.note(call.layer)  # the next step's entry shows whether all ranks were in this layer
+        self.ep_group.lockstep.note(call.layer)  # the next step's entry shows whether all ranks were in this layer
         rows = call.most_tokens
         ids = _padded(ids.int(), rows, -1)
         return Tokens(_padded(x, rows, 1), ids.clamp(min=0), ids != -1, _padded(weights, rows), prepared=True)
-
-    def groups_on_device(self, mlp: MLP, rows: int, counts: Tensor) -> Groups | None:
-        if len(counts) == 1:
-            return Groups((rows,), counts)
-        weights = [stack for stack in mlp.stacks() if stack[0].dim() == 2]
-        most = min(matmul.MOST_GROUPS if isinstance(s, Tensor) else matmul.MOST_LISTED_WEIGHTS for s in weights)
-        if len(counts) > most or max(max(stack[0].shape) for stack in weights) > matmul.MOST_WIDTH:
-            cause = "a projection of this rank's experts does not fit one call of npu_grouped_matmul"
-            cure = f"Raise ep_size until a rank holds at most {most} experts"
-            Fallback("each decoding layer waits for the device", cause, cure).log()
-            return None
-        # In one call the kernel goes by `counts`. The sizes only make the back end hand it all the rows.
-        return Groups((rows - 1, 1, *[0] * (len(counts) - 2)), counts)
 
     def dispatch(self, call: Call, tokens: Tokens) -> Dispatched:
         limits = self._limits(call, tokens)
@@ -78,7 +65,7 @@ class AscendExchange(Exchange):
         if weighted and tokens.weights is None:
             raise ValueError(f"expert_scales is missing, and {limits} needs it in dispatch.")
         if not tokens.prepared:
-            slots.targets_of(call, self.link.rank, tokens.ids, tokens.mask)
+            slots.targets_of(call, self.ep_group.rank, tokens.ids, tokens.mask)
             if tokens.mask is not None and tokens.mask.dim() == 1 and (tokens.mask[1:] & ~tokens.mask[:-1]).any():
                 raise ValueError("On Ascend a 1-D x_active_mask has every True before any False. Pass it as [B, K].")
         ids, keywords = _common(call, limits, tokens)
@@ -127,7 +114,7 @@ class AscendExchange(Exchange):
         return output if addend is None else (output + addend).to(call.dtype)
 
     def _identity(self, call: Call) -> tuple[str, int, int, int]:
-        return self.group_name, self.link.size, self.link.rank, call.roles.experts
+        return self.group_name, self.ep_group.size, self.ep_group.rank, call.roles.experts
 
     def _limits(self, call: Call, given: Tokens | Results) -> Limits:
         mask, waits = given.mask, given.waits

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ds_moe_npu.backends.ascend.cann import RELEASES, Release
 from ds_moe_npu.decode.ascend.sizes import Volume, required_mib
 from ds_moe_npu.decode.call import Call
+from ds_moe_npu.kernels.ascend.cann import RELEASES, Release
 
 
 class Limits(NamedTuple):

@@ -33,7 +33,7 @@ class Volume(NamedTuple):
 def default_chip() -> str:
     if get_accelerator().device_name() != "npu":
         return "A3"
-    from ds_moe_npu.backends.ascend.chip import family
+    from ds_moe_npu.kernels.ascend.chip import family
 
     return family() or "A3"
 

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_moe_npu.backends.portable import TorchBackend
-from ds_moe_npu.backends.values import Layout, to_device
 from ds_moe_npu.decode.arithmetic import as_bytes, from_bytes, unpack_blocks
 from ds_moe_npu.decode.call import Call
 from ds_moe_npu.decode.host.transport import Inbound, Outbound, Transport
 from ds_moe_npu.decode.notice import LENGTH, Kind, Notice, check_calls, notice, notice_of
-from ds_moe_npu.dispatch import Link, agreement
+from ds_moe_npu.dispatch import ExpertGroup, agreement
+from ds_moe_npu.kernels.indices import Permutation, to_device
+from ds_moe_npu.kernels.portable import TorchBackend
 
 
 class Collectives(Transport):
     name = "torch.distributed"
 
-    def __init__(self, link: Link, device: torch.device) -> None:
-        self.link, self.device = link, device
+    def __init__(self, ep_group: ExpertGroup, device: torch.device) -> None:
+        self.ep_group, self.device = ep_group, device
         self._abandoned = False
 
     def share(self, notice: Notice) -> list[Notice]:
-        return self._gather(notice, [0] * (1 + self.link.size))[0]
+        return self._gather(notice, [0] * (1 + self.ep_group.size))[0]
 
     def enter_step(self, notice: Notice) -> list[Notice]:
         abandoned, self._abandoned = self._abandoned, False
@@ -38,19 +38,19 @@ class Collectives(Transport):
         self._abandoned = True
 
     def dispatch(self, call: Call, outbound: Outbound) -> None:
-        ranks, targets = self.link.size, outbound.targets.reshape(-1)
+        ranks, targets = self.ep_group.size, outbound.targets.reshape(-1)
         slots = _by_target(targets)
         peers, experts = call.roles.targets.rank_of(targets[slots]), call.roles.targets.local_id(targets[slots])
         sent = np.bincount(peers, minlength=ranks).tolist()
         received = self._counts(notice_of(Kind.DISPATCH, call), sent, outbound.waits)
 
         # Each row travels as bytes, followed by its expert's number and its scale.
-        with self.link.committed():
+        with self.ep_group.committed():
             picked = self._here(slots if outbound.per_slot else slots // outbound.targets.shape[1])
             columns = [outbound.rows[picked], self._here(experts.astype(np.int32))[:, None]]
             if outbound.scales is not None:
                 columns.append(outbound.scales[picked, None])
-            transfer = self.link.exchange(torch.cat([as_bytes(part) for part in columns], dim=1), sent, received)
+            transfer = self.ep_group.exchange(torch.cat([as_bytes(part) for part in columns], dim=1), sent, received)
         message = transfer.wait()
         width = call.hidden * outbound.rows.element_size()
 
@@ -63,13 +63,13 @@ class Collectives(Transport):
             outbound.expanded_scales[: len(runs)] = from_bytes(message[:, width + 4 :], torch.float32)[order, 0]
 
     def combine(self, call: Call, inbound: Inbound) -> Tensor:
-        ranks, targets, lengths = self.link.size, inbound.targets.reshape(-1), inbound.lengths
+        ranks, targets, lengths = self.ep_group.size, inbound.targets.reshape(-1), inbound.lengths
         sent = lengths.sum(axis=0).tolist()
         received = self._counts(notice_of(Kind.COMBINE, call), sent, inbound.waits)
-        with self.link.committed():
+        with self.ep_group.committed():
             sources = np.repeat(np.arange(lengths.size) % ranks, lengths.reshape(-1))
             rows = inbound.rows.index_select(0, self._here(sources.argsort(kind="stable")))
-            transfer = self.link.exchange(rows, sent, received)
+            transfer = self.ep_group.exchange(rows, sent, received)
         rows = transfer.wait()
 
         slots = _by_target(targets)
@@ -77,10 +77,10 @@ class Collectives(Transport):
             raise self.mismatch()
         row_of_slot = np.full(targets.size, len(slots), np.int32)
         row_of_slot[slots] = np.arange(len(slots))
-        layout = Layout(len(slots), self._here(row_of_slot.reshape(inbound.targets.shape)))
+        permutation = Permutation(len(slots), self._here(row_of_slot.reshape(inbound.targets.shape)))
         weights = functional.pad(inbound.weights, (0, call.roles.shared), value=1)
         rows = unpack_blocks(rows, call.hidden) if call.int8 else rows.float()
-        total = TorchBackend().sum_rows(rows, layout, weights)
+        total = TorchBackend().unpermute(rows, permutation, weights)
         return (total if inbound.addend is None else total + inbound.addend).to(call.dtype)
 
     def _counts(self, mine: Notice, sent: list[int], waits: Tensor | None) -> list[int]:
@@ -88,18 +88,18 @@ class Collectives(Transport):
         started = time.perf_counter_ns()
         notices, table = self._gather(mine, [waits is not None, *sent])
         waited = min((time.perf_counter_ns() - started) // 1000, 2**31 - 1)
-        check_calls(self.link, notices)
+        check_calls(self.ep_group, notices)
         if table[:, 0].any():
             # Hosts share no clock, but all ranks leave the gather together: who came later has waited less.
-            theirs = self.link.gather(torch.tensor([waited], dtype=torch.int32, device=self.device))[:, 0]
+            theirs = self.ep_group.gather(torch.tensor([waited], dtype=torch.int32, device=self.device))[:, 0]
             if waits is not None:
                 waits += (waited - theirs).clamp(min=0)
-        return table[:, 1 + self.link.rank].tolist()
+        return table[:, 1 + self.ep_group.rank].tolist()
 
     def _gather(self, mine: Notice, counts: Sequence[int]) -> tuple[list[Notice], np.ndarray]:
         # In the form of a layer's count message, so that meeting one is an error, and does not abort the process.
         message = self._here(np.array([*mine, *counts], np.int32))
-        layers, table = agreement.gather_counts(self.link, agreement.Header(), message)
+        layers, table = agreement.gather_counts(self.ep_group, agreement.Header(), message)
         notices = [
             notice(Kind.FAILED if header.failed else Kind.ORDINARY) if header.failed or header.operator else row
             for header, row in zip(

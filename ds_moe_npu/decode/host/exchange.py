@@ -22,13 +22,13 @@ class HostExchange(Exchange):
     """Uses `transport` for as long as that is available, and `collectives` from then on."""
 
     def __init__(self, collectives: Collectives, transport: Transport, reason: str = "") -> None:
-        self.link, self.device = collectives.link, collectives.device
-        self.group_name = self.link.group.group_name
+        self.ep_group, self.device = collectives.ep_group, collectives.device
+        self.group_name = self.ep_group.process_group.group_name
         self._collectives, self._transport = collectives, transport
         self.name, self.reason = transport.name, reason
 
     def dispatch(self, call: Call, tokens: Tokens) -> Dispatched:
-        rank, ranks, device = self.link.rank, self.link.size, tokens.x.device
+        rank, ranks, device = self.ep_group.rank, self.ep_group.size, tokens.x.device
         with self.errors_shared():
             targets = slots.targets_of(call, rank, tokens.ids, tokens.mask)
             rows, scales = arithmetic.outgoing_rows(call, tokens)
@@ -51,7 +51,7 @@ class HostExchange(Exchange):
     def combine(self, call: Call, results: Results) -> Tensor:
         with self.errors_shared():
             targets = slots.read_targets(call, results.ids.shape[0], results.assist)
-            ends, lengths = slots.read_runs(call, self.link.rank, results.counts)
+            ends, lengths = slots.read_runs(call, self.ep_group.rank, results.counts)
             rows = results.rows[: int(ends[-1])].contiguous()
             rows = arithmetic.pack_blocks(rows) if call.int8 else rows
             addend = arithmetic.local_sum(call, results)
@@ -69,10 +69,16 @@ class HostExchange(Exchange):
     def abandon_step(self) -> None:
         self._transport.abandon_step()
 
+    def refusal(self, call: Call) -> str:
+        if self._transport is not self._collectives:
+            return ""
+        cause = f" ({self.reason.rstrip('.')})" if self.reason else ""
+        return f"it would run over {self.name}{cause}, where the ordinary schedule is faster"
+
     def announce_ordinary(self) -> None:
         # The collectives' notice is itself a count message, so their peers see the ordinary one.
         if self._transport is not self._collectives:
-            check_kinds(self.link, self.share(notice(Kind.ORDINARY)))
+            check_kinds(self.ep_group, self.share(notice(Kind.ORDINARY)))
 
     def _carry(self, exchange: Callable[[Transport], Result]) -> Result:
         try:

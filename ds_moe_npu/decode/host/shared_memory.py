@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.backends import DTYPES
 from ds_moe_npu.decode.call import Call
 from ds_moe_npu.decode.host.transport import Inbound, Outbound, Transport
 from ds_moe_npu.decode.host.windows import open_windows, timeout_s
 from ds_moe_npu.decode.notice import Kind, Notice, check_calls, notice_of
-from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch import ExpertGroup
+from ds_moe_npu.kernels import DTYPES
 
 
 class SharedMemory(Transport):
@@ -20,8 +20,8 @@ class SharedMemory(Transport):
 
     name = "shared memory"
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, ep_group: ExpertGroup) -> None:
+        self.ep_group = ep_group
         self._windows: Any = None
         self._capacity = -1  # bytes of one message
         self._close: Callable[[], object] = lambda: None
@@ -66,7 +66,7 @@ class SharedMemory(Transport):
             outbound.expanded.data_ptr(),
             outbound.expanded_scales.data_ptr(),
             outbound.ends.ctypes.data,
-            outbound.ends.size // self.link.size,
+            outbound.ends.size // self.ep_group.size,
         )
         self._finish(arrived, outbound.waits)
 
@@ -96,38 +96,38 @@ class SharedMemory(Transport):
         notice = notice_of(kind, call)
         if _message_bytes(call, call.most_tokens) > self._capacity:
             # Ranks that make the same call all come here. One that makes another sees this notice, and raises too.
-            check_calls(self.link, self.share(notice))
+            check_calls(self.ep_group, self.share(notice))
             self._open(_message_bytes(call, 1 << max(call.most_tokens - 1, 0).bit_length()))
         return notice
 
     def _open(self, capacity: int) -> None:
         # The old windows go first, since the new ones may need their memory.
         self._windows, self._capacity, self.window_bytes = None, -1, 0
-        self._windows, self.window_bytes, self._close = open_windows(self.link, capacity)
+        self._windows, self.window_bytes, self._close = open_windows(self.ep_group, capacity)
         self._capacity = capacity
 
     def _exchange(self, function: Callable[..., bool], *arguments: Any) -> bool:
-        link = self.link
+        ep_group = self.ep_group
         if self._broken:
-            raise RuntimeError(f"{link.label} cannot be used any more: {self._broken}.")
+            raise RuntimeError(f"{ep_group.label} cannot be used any more: {self._broken}.")
         try:
             return function(*arguments)
         except ProcessLookupError as error:
-            self._broken = f"rank {link.global_rank(error.args[0])} has died, left the step or dropped its buffer"
-            raise RuntimeError(f"{link.label}: {self._broken}.") from error
+            self._broken = f"rank {ep_group.global_rank(error.args[0])} has died, left the step or dropped its buffer"
+            raise RuntimeError(f"{ep_group.label}: {self._broken}.") from error
         except TimeoutError as error:
             self._broken = (
-                f"rank {link.global_rank(error.args[0])} did not answer within the group's timeout of "
-                f"{timeout_s(link):g} s. It is stuck, or has not made the same calls as this rank"
+                f"rank {ep_group.global_rank(error.args[0])} did not answer within the group's timeout of "
+                f"{timeout_s(ep_group):g} s. It is stuck, or has not made the same calls as this rank"
             )
         except BaseException:
             self._broken = "an exchange was interrupted"
             raise
-        raise RuntimeError(f"{link.label}: {self._broken}.")
+        raise RuntimeError(f"{ep_group.label}: {self._broken}.")
 
     def _finish(self, arrived: bool, waits: Tensor | None) -> None:
         if not arrived:
-            check_calls(self.link, self._windows.headers())
+            check_calls(self.ep_group, self._windows.headers())
             raise self.mismatch()
         if waits is not None:
             waits += torch.tensor(self._windows.microseconds_waited(), device=waits.device)

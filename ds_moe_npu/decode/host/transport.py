@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ds_moe_npu.decode.call import Call
 from ds_moe_npu.decode.notice import Notice
-from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch import ExpertGroup
 
 
 class Outbound(NamedTuple):
@@ -39,7 +39,7 @@ class Inbound(NamedTuple):
 class Transport(ABC):
     """Any of its collectives may raise `Unavailable`."""
 
-    link: Link
+    ep_group: ExpertGroup
     name: str
     window_bytes = 0
 
@@ -61,6 +61,6 @@ class Transport(ABC):
 
     def mismatch(self) -> ValueError:
         return ValueError(
-            f"{self.link.label}: the rows that came back are not those that this rank dispatched. On every rank, "
+            f"{self.ep_group.label}: the rows that came back are not those that this rank dispatched. On every rank, "
             "assist_info_for_combine and ep_send_counts must come from the same dispatch."
         )

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ds_moe_npu.decode.exchange import Unavailable
-from ds_moe_npu.dispatch import Link
+from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.dispatch.agreement import OPERATORS, Header, agree, gather_counts
 from ds_moe_npu.dispatch.timeout import timeout_of
 from ds_moe_npu.log import inform_once, warn_once
@@ -31,12 +31,12 @@ SPIN_S = 300e-6
 _MESSAGE_BYTES = 1024
 
 
-def open_windows(link: Link, capacity: int) -> tuple[Any, int, Callable[[], object]]:
+def open_windows(ep_group: ExpertGroup, capacity: int) -> tuple[Any, int, Callable[[], object]]:
     """A collective. Gives the extension's `Windows`, for messages of up to `capacity` bytes, and one window's size.
 
     After a call of the third result, the peers take this rank for gone.
     """
-    hosts = _on_all_ranks(link, _host)
+    hosts = _on_all_ranks(ep_group, _host)
     if any(host != hosts[0] for host in hosts):
         reason = "the ranks are not all on one host, in one container and under one user"
         inform_once(f"The decode buffer runs over torch.distributed: {reason}.")
@@ -50,44 +50,44 @@ def open_windows(link: Link, capacity: int) -> tuple[Any, int, Callable[[], obje
         def create() -> list[Any]:
             nonlocal extension, size
             extension = _extension()
-            size = extension.Windows.bytes(link.size, capacity)
-            file = _create(size, link.size, closing)
+            size = extension.Windows.bytes(ep_group.size, capacity)
+            file = _create(size, ep_group.size, closing)
             return [os.getpid(), file, os.fstat(file).st_ino, f"{sum(1 << n for n in os.sched_getaffinity(0)):x}"]
 
         def attach() -> None:
             nonlocal windows
             files = [
-                owner[1] if rank == link.rank else _open(owner[0], owner[1], owner[2], closing)
+                owner[1] if rank == ep_group.rank else _open(owner[0], owner[1], owner[2], closing)
                 for rank, owner in enumerate(owners)
             ]
             cores = 0
             for owner in owners:
                 cores |= int(owner[3], 16)
-            spin_s = SPIN_S if cores.bit_count() >= link.size else 0
-            windows = extension.Windows(files, link.rank, capacity, spin_s, timeout_s(link))
+            spin_s = SPIN_S if cores.bit_count() >= ep_group.size else 0
+            windows = extension.Windows(files, ep_group.rank, capacity, spin_s, timeout_s(ep_group))
 
-        owners = _on_all_ranks(link, create)
-        _on_all_ranks(link, attach)
+        owners = _on_all_ranks(ep_group, create)
+        _on_all_ranks(ep_group, attach)
         return windows, size, weakref.finalize(windows, closing.pop_all().close)
 
 
-def timeout_s(link: Link) -> float:
-    return timeout_of(link.group).total_seconds()
+def timeout_s(ep_group: ExpertGroup) -> float:
+    return timeout_of(ep_group.process_group).total_seconds()
 
 
-def _on_all_ranks(link: Link, step: Callable[[], Any]) -> list[Any]:
+def _on_all_ranks(ep_group: ExpertGroup, step: Callable[[], Any]) -> list[Any]:
     """Every rank's result of `step`. If it fails on one, all raise `Unavailable`."""
     try:
         message = json.dumps(["", step()])
     except (OSError, RuntimeError) as error:
         message = json.dumps([str(error).partition("\n")[0].rstrip(".").encode("ascii", "replace").decode()[:480], 0])
     padded = torch.frombuffer(bytearray(message.encode().ljust(_MESSAGE_BYTES)), dtype=torch.int32)
-    headers, table = gather_counts(link, Header(operator=OPERATORS.index("opening the decode buffer")), padded)
-    agree(link, headers)
+    headers, table = gather_counts(ep_group, Header(operator=OPERATORS.index("opening the decode buffer")), padded)
+    agree(ep_group, headers)
     replies = [json.loads(row.tobytes()) for row in table]
     for rank, (problem, _) in enumerate(replies):
         if problem:
-            reason = f"on rank {link.global_rank(rank)}, {problem}"
+            reason = f"on rank {ep_group.global_rank(rank)}, {problem}"
             warn_once(f"the decode buffer cannot use shared memory: {reason}. It runs over torch.distributed instead.")
             raise Unavailable(reason)
     return [result for _, result in replies]

@@ -29,7 +29,7 @@ void sum(const Tensor* rows, const Tensor* indices, const Tensor* probs, int64_t
     double total = 0;
     for (int64_t slot = element / width * k; slot < (element / width + 1) * k; ++slot) {
       const int64_t row = indices->get(slot);
-      total += (row < rows->sizes[0] ? rows->get(row * width + element % width) : 0) * (probs ? probs->get(slot) : 1);
+      if (row < rows->sizes[0]) total += rows->get(row * width + element % width) * (probs ? probs->get(slot) : 1);
     }
     out->set(element, total);
   }

@@ -1,6 +1,6 @@
 import pytest
 
-from ds_moe_npu.backends import choose
+from ds_moe_npu.kernels import choose
 from tests.ascend import models, stack
 from tests.ascend.level1 import install
 from tests.support.ranks import preload

@@ -4,7 +4,7 @@ import collections
 
 import torch
 
-from ds_moe_npu import backends
+from ds_moe_npu import kernels
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 from tests.ascend import models  # noqa: F401
 
@@ -39,5 +39,5 @@ class Extension:
 
 
 AscendBuilder.load = lambda self, verbose=False: Extension()
-backends._BACKENDS["ascend"] = ("cpu", *backends._BACKENDS["ascend"][1:])
-backends._BACKENDS["cpu"] = ("none", *backends._BACKENDS["cpu"][1:])
+kernels._BACKENDS["ascend"] = ("cpu", *kernels._BACKENDS["ascend"][1:])
+kernels._BACKENDS["cpu"] = ("none", *kernels._BACKENDS["cpu"][1:])

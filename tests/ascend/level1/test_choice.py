@@ -2,8 +2,8 @@
 
 import pytest
 
-from ds_moe_npu import backends
-from ds_moe_npu.backends.ascend import chip as chips
+from ds_moe_npu import kernels
+from ds_moe_npu.kernels.ascend import chip as chips
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 from ds_moe_npu.op_builder.jit import CachedBuilder
@@ -14,10 +14,10 @@ from tests.support import layers
 
 @pytest.fixture(autouse=True)
 def _choose_afresh():
-    backends._load.cache_clear()
+    kernels._load.cache_clear()
     warn_once.cache_clear()
     yield
-    backends._load.cache_clear()
+    kernels._load.cache_clear()
 
 
 def two_layers_like_stock():
@@ -46,7 +46,7 @@ def test_older_chip_gets_the_torch_back_end_unless_ascend_is_named(monkeypatch, 
         assert "back end: torch" in two_layers_like_stock()
     assert not CALLS
     with pytest.raises(RuntimeError, match=f"moe_npu.backend is 'ascend'.*{soc}"):
-        backends.choose("cpu", "ascend")
+        kernels.choose("cpu", "ascend")
 
 
 @pytest.mark.parametrize(
@@ -64,4 +64,4 @@ def test_current_and_unknown_chips_are_accepted(monkeypatch, soc, family):
     if soc is not None:
         monkeypatch.setenv("STANDIN_SOC", soc)
     assert chips.family() == family
-    assert backends.choose("cpu", "ascend")[0].name == "ascend"
+    assert kernels.choose("cpu", "ascend")[0].name == "ascend"

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu import MoeDistributeBuffer, decoding
-from ds_moe_npu.backends import choose
+from ds_moe_npu.kernels import choose
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.checks import low_latency
 from ds_moe_npu.decode import step
@@ -318,14 +318,14 @@ def _cost(chip, tokens, per_rank, quantize):
         layer(x)  # the first call probes the experts
         with watching() as watch:
             layer(x)
-        core = layer.deepspeed_moe.core
-        decoder = core.decoder
+        dispatcher = layer.deepspeed_moe.dispatcher
+        decoder = dispatcher.decoder
 
         def counted(*arguments):
             with launches:
                 return decoder(*arguments)
 
-        core.decoder = counted
+        dispatcher.decoder = counted
         layer(x)
     assert watch.waits == []
     matrices = [t for _, tensors in launches.seen for t in tensors if t.dim() == 2 and len(t) == capacity]

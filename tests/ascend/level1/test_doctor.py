@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.backends import choose
+from ds_moe_npu.kernels import choose
 from ds_moe_npu.cli.doctor import check, checks
 from ds_moe_npu.cli.doctor.report import Findings, Report
 from tests.ascend.level1 import install

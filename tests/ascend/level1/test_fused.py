@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.ascend import fused
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.kernels.ascend import fused
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.checks import fused as doctor_checks
 from ds_moe_npu.experts import SwiGLU

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from ds_moe_npu import ops
-from ds_moe_npu.backends.ascend import matmul
-from ds_moe_npu.backends.values import Activation, Groups
+from ds_moe_npu.kernels.ascend import matmul
+from ds_moe_npu.kernels.values import Activation, Groups
 from ds_moe_npu.log import warn_once
 from tests.ascend.models import CALLS
 from tests.ascend.models.registry import FLOATS

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from ds_moe_npu import ops
-from ds_moe_npu.backends.ascend import backend as ascend
-from ds_moe_npu.backends.ascend.permute import TorchNpuPermute
+from ds_moe_npu.kernels.ascend import backend as ascend
+from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
 from ds_moe_npu.log import warn_once
 from tests.ascend.models import CALLS
 from tests.ascend.models.registry import FLOATS

@@ -14,9 +14,9 @@ from deepspeed.ops.op_builder.npu.builder import NPUOpBuilder
 from torch.testing import assert_close
 
 import ds_moe_npu
-from ds_moe_npu import backends, cli
-from ds_moe_npu.autograd.permute import Permute, SumRows
-from ds_moe_npu.backends.ascend.permute import TorchNpuPermute
+from ds_moe_npu import kernels, cli
+from ds_moe_npu.kernels.autograd.permute import Permute, SumRows
+from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 
 CANN = ctypes.CDLL("libopapi.so")
@@ -29,7 +29,7 @@ ROW_OF_SLOT = torch.tensor([[4, 0], [2, 5], [1, 3]], dtype=torch.int32)
 
 @pytest.fixture(scope="module")
 def backend():
-    found, reason = backends.choose("npu")
+    found, reason = kernels.choose("npu")
     assert (found.name, reason) == ("ascend", "")
     return found
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from ds_moe_npu import initialize
-from ds_moe_npu.backends import choose
-from ds_moe_npu.backends.ascend.permute import TorchNpuPermute
-from ds_moe_npu.backends.values import Groups
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
+from ds_moe_npu.kernels.values import Groups
 from ds_moe_npu.dispatch import loans
 from ds_moe_npu.experts import SwiGLU
 from tests.ascend.level3.device import computing, watching

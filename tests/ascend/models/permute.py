@@ -18,10 +18,11 @@ def _slot_rows(rows, sorted_indices, k):
     require(sorted_indices.dim() == 1 and sorted_indices.dtype == torch.int32, "sorted_indices is flat and int32")
     slots = len(sorted_indices)
     require(k <= 512 and slots < LIMIT, "too many slots")
-    require(sorted(sorted_indices.tolist()) == list(range(slots)), "sorted_indices is a permutation")
+    kept = sorted_indices[(sorted_indices >= 0) & (sorted_indices < len(rows))].tolist()
+    require(sorted_indices.min() >= 0 and len(set(kept)) == len(kept), "no row is negative, or belongs to two slots")
     require(len(rows) <= slots, "more rows than slots")
-    padded = torch.cat([rows.float(), torch.zeros(slots - len(rows), rows.shape[1])])
-    return padded[sorted_indices.long()].view(slots // k, k, -1)
+    padded = torch.cat([rows.float(), torch.zeros(1, rows.shape[1])])
+    return padded[sorted_indices.long().clamp(max=len(rows))].view(slots // k, k, -1)
 
 
 def _weights(probs, sorted_indices):
@@ -59,6 +60,8 @@ def permute_grad(tokens, grad_permuted_tokens, indices, sorted_indices, padded_m
 def unpermute(permuted_tokens, sorted_indices, probs=None, padded_mode=False, restore_shape=None):
     require(not padded_mode and restore_shape is None, "padded_mode is unsupported")
     weights = _weights(probs, sorted_indices)
+    # The kernel skips a slot whose row is past the end, and never reads its weight.
+    weights = weights.masked_fill(sorted_indices.view(weights.shape) >= len(permuted_tokens), 0)
     return (_slot_rows(permuted_tokens, sorted_indices, weights.shape[1]) * weights).sum(1).to(permuted_tokens.dtype)
 
 
@@ -69,6 +72,7 @@ def unpermute_grad(permuted_tokens, grad, sorted_indices, probs=None, padded_mod
     rows = _slot_rows(permuted_tokens, sorted_indices, weights.shape[1])
     require(grad.dtype == permuted_tokens.dtype and grad.shape == rows[:, 0].shape, "the gradient is [T, H]")
     grad_slots = (grad.float()[:, None] * weights).flatten(0, 1)
+    require(sorted(sorted_indices.tolist()) == list(range(len(sorted_indices))), "sorted_indices is a permutation")
     grad_rows = unwritten(*permuted_tokens.shape, dtype=grad.dtype)
     kept = sorted_indices < len(grad_rows)
     grad_rows[sorted_indices[kept].long()] = grad_slots[kept].to(grad.dtype)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ds_moe_npu.backends.values import Activation, Groups, Layout
 from ds_moe_npu.cli.doctor.check import Check, Site
+from ds_moe_npu.kernels.values import Activation, Groups, Layout
 
 EXPERTS, CHOICES = 8, 2
 

@@ -204,19 +204,19 @@ class Call {
   // What the kernels write into each `Update::thin`, in the order of the projections.
   const std::vector<Tensor>& thin() const { return thin_; }
 
- private:
-  // From the named tuples `Update` of a layer whose outputs start at `column`.
+  // From the named tuples `LoRA` of a layer whose outputs start at `column`.
   void add_updates(const py::object& forms, const Groups& groups, const Linear& layer, int64_t column,
                    std::vector<Update>& updates) {
     for (const py::handle item : forms) {
       const py::tuple form = item.cast<py::tuple>();
-      Linear first = linear(form[0], py::none(), groups, kAny, layer.in, "an update's first factor");
-      Linear second = linear(form[1], py::none(), groups, layer.out, first.out, "an update's second factor");
+      Linear first = linear(form[0], py::none(), groups, kAny, layer.in, "a LoRA's A");
+      Linear second = linear(form[1], py::none(), groups, layer.out, first.out, "a LoRA's B");
       const View thin = view_of(thin_.emplace_back(result(groups.rows(), first.out)));
       updates.push_back({std::move(first), std::move(second), form[2].cast<float>(), column, thin});
     }
   }
 
+ private:
   // Calls add(tensor, whole, begin, end) once for a tensor of all groups, or for each listed one that is needed.
   // Holding the Python objects keeps the tensors alive, and costs far less than counting references to each.
   template <typename Add>

@@ -40,7 +40,7 @@ std::tuple<Tensor, Tensor> sort_slots(const Tensor& ids, const Sizes& sizes) {
   return {row_of_slot, slot_of_row};
 }
 
-Tensor gather_rows(const Tensor& tokens, const Tensor& slot_of_row, int64_t choices) {
+Tensor permute(const Tensor& tokens, const Tensor& slot_of_row, int64_t choices) {
   Call call(tokens);
   const View from = call.matrix(tokens, "tokens");
   const int32_t* slots = call.slots(slot_of_row, kAny, from.rows, choices);
@@ -48,11 +48,11 @@ Tensor gather_rows(const Tensor& tokens, const Tensor& slot_of_row, int64_t choi
   const auto bytes = [size = tokens.element_size()](View view) {
     return View{view.data, view.rows, view.columns * size, view.stride * size};
   };
-  without_gil([&] { moe::gather_rows(bytes(from), slots, choices, bytes(view_of(rows))); });
+  without_gil([&] { moe::permute(bytes(from), slots, choices, bytes(view_of(rows))); });
   return rows;
 }
 
-Tensor sum_rows(const Tensor& rows, const Tensor& row_of_slot, const std::optional<Tensor>& slot_weights) {
+Tensor unpermute(const Tensor& rows, const Tensor& row_of_slot, const std::optional<Tensor>& slot_weights) {
   Call call(rows);
   const View from = call.matrix(rows, "rows");
   const int32_t* indices = call.array<int32_t>(row_of_slot, "row_of_slot", {kAny, kAny});
@@ -60,18 +60,18 @@ Tensor sum_rows(const Tensor& rows, const Tensor& row_of_slot, const std::option
               "row_of_slot holds a negative row");
   const float* weights = slot_weights ? call.array<float>(*slot_weights, "slot_weights", row_of_slot.sizes()) : nullptr;
   const Tensor output = call.result(row_of_slot.size(0), from.columns);
-  without_gil([&] { moe::sum_rows(call.dtype(), from, indices, weights, row_of_slot.size(1), view_of(output)); });
+  without_gil([&] { moe::unpermute(call.dtype(), from, indices, weights, row_of_slot.size(1), view_of(output)); });
   return output;
 }
 
-std::tuple<Tensor, Tensor> sum_rows_backward(const Tensor& grad, const Tensor& rows, const Tensor& slot_of_row,
-                                             const Tensor& slot_weights) {
+std::tuple<Tensor, Tensor> unpermute_backward(const Tensor& grad, const Tensor& rows, const Tensor& slot_of_row,
+                                              const Tensor& slot_weights) {
   Call call(rows);
   const View values = call.matrix(rows, "rows"), upstream = call.matrix(grad, "grad", kAny, values.columns);
   const Routes routes = call.routes(slot_weights, slot_of_row, groups_of({values.rows}), upstream.rows);
   const Tensor grad_rows = call.result(values.rows, values.columns), grad_weights = zeros_like_weights(slot_weights);
   without_gil([&] {
-    moe::sum_rows_backward(call.dtype(), upstream, values, routes, view_of(grad_rows), grad_weights.data_ptr<float>());
+    moe::unpermute_backward(call.dtype(), upstream, values, routes, view_of(grad_rows), grad_weights.data_ptr<float>());
   });
   return {grad_rows, grad_weights};
 }
@@ -133,11 +133,9 @@ Tensor weight_grad(const std::vector<py::tuple>& pieces, bool gather_grad, bool 
   return output;
 }
 
-std::tuple<Tensor, std::optional<Tensor>, std::vector<Tensor>> mlp_forward(const Tensor& tokens,
-                                                                           const Tensor& slot_weights,
-                                                                           const Tensor& slot_of_row,
-                                                                           const Sizes& sizes, const py::tuple& form,
-                                                                           bool keep) {
+std::tuple<Tensor, std::optional<Tensor>, std::vector<Tensor>> mlp_up(const Tensor& tokens, const Tensor& slot_weights,
+                                                                      const Tensor& slot_of_row, const Sizes& sizes,
+                                                                      const py::tuple& form, bool keep) {
   Call call(tokens);
   const View from = call.matrix(tokens, "tokens");
   const Routes routes = call.sorted_routes(slot_weights, slot_of_row, sizes, from.rows);
@@ -145,11 +143,23 @@ std::tuple<Tensor, std::optional<Tensor>, std::vector<Tensor>> mlp_forward(const
   const int64_t rows = routes.groups.rows(), width = mlp.down.in;
   std::optional<Tensor> pre;
   if (keep) pre = call.result(rows, mlp.ups.size() * width);
-  const Tensor output = call.result(from.rows, from.columns), hidden = call.result(rows, width);
-  without_gil([&] {
-    moe::mlp_forward(call.dtype(), from, routes, mlp, pre ? view_of(*pre) : View{}, view_of(hidden), view_of(output));
-  });
-  return {output, pre, call.thin()};
+  const Tensor hidden = call.result(rows, width);
+  without_gil([&] { moe::mlp_up(call.dtype(), from, routes, mlp, pre ? view_of(*pre) : View{}, view_of(hidden)); });
+  return {hidden, pre, {call.thin().begin(), call.thin().begin() + mlp.up_updates.size()}};
+}
+
+// `projection` is the named tuple `Projection`.
+Tensor mlp_down(const Tensor& hidden, const Tensor& slot_weights, const Tensor& slot_of_row, const Sizes& sizes,
+                const py::tuple& projection) {
+  Call call(hidden);
+  const Routes routes = call.sorted_routes(slot_weights, slot_of_row, sizes, slot_weights.size(0));
+  const View from = call.matrix(hidden, "hidden", routes.groups.rows());
+  const Linear down = call.linear(projection[0], projection[1], routes.groups, kAny, from.columns);
+  std::vector<Update> updates;
+  call.add_updates(projection[2], routes.groups, down, 0, updates);
+  const Tensor output = call.result(slot_weights.size(0), down.out);
+  without_gil([&] { moe::matmul_sum(call.dtype(), from, routes, &down, 1, updates, false, view_of(output)); });
+  return output;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, std::vector<Tensor>> mlp_backward(
@@ -176,14 +186,15 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("instruction_set") = kInstructionSet;
   module.def("has_matrix_unit", has_matrix_unit);
   module.def("sort_slots", sort_slots);
-  module.def("gather_rows", gather_rows);
-  module.def("sum_rows", sum_rows);
-  module.def("sum_rows_backward", sum_rows_backward);
+  module.def("permute", permute);
+  module.def("unpermute", unpermute);
+  module.def("unpermute_backward", unpermute_backward);
   module.def("activate", activate);
   module.def("activate_backward", activate_backward);
   module.def("grouped_matmul", grouped_matmul);
   module.def("weight_grad", weight_grad);
-  module.def("mlp_forward", mlp_forward);
+  module.def("mlp_up", mlp_up);
+  module.def("mlp_down", mlp_down);
   module.def("mlp_backward", mlp_backward);
 }
 

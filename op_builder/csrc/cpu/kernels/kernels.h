@@ -1,5 +1,5 @@
 // The kernels, over plain pointers. They trust their arguments, which the bindings check.
-// The letters and meanings are those of ds_moe_npu/backends/values.py and interface.py. Results come last.
+// The letters and meanings are those of ds_moe_npu/kernels/indices.py and interface.py. Results come last.
 #pragma once
 
 #include "../types.h"
@@ -11,15 +11,15 @@ template <typename Id>
 bool sort_slots(const Id* ids, int64_t slots, const Groups& groups, int32_t* row_of_slot, int32_t* slot_of_row);
 
 // These two views count bytes, so that any dtype can be gathered.
-void gather_rows(const View& tokens, const int32_t* slot_of_row, int32_t choices, const View& rows);
+void permute(const View& tokens, const int32_t* slot_of_row, int32_t choices, const View& rows);
 
 // `slot_weights` may be null.
-void sum_rows(Dtype dtype, const View& rows, const int32_t* row_of_slot, const float* slot_weights, int64_t choices,
-              const View& output);
+void unpermute(Dtype dtype, const View& rows, const int32_t* row_of_slot, const float* slot_weights, int64_t choices,
+               const View& output);
 
 // Here and in `mlp_backward`, the gradients of dropped slots are left as they are.
-void sum_rows_backward(Dtype dtype, const View& grad, const View& rows, const Routes& routes, const View& grad_rows,
-                       float* grad_weights);
+void unpermute_backward(Dtype dtype, const View& grad, const View& rows, const Routes& routes, const View& grad_rows,
+                        float* grad_weights);
 
 void activate(Dtype dtype, const View& pre, Activation activation, const View& hidden);
 
@@ -42,9 +42,8 @@ struct Term {
 // Each group's grad.T @ inputs, summed over the terms: [G * out, in].
 void weight_grad(Dtype dtype, const std::vector<Term>& terms, const View& output);
 
-// `pre` may have no data, and is not kept then. `hidden` [N, F] is scratch memory.
-void mlp_forward(Dtype dtype, const View& tokens, const Routes& routes, const Mlp& mlp, const View& pre,
-                 const View& hidden, const View& output);
+// `pre` may have no data, and is not kept then. `hidden` [N, F] is times the routing weights.
+void mlp_up(Dtype dtype, const View& tokens, const Routes& routes, const Mlp& mlp, const View& pre, const View& hidden);
 
 void mlp_backward(Dtype dtype, const View& grad_output, const View& pre, const Routes& routes, const Mlp& mlp,
                   const View& grad_pre, const View& hidden, const View& grad_tokens, float* grad_weights);

@@ -1,7 +1,0 @@
-"""The `ascend` back end. No other part of the package imports torch_npu."""
-
-import torch_npu  # noqa: F401  (registers the "npu" device and torch.ops.npu)
-
-from ds_moe_npu.backends.ascend.backend import AscendBackend
-
-__all__ = ["AscendBackend"]

@@ -1,0 +1,166 @@
+"""Choosing a pass's plan. Whatever changes the collectives is decided from values that all ranks share."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ds_moe_npu.config import MoEConfig
+from ds_moe_npu.dispatch import fused
+from ds_moe_npu.dispatch.batch import Batch
+from ds_moe_npu.dispatch.counts import RowCounts, bad_ids, exchange_counts
+from ds_moe_npu.dispatch.deferred import when_on_host
+from ds_moe_npu.dispatch.exchange import TokenExchange
+from ds_moe_npu.dispatch.group import ExpertGroup
+from ds_moe_npu.dispatch.lending import lend
+from ds_moe_npu.dispatch.one_by_one import run_one_by_one
+from ds_moe_npu.dispatch.pipeline import run_pipeline
+from ds_moe_npu.dispatch.plan import DispatchInfo, OverlapFn, Plan
+from ds_moe_npu.kernels.indices import count_bins
+from ds_moe_npu.log import Fallback
+
+# Each chunk reads all the weights again and costs its own collectives, so it must be worth both.
+MIN_CHUNK_ROWS_PER_EXPERT = 96
+MIN_CHUNK_BYTES = 1 << 20
+_FEW_SLOTS = 4096  # which the host counts sooner than it could launch the operators for that
+_LOCAL = "local", "all experts are on this rank"
+_BLOCKING, _PIPELINED, _FUSED = "blocking all-to-all", "pipelined all-to-all", "fused all-to-all and grouped matmul"
+
+
+def predict(settings: MoEConfig, ranks: int, grouped: bool) -> DispatchInfo:
+    """The schedule as far as this rank can tell by itself. The other ranks and the volumes have a say too."""
+    if ranks == 1:
+        return DispatchInfo(*_LOCAL)
+    if not grouped:
+        return DispatchInfo(_BLOCKING, "experts on the slow path are called once, with all their rows")
+    if not settings.may_overlap:
+        cause = "moe_npu.schedule is 'blocking'" if settings.overlap else "moe_npu.overlap is false"
+        return DispatchInfo(_BLOCKING, cause)
+    return DispatchInfo(_PIPELINED)
+
+
+def choose_plan(batch: Batch, ep_group: ExpertGroup | None, reusable: bool = False) -> Plan:
+    """A collective, if there is a group. `reusable` says whether this rank's recomputation would find the plan."""
+    if ep_group is None:
+        return _plan_locally(batch, reusable)
+    with batch.phase("plan"):
+        not_fused = fused.refusal(batch, ep_group)
+        counts = first = exchange_counts(batch, ep_group, fusable=not_fused == "", reusable=reusable)
+        least, lending = first.agreement.least, None
+        if batch.settings.spare_experts and least.grouped and least.overlap:
+            counts, lending = lend(batch, ep_group, first)
+    load, rank_loads = first.slots_sent.sum(axis=0).ravel(), np.array([first.slots_between, counts.slots_between])
+    plan = Plan(
+        run_pipeline,
+        DispatchInfo(_PIPELINED, load=load, rank_loads=rank_loads.sum(axis=1)),
+        first.ids,
+        first.agreement.needs_grad,
+        digest=first.digest() + counts.digest() if first.agreement.needs_grad and not least.reusable else None,
+        reusable=bool(least.reusable),
+        ep_group=ep_group,
+        counts=counts,
+        lending=lending,
+    )
+    if not (least.grouped and least.overlap):
+        return _blocking(batch, plan, ep_group, counts)
+    if lending:
+        not_fused = None  # the fused operators would have to wait for the borrowed weights
+    if not_fused == "" and not (not_fused := fused.step_refusal(batch, ep_group, counts)):
+        info = plan.info._replace(schedule=_FUSED, bytes_sent=fused.bytes_sent(batch, ep_group, counts))
+        return plan._replace(schedule=fused.run_fused, info=info)
+    if not_fused and fused.is_expected(batch):
+        Fallback("the pipeline runs in place of the fused schedule", not_fused, fused.CURE).log()
+    return _pipelined(batch, plan, ep_group, counts, not_fused or "")
+
+
+def _plan_locally(batch: Batch, reusable: bool) -> Plan:
+    """The plan of a rank that holds all the experts. It waits for the device only if the back end needs the counts."""
+    ids, experts, grouped, needs_grad = batch.ids, batch.experts.number, batch.experts.grouped, batch.needs_grad()
+    schedule = run_one_by_one if grouped is None else run_pipeline
+    # In these ids, E stands for any that is out of range, and E + 1 for a dropped slot.
+    stays_on_device = grouped is not None and batch.backend.counts_on_device(grouped.mlp, ids.shape)
+    if ids.is_cpu and ids.numel() <= _FEW_SLOTS and not stays_on_device:
+        on_host = np.minimum(np.maximum(ids.numpy(), -2), experts)  # `clip` is slow to start
+        ids, on_host = torch.from_numpy(on_host), on_host % (experts + 2)
+        expert_ids, bins = torch.from_numpy(on_host), np.bincount(on_host.ravel(), None, experts + 2)
+    else:
+        ids = ids.clamp(-2, experts).long()
+        expert_ids = ids.remainder(experts + 2)
+        on_device = count_bins(expert_ids, experts + 2)
+        if stays_on_device:
+            load, bad = on_device[:experts], on_device[experts : experts + 1]
+            when_on_host(bad, functools.partial(_check_ids, experts))
+            schedule = schedule if needs_grad else functools.partial(_run_unless_bad, bad)
+            return Plan(schedule, DispatchInfo(*_LOCAL, 0, load), ids, needs_grad, [(expert_ids, load)], None, reusable)
+        bins = on_device.cpu().numpy()
+    _check_ids(experts, bins[experts:])
+    digest = bins.tobytes() if needs_grad and not reusable else None
+    info = DispatchInfo(*_LOCAL, 0, bins[:experts])
+    return Plan(schedule, info, ids, needs_grad, [(expert_ids, bins[:experts].tolist())], digest, reusable)
+
+
+def _check_ids(experts: int, bad: np.ndarray) -> None:
+    if bad[0]:
+        raise ValueError(bad_ids(experts))
+
+
+def _run_unless_bad(bad: Tensor, batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
+    """With no optimizer step to follow, the error for a `bad` id may come late. Until then, no output looks right."""
+    return run_pipeline(batch._replace(weights=batch.weights / bad.logical_not()), plan, overlap_fn)
+
+
+def _blocking(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts) -> Plan:
+    all_grouped, is_grouped = counts.agreement.least.grouped, batch.experts.grouped is not None
+    schedule, reason, *_ = predict(batch.settings, ep_group.size, is_grouped)
+    if schedule != _BLOCKING:
+        reason = "another rank has turned it off" if all_grouped else "another rank's experts are on the slow path"
+        Fallback("the exchange is not overlapped", reason, "Give all ranks the same settings and hooks").log()
+    if batch.settings.spare_experts:
+        Fallback("no experts are lent", reason, "Only the pipelined schedule lends").log()
+    # Experts that run one by one get the tokens in their own dtype, which under autocast is not `batch.dtype`.
+    dtype = batch.dtype if all_grouped else batch.tokens.dtype
+    exchange = TokenExchange(batch, ep_group, counts, 1, dtype, to_self=True, blocking=True)
+    info = plan.info._replace(schedule=_BLOCKING, reason=reason, bytes_sent=exchange.bytes_sent(batch))
+    return plan._replace(schedule=run_pipeline if is_grouped else run_one_by_one, info=info, exchange=exchange)
+
+
+def _pipelined(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts, reason: str) -> Plan:
+    (least, most), lending = counts.agreement, plan.lending
+    one_host = least.host == most.host
+    max_chunks = least.chunks_on_one_host if one_host else least.chunks_between_hosts
+    chunks = batch.settings.chunks or _affordable_chunks(batch, counts, max_chunks)
+    # With loans, the own tokens are the work that hides the weights' exchange.
+    own_first = lending is not None or batch.backend.chunk_policy(ep_group.size, one_host).own_first
+    exchange = TokenExchange(batch, ep_group, counts, chunks, batch.dtype, to_self=not own_first, blocking=False)
+    bytes_sent = exchange.bytes_sent(batch)
+    if lending:
+        reason = f"this rank has lent {len(lending.lent)} and borrowed {lending.borrowed} of the experts"
+        bytes_sent += lending.bytes_sent(batch)
+    own_chunks = _own_chunks(batch, counts, ep_group.rank) if own_first else []
+    info = plan.info._replace(reason=reason, bytes_sent=bytes_sent)
+    return plan._replace(info=info, own_chunks=own_chunks, exchange=exchange)
+
+
+def _own_chunks(batch: Batch, counts: RowCounts, rank: int) -> list[tuple[Tensor, list[int]]]:
+    """The slots that never travel: those for the experts that this rank holds, then those for borrowed ones."""
+    rows, held = counts.slots_received[:, rank].sum(axis=0).tolist(), batch.experts.number
+    ids, borrowed = counts.local_ids(counts.ids, rank), rows[held:]
+    if not any(borrowed):
+        return [(ids, rows)]
+    return [
+        (ids.masked_fill(ids >= held, len(rows)), rows[:held] + [0] * len(borrowed)),
+        (ids.masked_fill(ids < held, len(rows)), [0] * held + borrowed),
+    ]
+
+
+def _affordable_chunks(batch: Batch, counts: RowCounts, chunks: int) -> int:
+    """Halve the number of `chunks` until each is large enough to be efficient."""
+    rows_per_rank = (counts.slots_between.sum() - counts.slots_between.trace()) / counts.placement.ranks
+    row_bytes = batch.tokens.shape[1] * batch.dtype.itemsize
+    affordable = min(
+        rows_per_rank / batch.experts.number / MIN_CHUNK_ROWS_PER_EXPERT, rows_per_rank * row_bytes / MIN_CHUNK_BYTES
+    )
+    while chunks > max(affordable, 1):
+        chunks //= 2
+    return chunks

@@ -1,0 +1,61 @@
+"""Small results that stay on the device until the host has to wait anyway.
+
+Checks and statistics that need a pass's counts are put off: until the next optimizer step, until someone reads the
+statistics, or until the process ends. So that inference does not put them off for ever, they are also read in batches.
+"""
+
+import atexit
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ds_moe_npu.private import TORCH
+
+MAX_PENDING = 1024
+Use = Callable[[np.ndarray], None]
+_pending: list[tuple[Tensor, Use]] = []
+
+
+def when_on_host(values: Tensor, use: Use) -> None:
+    """Call `use` with `values` [n], at once if that takes no wait. Nobody may write to them afterwards."""
+    if _is_on_host(values):
+        use(values.numpy())
+        return
+    _read_before_optimizer_steps()
+    _pending.append((values, use))
+    if len(_pending) >= MAX_PENDING:
+        read_pending()
+
+
+def read_pending(*_hook_arguments: object) -> None:
+    """Wait for the device, if anything is pending. Every `use` is called, and the first error is raised."""
+    by_kind, errors = defaultdict(list), []
+    while _pending:
+        values, use = _pending.pop()
+        by_kind[values.device, values.dtype].append((values, use))
+    for entries in by_kind.values():
+        tensors, uses = zip(*reversed(entries), strict=True)
+        with TORCH.get("_disable_current_modes")():  # selective checkpointing needs the same operators in both passes
+            joined = torch.cat(tensors).cpu().numpy()
+        for use, part in zip(uses, np.split(joined, np.cumsum(list(map(len, tensors)))), strict=False):
+            try:
+                use(part)
+            except (RuntimeError, ValueError) as error:
+                errors.append(error)
+    if errors:
+        raise type(errors[0])(f"In an earlier pass of an MoE layer: {errors[0]}")
+
+
+def _is_on_host(values: Tensor) -> bool:
+    return values.is_cpu
+
+
+@functools.cache
+def _read_before_optimizer_steps() -> None:
+    register_optimizer_step_pre_hook(read_pending)
+    atexit.register(read_pending)

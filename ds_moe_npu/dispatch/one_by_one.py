@@ -1,0 +1,77 @@
+"""The schedule of experts that are not grouped. Each runs once, on all its rows, so it may be any module.
+
+It makes the same collectives in the same order as `pipeline.py` does with one chunk, since the experts of one rank may
+be grouped while those of another are not.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_moe_npu.dispatch.agreement import anchor
+from ds_moe_npu.dispatch.batch import Batch
+from ds_moe_npu.dispatch.exchange import Combine, TokenExchange
+from ds_moe_npu.dispatch.plan import OverlapFn, Plan
+from ds_moe_npu.dispatch.recomputation import end_here_unless, start_here_unless
+from ds_moe_npu.dispatch.timers import profiler_phases
+from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
+from ds_moe_npu.kernels.autograd.saved import check_backward
+
+
+def run_one_by_one(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
+    exchange, backend, tokens, weights = plan.exchange, batch.backend, batch.tokens, batch.weights
+    if exchange:
+        with batch.phase("dispatch"):
+            tokens, weights = _Dispatch.apply(exchange, anchor(plan.needs_grad), tokens, weights)
+        expert_ids, _, counts = exchange.routes_of(0)
+    else:
+        ((expert_ids, counts),) = plan.own_chunks
+    assert not isinstance(counts, Tensor)
+    with batch.phase("experts"):
+        rows, permutation = Permute.apply(backend, tokens, expert_ids, counts)
+        output = Unpermute.apply(backend, permutation, batch.run_experts(rows, counts), weights)
+    if not exchange:
+        overlap_fn()
+        return output
+    combine = Combine(exchange)
+    if not plan.reused:
+        with batch.phase("combine"):
+            combine.send(output.detach())
+    overlap_fn()
+    with batch.phase("combine"):
+        return _Combine.apply(plan, combine, output)
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, exchange: TokenExchange, _anchor: Tensor, tokens: Tensor, weights: Tensor) -> Any:
+        ctx.exchange = exchange
+        exchange.send_routes(weights)
+        (transfer,) = exchange.dispatch(tokens)
+        return transfer.wait(), exchange.routes_of(0)[1].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_tokens: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
+        check_backward()
+        with profiler_phases()("dispatch.backward"):
+            combine = Combine(ctx.exchange)
+            combine.send(grad_tokens)
+            receive_grad_weights = ctx.exchange.return_weight_grads([grad_weights])
+            return None, None, combine.finish(), receive_grad_weights()
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, combine: Combine, rows: Tensor) -> Tensor:
+        ctx.plan = plan
+        end_here_unless(plan.reusable, ctx)
+        if plan.reused:
+            combine.send(rows)
+        return combine.finish()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        start_here_unless(ctx.plan.reusable, ctx)
+        with profiler_phases()("combine.backward"):
+            return None, None, ctx.plan.exchange.dispatch(grad)[0].wait()

@@ -1,0 +1,140 @@
+"""The kernel interface on CANN's operators, none of which takes an empty tensor."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ds_moe_npu.kernels.ascend import chip, matmul
+from ds_moe_npu.kernels.ascend.fused import AscendFusedExchange
+from ds_moe_npu.kernels.ascend.permute import MAX_CHOICES, MAX_SLOTS, load_operators
+from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, numbers, to_device
+from ds_moe_npu.kernels.interface import Backend
+from ds_moe_npu.kernels.mlp import MLP, Activation, Stack, matrix_shape
+from ds_moe_npu.kernels.portable import TorchBackend
+from ds_moe_npu.log import Fallback, warn_once
+
+_SWIGLU = Activation("silu", gated=True)
+_WAITING = Fallback(
+    "each layer waits for the device",
+    "a projection of this rank's experts does not fit one call of npu_grouped_matmul",
+    f"Raise ep_size until a rank holds at most {matmul.MAX_LISTED_WEIGHTS} experts, or {matmul.MAX_GROUPS} in a stack",
+)
+
+
+class AscendBackend(Backend):
+    name = "ascend"
+    fused_exchange = AscendFusedExchange()
+
+    def __init__(self) -> None:
+        chip.require_moe_operators()
+        self.operators = load_operators()
+        self._plain = TorchBackend()
+
+    def counts_on_device(self, mlp: MLP, slots: tuple[int, int]) -> bool:
+        experts, (tokens, choices) = len(mlp.down.weight), slots
+        for weight, _, _ in mlp.projections:
+            most = matmul.MAX_GROUPS if isinstance(weight, Tensor) else matmul.MAX_LISTED_WEIGHTS
+            if experts > most or not _multipliable(*matrix_shape(weight)):
+                _WAITING.log()
+                return False
+        # The operator takes neither the count of a lone expert nor the weight gradient of a lone row.
+        return experts > 1 and tokens * choices > 1 and _permutable(tokens, choices)
+
+    def groups(self, tokens_per_expert: TokensPerExpert, device: torch.device) -> Groups:
+        if isinstance(tokens_per_expert, Tensor):
+            return Groups(None, tokens_per_expert.long())
+        return Groups(tokens_per_expert, to_device(np.array(tokens_per_expert, np.int64), device))
+
+    def sort_and_permute(
+        self, tokens: Tensor, expert_ids: Tensor, tokens_per_expert: TokensPerExpert
+    ) -> tuple[Tensor, Permutation]:
+        if isinstance(tokens_per_expert, Tensor):
+            rows = expert_ids.numel()
+            permuted, row_of_slot = self.operators.permute(tokens, expert_ids, rows)
+            # Unpermute skips a slot whose row is past the end. So the rows that no matmul writes need no mask.
+            return permuted, Permutation(rows, row_of_slot.masked_fill(expert_ids >= len(tokens_per_expert), rows))
+        rows = sum(tokens_per_expert)
+        if rows == 0:  # the operator would read 0 rows as "all"
+            row_of_slot = numbers(expert_ids.numel(), expert_ids.device).view(expert_ids.shape)
+            return tokens.new_empty(0, tokens.shape[1]), Permutation(0, row_of_slot.clone())
+        if tokens.numel() == 0 or not _permutable(*expert_ids.shape):
+            return self._plain.sort_and_permute(tokens, expert_ids, tokens_per_expert)
+        permuted, row_of_slot = self.operators.permute(tokens, expert_ids, rows)
+        return permuted, Permutation(rows, row_of_slot)
+
+    def permute(self, tokens: Tensor, permutation: Permutation) -> Tensor:
+        rows, row_of_slot, _ = permutation
+        if rows == 0 or tokens.numel() == 0:
+            return tokens.new_empty(rows, tokens.shape[1])
+        if not _permutable(*row_of_slot.shape):
+            return self._plain.permute(tokens, permutation)
+        # This sorts again, but reads each token once where `index_select` would read it for each of its rows.
+        return self.operators.permute(tokens, row_of_slot, rows)[0]
+
+    def unpermute(self, rows: Tensor, permutation: Permutation, weights: Tensor | None = None) -> Tensor:
+        row_of_slot = permutation.row_of_slot
+        if rows.numel() == 0:
+            return rows.new_zeros(len(row_of_slot), rows.shape[1])
+        if not _permutable(*row_of_slot.shape):
+            return self._plain.unpermute(rows, permutation, weights)
+        if weights is None:  # without weights, the operator of this name would gather but not sum
+            return self.operators.permute_grad(rows, row_of_slot)
+        return self.operators.unpermute(rows, row_of_slot, weights)
+
+    def unpermute_backward(
+        self, grad: Tensor, rows: Tensor, permutation: Permutation, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if rows.numel() == 0:
+            return rows.new_empty(rows.shape), weights.new_zeros(weights.shape)
+        if not _permutable(*permutation.row_of_slot.shape):
+            return self._plain.unpermute_backward(grad, rows, permutation, weights)
+        return self.operators.unpermute_grad(rows, grad, permutation.row_of_slot, weights)
+
+    def grouped_matmul(
+        self, rows: Tensor, groups: Groups, weight: Stack, bias: Stack | None = None, *, backward: bool = False
+    ) -> Tensor:
+        # Unless two groups have rows, this is at most one ordinary matmul.
+        counts = groups.tokens_per_expert
+        if counts is not None and (max(counts) == len(rows) or not _multipliable(*matrix_shape(weight))):
+            return self._plain.grouped_matmul(rows, groups, weight, bias, backward=backward)
+        return matmul.grouped_matmul(rows, groups, weight, bias, backward)
+
+    def grouped_weight_grad(self, grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
+        counts = groups.tokens_per_expert
+        if counts is not None and (len(counts) == 1 or not _multipliable(grad.shape[1], rows.shape[1])):
+            return self._plain.grouped_weight_grad(grad, rows, groups)
+        return matmul.grouped_weight_grad(grad, rows, groups)
+
+    def activate(self, pre: Tensor, activation: Activation) -> Tensor:
+        if activation != _SWIGLU or pre.numel() == 0:
+            return super().activate(pre, activation)
+        return torch.ops.npu.npu_swiglu(pre.contiguous())
+
+    def differentiate(self, pre: Tensor, activation: Activation) -> tuple[Callable[[], Tensor], Callable]:
+        if activation != _SWIGLU or pre.numel() == 0:
+            return super().differentiate(pre, activation)
+        pre, operators = pre.contiguous(), torch.ops.npu
+        activate = functools.partial(operators.npu_swiglu, pre)
+        return activate, lambda grad: operators.npu_swiglu_backward(grad.contiguous(), pre)
+
+
+def _permutable(tokens: int, choices: int) -> bool:
+    fits = choices <= MAX_CHOICES and tokens * choices <= MAX_SLOTS
+    if not fits:
+        warn_once(
+            f"Ascend's permute operators take at most {MAX_CHOICES} choices per token and {MAX_SLOTS} in all. "
+            "Larger calls run in plain PyTorch, which is slower."
+        )
+    return fits
+
+
+def _multipliable(*widths: int) -> bool:
+    if max(widths) > matmul.MAX_WIDTH:
+        warn_once(
+            f"npu_grouped_matmul takes matrices of at most {matmul.MAX_WIDTH} rows and columns. "
+            "Larger experts are multiplied one by one, which is slower."
+        )
+    return min(widths) > 0 and max(widths) <= matmul.MAX_WIDTH

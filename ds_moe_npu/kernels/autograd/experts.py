@@ -1,0 +1,86 @@
+"""The experts' weights as the inputs of one autograd node, and the way from its gradients back to them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ds_moe_npu.kernels.backward import wanted_parts
+from ds_moe_npu.kernels.mlp import MLP, Stack, stacked
+
+
+class LeafMap(NamedTuple):
+    """Where each of `MLP.stacks()` is among a node's inputs, the leaves. It holds none of the stacks."""
+
+    form: MLP  # with empty stacks
+    stacks: tuple[int | Sequence[int], ...]  # the index of a stack that is one tensor, or those of a listed one
+    transposed: frozenset[int] = frozenset()  # the leaves that store a weight as [in, out]
+    unused: tuple[tuple[int, Tensor], ...] = ()  # the leaves in no stack, such as a bias that is only returned
+
+    def mlp(self, leaves: Sequence[Tensor]) -> MLP:
+        """With every weight as [out, in]. The views must not outlive the pass, since ZeRO moves the weights."""
+        if self.transposed:
+            leaves = [leaf.mT if index in self.transposed else leaf for index, leaf in enumerate(leaves)]
+        take = leaves.__getitem__
+        return self.form.with_stacks([take(at) if isinstance(at, int) else [*map(take, at)] for at in self.stacks])
+
+    def wanted(self, wants: Sequence[bool]) -> list[bool]:
+        """Which stacks need a gradient, given which leaves do."""
+        return [wants[at] if isinstance(at, int) else any(map(wants.__getitem__, at)) for at in self.stacks]
+
+    def leaf_grads(self, stacks: Sequence[Stack | None], wants: Sequence[bool]) -> list[Tensor | None]:
+        """From one gradient for each stack to one for each leaf. An idle or unused one's is zero, never None."""
+        grads: list[Tensor | None] = [None] * len(wants)
+        for at, stack in zip(self.stacks, stacks, strict=True):
+            if stack is None:
+                continue
+            if isinstance(at, int):
+                grads[at] = stacked(stack)
+            else:
+                for index, grad in zip(at, wanted_parts(stack, [*map(wants.__getitem__, at)]), strict=True):
+                    grads[index] = grad
+        for index in self.transposed:
+            if (grad := grads[index]) is not None:
+                grads[index] = grad.mT
+        for index, leaf in self.unused:
+            grads[index] = leaf.new_zeros(()).expand(getattr(leaf, "ds_shape", leaf.shape))
+        return grads
+
+
+class GroupedExperts(NamedTuple):
+    """An `MLP`, and its tensors as the inputs of an autograd node.
+
+    `leaves` keeps the modules' order, as experts that run one by one do; `order.py` says why.
+    """
+
+    mlp: MLP
+    leaves: tuple[Tensor, ...]
+    leaf_map: LeafMap
+
+    @classmethod
+    def of(cls, mlp: MLP, leaves: Sequence[Tensor], transposed: Sequence[Tensor] = ()) -> "GroupedExperts":
+        """If some of the listed weights are `transposed`, call `oriented` before each use."""
+        at = {id(leaf): index for index, leaf in enumerate(leaves)}
+        stacks = tuple(at[id(s)] if isinstance(s, Tensor) else tuple(at[id(t)] for t in s) for s in mlp.stacks())
+        used = {index for where in stacks for index in ([where] if isinstance(where, int) else where)}
+        unused = tuple((index, leaves[index]) for index in at.values() if index not in used)
+        leaf_map = LeafMap(
+            mlp.with_stacks(itertools.repeat(())), stacks, frozenset(at[id(t)] for t in transposed), unused
+        )
+        return cls(mlp, tuple(leaves), leaf_map)
+
+    @classmethod
+    def in_order(cls, mlp: MLP) -> "GroupedExperts":
+        """With the listed weights expert by expert, as modules would give them, and then the stacked ones."""
+        stacks = mlp.stacks()
+        whole, listed = [s for s in stacks if isinstance(s, Tensor)], [s for s in stacks if not isinstance(s, Tensor)]
+        leaves = (*itertools.chain.from_iterable(zip(*listed, strict=True)), *whole)
+        end = len(leaves) - len(whole)
+        singles, firsts = itertools.count(end), itertools.count()
+        at = [next(singles) if isinstance(s, Tensor) else range(next(firsts), end, len(listed)) for s in stacks]
+        return cls(mlp, leaves, LeafMap(mlp.with_stacks(itertools.repeat(())), tuple(at)))
+
+    def oriented(self) -> "GroupedExperts":
+        """With every weight as [out, in]."""
+        return self._replace(mlp=self.leaf_map.mlp(self.leaves)) if self.leaf_map.transposed else self

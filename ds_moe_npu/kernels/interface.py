@@ -1,0 +1,156 @@
+"""The kernel interface: all that a device has to supply. Nothing here records gradients or communicates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ds_moe_npu.kernels.backward import ComposedBackward, MLPBackward
+from ds_moe_npu.kernels.fused import FusedExchange
+from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, numbers
+from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, Saved, Stack
+
+
+class ChunkPolicy(NamedTuple):
+    """How a back end would have the pipeline cut."""
+
+    max_chunks: int  # 1, 2 or 4, for batches that are large enough
+    own_first: bool  # whether the rows for a rank's own experts stay off the wire, and are computed before any arrive
+
+
+class Backend(ABC):
+    """Arithmetic for one kind of device. The letters are those of `indices.py`.
+
+    Rows, weights and biases of one call share a dtype (fp32, bf16 or fp16) and may have any strides. Routing weights
+    are fp32. A kernel takes its sums in fp32. Any of T, N and a group's size may be 0. No method waits for the device,
+    changes its arguments or keeps a copy of the weights, which ZeRO overwrites without notice. Results are repeatable.
+
+    A device needs the six abstract kernels. The other methods are composed from them, and it may fuse those.
+    """
+
+    name: str
+    fused_exchange: FusedExchange | None = None
+    # The rows from which lending an expert pays: 2/3 of the matmuls' FLOP/s over the link's bytes/s. This one is an
+    # estimate, for 200 TFLOP/s and 32 GB/s.
+    min_loan = 4096
+
+    @abstractmethod
+    def sort_and_permute(
+        self, tokens: Tensor, expert_ids: Tensor, tokens_per_expert: TokensPerExpert
+    ) -> tuple[Tensor, Permutation]:
+        """Sort the slots by expert, and copy each one's token: the rows [N, H], and their permutation.
+
+        Args:
+            expert_ids: [T, K] int32 or int64, none negative. An id of G or more drops its slot.
+            tokens_per_expert: how many ids are 0, 1 and so on. N is their sum if they are on the host. Otherwise N is
+                T * K, and the rows past the last group may hold anything, in this result and in all that follow.
+        """
+
+    @abstractmethod
+    def permute(self, tokens: Tensor, permutation: Permutation) -> Tensor:
+        """Copy each row's token: [T, H] to [N, H]."""
+
+    @abstractmethod
+    def unpermute(self, rows: Tensor, permutation: Permutation, weights: Tensor | None = None) -> Tensor:
+        """Add up each token's rows, times `weights` [T, K] if given: [N, H] to [T, H].
+
+        Without weights this is the gradient of `permute`. A dropped slot adds nothing, whatever its weight.
+        """
+
+    @abstractmethod
+    def unpermute_backward(
+        self, grad: Tensor, rows: Tensor, permutation: Permutation, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Gradients of a weighted `unpermute`: of the rows [N, H], and of the weights [T, K] (0 where dropped)."""
+
+    @abstractmethod
+    def grouped_matmul(
+        self, rows: Tensor, groups: Groups, weight: Stack, bias: Stack | None = None, *, backward: bool = False
+    ) -> Tensor:
+        """`rows @ weight[g].T + bias[g]` for each group's rows; `rows @ weight[g]` if `backward`.
+
+        Each weight is [out, in].
+        """
+
+    @abstractmethod
+    def grouped_weight_grad(self, grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
+        """`grad.T @ rows` for each group: [N, out] and [N, in] to [G, out, in], exactly 0 for an empty group."""
+
+    def counts_on_device(self, mlp: MLP, slots: tuple[int, int]) -> bool:
+        """Whether the kernels can run `mlp` on [T, K] slots while `tokens_per_expert` stays on the device."""
+        return False
+
+    def groups(self, tokens_per_expert: TokensPerExpert, device: torch.device) -> Groups:
+        """The counts as the grouped matmuls take them."""
+        assert not isinstance(tokens_per_expert, Tensor)
+        return Groups(tokens_per_expert, None)
+
+    def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
+        """The weights in `dtype`, and as the grouped matmuls read them best. Two `ups` may become one."""
+        return mlp.to(dtype)
+
+    def has_kernel(self, activation: Activation) -> bool:
+        """Whether the activation is known by name, so that it runs at full speed."""
+        return isinstance(activation.function, str)
+
+    def activate(self, pre: Tensor, activation: Activation) -> Tensor:
+        """[N, P] to [N, F]."""
+        return activation(pre).to(pre.dtype)
+
+    def differentiate(self, pre: Tensor, activation: Activation) -> tuple[Callable[[], Tensor], Callable]:
+        """Two functions: one gives `activate`'s result, and the other turns its gradient into that of `pre`."""
+        with torch.enable_grad():
+            pre = pre.detach().requires_grad_()
+            hidden = activation(pre).to(pre.dtype)
+        return hidden.detach, lambda grad: torch.autograd.grad(hidden, pre, grad)[0]
+
+    def weighted_activate_backward(
+        self, grad: Tensor, pre: Tensor, activation: Activation, permutation: Permutation, weights: Tensor, wanted: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Gradients of the hidden rows times their routing weights, from that product's gradient `grad` [N, F].
+
+        Returns:
+            The gradients of `pre` [N, P] and of `weights` [T, K] (0 where dropped), and, if `wanted`, the product.
+        """
+        by_slot, in_order = permutation.slot_by_slot(), numbers(len(pre), pre.device)
+        unsorted = Permutation(len(pre), in_order.view(-1, 1), in_order)
+        row_weights = self.permute(weights.reshape(-1, 1), by_slot)
+        activate, backward = self.differentiate(pre, activation)
+        hidden = activate()
+        # With one choice for each row, this scales the rows and takes their dot products in one pass.
+        grad_hidden, dots = self.unpermute_backward(grad, hidden, unsorted, row_weights)
+        weighted = self.unpermute(hidden, unsorted, row_weights) if wanted else None
+        return backward(grad_hidden), self.unpermute(dots, by_slot).view(weights.shape), weighted
+
+    def mlp_rows(self, rows: Tensor, groups: Groups, mlp: MLP) -> Tensor:
+        """Each row's expert output, unweighted, for rows that are sorted already: [N, H] to [N, H]."""
+        hidden = self.activate(mlp.project_up(rows, groups, self.grouped_matmul)[0], mlp.activation)
+        return mlp.down(hidden, groups, self.grouped_matmul)[0]
+
+    def mlp_up(self, chunk: Chunk, mlp: MLP, *, keep: bool) -> tuple[Tensor, Saved]:
+        """Permute, project up and activate. Only with `keep` need the second result serve `mlp_backward`."""
+        tokens, expert_ids, weights, tokens_per_expert = chunk
+        on_host, on_device = groups = self.groups(tokens_per_expert, tokens.device)
+        rows, (_, row_of_slot, slot_of_row) = self.sort_and_permute(tokens, expert_ids, tokens_per_expert)
+        pre, lora_hidden = mlp.project_up(rows, groups, self.grouped_matmul)
+        del rows
+        saved = Saved(on_host, tokens, expert_ids, weights, on_device, row_of_slot, slot_of_row, pre, lora_hidden)
+        return self.activate(pre, mlp.activation), saved
+
+    def mlp_down(self, hidden: Tensor, saved: Saved, mlp: MLP) -> Tensor:
+        """From the results of `mlp_up` to each token's weighted sum of its experts' outputs, [T, H]."""
+        rows, _ = mlp.down(hidden, Groups(saved.tokens_per_expert, saved.groups_on_device), self.grouped_matmul)
+        return self.unpermute(rows, Permutation(len(rows), saved.row_of_slot, saved.slot_of_row), saved.weights)
+
+    def mlp_backward(self, saved: Sequence[Saved], mlp: MLP, wanted: Sequence[bool]) -> MLPBackward:
+        """Begin the backward pass of one or more chunks. `wanted` says which of `mlp.stacks()` need a gradient."""
+        return ComposedBackward(self, saved, mlp, wanted)
+
+    def chunk_policy(self, ranks: int, one_host: bool) -> ChunkPolicy:
+        """Two chunks in all, since on an accelerator each costs twenty launches and another pass over the weights.
+
+        In a small group, a rank's own rows are enough work to hide the exchange of the others.
+        """
+        return ChunkPolicy(1, own_first=True) if ranks <= 4 else ChunkPolicy(2, own_first=False)
