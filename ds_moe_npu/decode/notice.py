@@ -92,6 +92,6 @@ def check_calls(ep_group: ExpertGroup, notices: Sequence[Notice]) -> None:
             if value != values[0]:
                 one, other = (DTYPES[v] if what == "the dtype" else v for v in (values[0], value))
                 raise ValueError(
-                    f"{ep_group.label}: the ranks disagree on {what}: {one} on rank {ep_group.global_rank(0)}, {other} on "
-                    f"rank {ep_group.global_rank(peer)}."
+                    f"{ep_group.label}: the ranks disagree on {what}: {one} on rank {ep_group.global_rank(0)}, "
+                    f"{other} on rank {ep_group.global_rank(peer)}."
                 )

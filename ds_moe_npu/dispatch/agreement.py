@@ -125,7 +125,8 @@ def agree(ep_group: ExpertGroup, headers: np.ndarray) -> Agreement:
     if most.needs_grad and not least.grad_enabled:
         raise RuntimeError(
             f"{ep_group.label}: {ep_group.first(column['grad_enabled'] == 0)} runs with gradients off, but "
-            f"{ep_group.first(column['needs_grad'])} will run backward and wait for it. Use no_grad on all ranks or none."
+            f"{ep_group.first(column['needs_grad'])} will run backward and wait for it. "
+            "Use no_grad on all ranks or none."
         )
     return Agreement(least, most)
 
@@ -170,8 +171,9 @@ def _in_step(ep_group: ExpertGroup, messages: Tensor) -> np.ndarray:
     checksums = table[:, Header._fields.index("checksum")]
     if (differs := checksums != checksums[0]).any():
         raise RuntimeError(
-            f"{ep_group.label}: the ranks have been out of step. Since their last forward pass, {ep_group.first(~differs)} and "
-            f"{ep_group.first(differs)} have run different backward passes, or decoded different layers, or done so in "
-            "different orders. What those gave is wrong. Run them alike on all ranks, and resume from a checkpoint."
+            f"{ep_group.label}: the ranks have been out of step. Since their last forward pass, "
+            f"{ep_group.first(~differs)} and {ep_group.first(differs)} have run different backward passes, or decoded "
+            "different layers, or done so in different orders. What those gave is wrong. Run them alike on all ranks, "
+            "and resume from a checkpoint."
         )
     return table

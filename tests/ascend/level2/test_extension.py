@@ -72,7 +72,7 @@ def test_library_is_bound_to_neither_the_operators_nor_the_host_cpu(extension):
 
 def test_named_back_end_refuses_cpu_tensors_on_an_npu_machine():
     with pytest.raises(RuntimeError, match="the tensors are on 'cpu'"):
-        backends.backend_for(torch.ones(1), "ascend")
+        kernels.backend_for(torch.ones(1), "ascend")
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
