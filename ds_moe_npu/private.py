@@ -136,7 +136,7 @@ DEEPSPEED = PrivateNames(
             "_muon_param_groups": "keeping the settings of the experts' groups under Muon",
             "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "leaving out frozen converted experts, and recording tied weights",
-            "_take_model_step": "moving balancing biases and monitoring routing statistics",
+            "_take_model_step": "moving balancing biases, monitoring routing statistics and scheduling the experts",
             "_zero3_consolidated_16bit_state_dict": "refusing to save one rank's experts alone",
             # Public, but wrapped all the same.
             "load_checkpoint": "checking how a checkpoint is loaded",

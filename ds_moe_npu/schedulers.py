@@ -1,12 +1,72 @@
-"""Keeping learning-rate schedulers in step when the optimizer's groups change."""
+"""Keeping a schedule in effect when the optimizer's groups are split.
 
+The first part of a split group is the caller's own dict, so whoever holds that dict still sets its rate. The other
+parts copy what changes in it. A scheduler of the split optimizer itself also needs a value for each new group.
+"""
+
+import contextlib
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 # Endings of the attributes in which torch's, DeepSpeed's and timm's schedulers keep one value per group.
 _PER_GROUP = ("_lr", "_lrs", "_lambdas", "_moms", "_momentums", "base_values", "warmup_steps")
+_NOT_SETTINGS = ("params", "param_names", "name", "moe")
+
+
+class SplitGroup(dict[str, Any]):
+    """A part of the parameter group `source`. It records which of its own settings are written."""
+
+    written: frozenset[str] = frozenset()
+    update = MutableMapping.update  # dict's own does not call __setitem__
+
+    def __init__(self, values: dict[str, Any], source: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.source: dict[str, Any] = getattr(source, "source", source)
+        self.seen = dict(self.source)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self.written |= {key}
+
+
+def reuse_sources(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The groups, with the first part of each split one moved into the dict that it came from."""
+    result: dict[int, dict[str, Any]] = {}
+    for group in groups:
+        if isinstance(group, SplitGroup) and id(group.source) not in result:
+            group.source.update(group)
+            group = group.source
+        result[id(group)] = group
+    return list(result.values())
+
+
+def copy_settings(optimizer: Any) -> None:
+    """Give each part the settings that changed in its source since the last call, unless it got its own meanwhile."""
+    for group in getattr(optimizer, "param_groups", ()):
+        if isinstance(group, SplitGroup):
+            for key in group.source.keys() - {*_NOT_SETTINGS, *group.written}:
+                if group.source[key] is not group.seen.get(key):
+                    group[key] = group.source[key]
+            group.seen, group.written = dict(group.source), frozenset()
+
+
+@contextlib.contextmanager
+def same_groups(optimizer: Any) -> Iterator[None]:
+    """Loading an optimizer's state replaces its groups. Afterwards, put the loaded values into the earlier dicts."""
+    copy_settings(optimizer)
+    groups = list(getattr(optimizer, "param_groups", ()))
+    yield
+    for index, group in enumerate(groups):
+        loaded = optimizer.param_groups[index]
+        if torch.is_tensor(group.get("lr")):  # The parts share it, and schedulers change it in place.
+            loaded["lr"] = group["lr"].fill_(float(loaded["lr"]))
+        group.update(loaded)
+        optimizer.param_groups[index] = group
+    copy_settings(optimizer)  # All that was loaded counts as written, so each part keeps its stored settings.
 
 
 class _Lambdas(list[Any]):
@@ -38,7 +98,7 @@ def replace_groups(optimizer: Any, groups: Sequence[tuple[int, dict[str, Any]]],
             follow_groups(attributes, before, origins)
             if not shifts and "lr_lambdas" in attributes:
                 attributes["lr_lambdas"] = _Lambdas(attributes["lr_lambdas"])
-    optimizer.param_groups[:] = [group for _, group in groups]
+    optimizer.param_groups[:] = reuse_sources(group for _, group in groups)
 
 
 def _schedulers_of(optimizer: Any, given: Any) -> list[dict[str, Any]]:

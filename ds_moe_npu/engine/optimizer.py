@@ -16,7 +16,7 @@ from torch import nn
 from ds_moe_npu.engine import buckets, zero3
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import inform_once
-from ds_moe_npu.schedulers import replace_groups
+from ds_moe_npu.schedulers import SplitGroup, copy_settings, replace_groups, reuse_sources
 
 ParamGroup = dict[str, Any]
 
@@ -28,7 +28,7 @@ def is_converted(module: nn.Module) -> bool:
 
 def moe_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
     """Parameters, or groups of them, as the groups that DeepSpeed itself would make."""
-    return [group for _, group in _split(as_groups(parameters))]
+    return reuse_sources(group for _, group in _split(as_groups(parameters)))
 
 
 def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
@@ -43,8 +43,11 @@ def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, para
         replace_groups(optimizer, [pair for pair in pairs if pair[1]["params"]], engine.client_lr_scheduler)
     elif always_split:
         parameters = moe_groups(_swap_stacks(engine, as_groups(parameters)))
-    elif optimizer is None:  # the engine splits these itself, if they have names
-        parameters = [{"name": f"dense-params-{index}"} | group for index, group in enumerate(as_groups(parameters))]
+    elif optimizer is None:  # The engine's own split would not link the parts. It skips groups that have a "moe" key.
+        groups = as_groups(parameters)
+        for index, group in enumerate(groups):
+            group.setdefault("name", f"dense-params-{index}")
+        parameters = groups if any("moe" in group for group in groups) else moe_groups(groups)
     configure(optimizer, parameters)
 
 
@@ -66,6 +69,11 @@ def _halve_for_muon(_engine: Any, halve: Callable[..., list[ParamGroup]], *args:
             kinds.append(settings := group | {"params": None})
             group["name"] += f"-{kinds.index(settings)}"
     return groups
+
+
+def _take_step(engine: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    copy_settings(engine.optimizer)
+    return step(*args, **kwargs)
 
 
 def _unstepped_groups(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
@@ -116,9 +124,12 @@ def _swap_stacks(engine: Any, groups: list[ParamGroup]) -> list[ParamGroup]:
 
 
 def as_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
+    """Parameters as one group, or else the caller's own dicts, as torch's optimizers keep them."""
     items = list(parameters)
     groups = items if items and isinstance(items[0], dict) else [{"params": items, "name": "dense-params"}]
-    return [g | {"params": [g["params"]] if torch.is_tensor(g["params"]) else list(g["params"])} for g in groups]
+    for group in groups:
+        group["params"] = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
+    return groups
 
 
 def _split(groups: list[ParamGroup]) -> list[tuple[int, ParamGroup]]:
@@ -128,7 +139,7 @@ def _split(groups: list[ParamGroup]) -> list[tuple[int, ParamGroup]]:
     names = {id(p): name for g in groups for p, name in zip(g["params"], g.get("param_names", ()), strict=False)}
     # DeepSpeed's splitter needs a distinct name for each group.
     marked = [{**group, "name": index, "origin": index, "moe": False} for index, group in enumerate(groups)]
-    result = []
+    result: list[tuple[int, ParamGroup]] = []
     for group in split_params_into_different_moe_groups_for_optimizer(marked):
         origin = group.pop("origin")
         if not group["moe"]:
@@ -137,7 +148,7 @@ def _split(groups: list[ParamGroup]) -> list[tuple[int, ParamGroup]]:
         if names:
             group["param_names"] = [names[id(parameter)] for parameter in group["params"]]
         if group["params"]:
-            result.append((origin, group))
+            result.append((origin, SplitGroup(group, groups[origin])))
     return result
 
 
@@ -146,6 +157,7 @@ WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_zero_optimizer": _partition,
     "_configure_bf16_optimizer": _partition,
     "_muon_param_groups": _halve_for_muon,
+    "_take_model_step": _take_step,
 }
 STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_optimizer": _configure_stage_3,

@@ -22,6 +22,7 @@ from ds_moe_npu.engine.writing import save_whole
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.schedulers import copy_settings, same_groups
 
 State = dict[str, Any]
 _LATE_CHECK = "_moe_npu_late_check"
@@ -31,7 +32,7 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
     """Add what export and reshard would otherwise have to infer: the ds_config, and at stage 0 the names."""
     if engine.has_moe_layers and (obstacle := obstacle_to_saving(engine, fitting.layers_of(engine).values())):
         raise ValueError(obstacle)
-    optimizer = engine.optimizer
+    copy_settings(optimizer := engine.optimizer)
     at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
     if at_risk and engine.has_moe_layers:
         DEEPSPEED.get("_get_non_moe_state_dict", engine)  # before anything is written
@@ -138,7 +139,7 @@ def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs
         check(masters=moments)
         # Whether ZeRO's master weights are loaded without the moments depends on the release.
         late = None if moments else functools.partial(check, masters=True)
-    with replaced(engine, _LATE_CHECK, late):
+    with replaced(engine, _LATE_CHECK, late), same_groups(engine.optimizer):
         result = load(*args, **kwargs)
     if result[0] is not None and engine.has_moe_layers:
         frozen = any(is_moe_param(weight) and not weight.requires_grad for weight in engine.module.parameters())

@@ -7,7 +7,7 @@ import pytest
 import torch
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.lr_schedules import WarmupLR
-from torch.optim.lr_scheduler import LambdaLR, SequentialLR
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, OneCycleLR, SequentialLR
 
 import ds_moe_npu
 from tests.support.layers import assert_same
@@ -141,3 +141,121 @@ def train_dense_weights_under_unknown_scheduler():
 
 def test_frozen_experts_get_no_group_so_any_scheduler_will_do(ranks):
     assert ranks(2, train_dense_weights_under_unknown_scheduler) == [[0.1]] * 2
+
+
+SCHEDULES = {
+    "warm-up": lambda optimizer: LambdaLR(optimizer, [lambda step: step / 4, lambda step: 1 / (1 + step)]),
+    "from the last rate": lambda optimizer: ExponentialLR(optimizer, 0.5),
+    "with momentum": lambda optimizer: OneCycleLR(optimizer, [0.01, 0.03], total_steps=10),
+}
+
+
+def two_groups(model, rate=float):
+    """Each has dense weights and experts."""
+    return [{"params": list(model.parameters())[n::2], "lr": rate(0.01 * (1 + n))} for n in (0, 1)]
+
+
+def settings_of(groups):
+    return [(float(group["lr"]), group["betas"]) for group in groups]
+
+
+def train_under(engine, step, steps, first=0):
+    """Calls `step` after each of the engine's steps. Returns the settings that each of those used."""
+    used = []
+    for number in range(first, first + steps):
+        train(engine, steps=1, first=number)
+        used.append(settings_of(engine.optimizer.param_groups))
+        step()
+    return used
+
+
+def scheduled_without_an_engine(make, steps):
+    """The settings of each step, twice over: for the two dense groups, and then for the two of the experts."""
+    optimizer = adam([{"params": [torch.zeros(1)], "lr": rate} for rate in (0.01, 0.02)])
+    scheduler, expected = make(optimizer), []
+    for _ in range(steps):
+        expected.append(2 * settings_of(optimizer.param_groups))
+        optimizer.step()
+        scheduler.step()
+    return expected
+
+
+def schedule_the_source(kind, form, early):
+    for make in SCHEDULES.values():
+        model = model_of(kind)
+        source = adam(two_groups(model))
+        scheduler = make(source) if early else None
+        groups = source.param_groups
+        config, arguments = {
+            "ready": (bare(2), {"optimizer": adam(groups)}),
+            "function": (bare(2), {"optimizer": adam, "model_parameters": groups}),
+            "ds_config": (ds_config(2), {"model_parameters": groups}),
+        }[form]
+        engine = start(model, config, ds_moe_npu.initialize if early else deepspeed.initialize, **arguments)
+        assert train_under(engine, (scheduler or make(source)).step, 3) == scheduled_without_an_engine(make, 3)
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["before initialize", "after"])
+@pytest.mark.parametrize("form", ["ready", "function", "ds_config"])
+def test_a_scheduler_on_another_optimizer_with_the_same_groups_reaches_the_experts(ranks, kind, form, early):
+    ranks(2, schedule_the_source, kind, form, early)
+
+
+def resume_with_the_source_scheduled(kind, stage, as_tensor, folder):
+    def begin():
+        model = model_of(kind)
+        source = adam(two_groups(model, partial(torch.tensor, dtype=torch.float64) if as_tensor else float))
+        return start(model, bare(stage), optimizer=adam(source.param_groups)), ExponentialLR(source, 0.5)
+
+    engine, scheduler = begin()
+    used = train_under(engine, scheduler.step, 2)
+    engine.save_checkpoint(folder)
+    stored = scheduler.state_dict()
+    engine, scheduler = begin()
+    engine.load_checkpoint(folder)
+    scheduler.load_state_dict(stored)
+    used += train_under(engine, scheduler.step, 2, first=2)
+    assert used == scheduled_without_an_engine(SCHEDULES["from the last rate"], 4)
+
+
+@pytest.mark.parametrize(("kind", "stage", "as_tensor"), [("NPUMoE", 2, False), ("converted", 0, True)])
+def test_the_old_groups_still_set_the_rates_after_a_resume(ranks, kind, stage, as_tensor, tmp_path):
+    ranks(2, resume_with_the_source_scheduled, kind, stage, as_tensor, str(tmp_path))
+
+
+def set_rates_by_hand(kind):
+    model = model_of(kind)
+    engine = start(model, bare(2), optimizer=(optimizer := adam(model.parameters())))
+
+    def rates_used():
+        train(engine, steps=1)
+        return engine.get_lr()
+
+    optimizer.param_groups[0]["lr"] = rate = 0.04
+    assert rates_used() == [0.04, 0.04]
+    dense, experts = optimizer.param_groups
+    dense["lr"], experts["lr"] = 0.01, rate
+    assert rates_used() == rates_used() == [0.01, 0.04]
+    for group in optimizer.param_groups:
+        group["lr"] *= 0.5
+    assert rates_used() == [0.005, 0.02]
+    for group, rate in zip(optimizer.param_groups, (0.03, 0.06), strict=True):
+        group.update(lr=rate)
+    assert rates_used() == [0.03, 0.06]
+
+
+def test_a_rate_set_by_hand_reaches_the_experts_unless_theirs_is_set_too(ranks, kind):
+    ranks(2, set_rates_by_hand, kind)
+
+
+def schedule_the_experts_alone(kind):
+    model = model_of(kind)
+    for parameter in model.parameters():
+        parameter.requires_grad_(is_moe_param(parameter))
+    source = adam(model.parameters())
+    engine = start(model, bare(2), optimizer=adam(source.param_groups))
+    return [rate for ((rate, _),) in train_under(engine, ExponentialLR(source, 0.5).step, 3)]
+
+
+def test_the_old_group_sets_the_experts_rate_when_its_dense_weights_are_frozen(ranks, kind):
+    assert ranks(2, schedule_the_experts_alone, kind) == [[0.01, 0.005, 0.0025]] * 2

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.hf.models import close, reopen
 from tests.support.ranks import free_port
-from tests.tools.commands import RECIPES, TOOLS, Trl, losses, write_model
+from tests.tools.commands import RECIPES, TOOLS, Swift, Trl, losses, write_model
 
 pytestmark = [pytest.mark.tools, pytest.mark.slow]
 each_tool = pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool.name)
@@ -92,6 +92,14 @@ def test_a_tool_trains_and_saves_under_zero_3(model, tmp_path):
     assert list(ours.glob("global_step4/zero_pp_rank_1_*_model_states.pt"))
     close(losses(ours), losses(plain), atol=1e-4, rtol=1e-4)
     close(reopen(ours.parent).state_dict(), reopen(plain).state_dict())
+
+
+def test_swift_keeps_its_schedule_under_its_own_zero2_offload(model, tmp_path):
+    """accelerate gives the engine a CPU Adam over the optimizer's groups, and ms-swift schedules the first one."""
+    tool = Swift()
+    options = tool.full | {"deepspeed": "zero2_offload", "warmup_steps": 2}
+    plain, ours = _compare(tool, model, tmp_path, options, resume=False)
+    close(reopen(ours).state_dict(), reopen(plain).state_dict())
 
 
 @pytest.fixture(scope="module")
