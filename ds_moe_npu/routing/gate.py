@@ -9,9 +9,9 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from deepspeed.moe.sharded_moe import TopKGate, multiplicative_jitter
+from deepspeed.moe.sharded_moe import TopKGate
 from torch import Tensor
-from torch.distributions import Gumbel
+from torch.distributions import Gumbel, Uniform
 from torch.utils.hooks import RemovableHandle
 
 from ds_moe_npu.backends.values import count_ids
@@ -21,6 +21,7 @@ from ds_moe_npu.routing.padded import as_dense, as_sparse
 from ds_moe_npu.routing.routes import Capacity, Routing, balancing_loss, by_position, masked
 
 ChoiceHook = Callable[[Tensor], Tensor | None]
+_JITTER = 1e-2  # DeepSpeed's default: each value is scaled by a factor within 1% of 1
 
 
 class Gate(TopKGate):
@@ -59,7 +60,7 @@ class Gate(TopKGate):
         """Route those of `tokens` [T, H] that `mask` [T] bool marks. By default they are one sequence."""
         with torch.autocast(tokens.device.type, enabled=False):
             if self.training and self.noisy_gate_policy == "Jitter":
-                tokens = multiplicative_jitter(tokens.float(), device=tokens.device)
+                tokens = tokens.float() * _jitter(tokens.device).rsample(tokens.shape)
             return self._route(fp32_logits(tokens, self.wg.weight), mask, sequence_length or len(tokens))
 
     def register_choice_hook(self, hook: ChoiceHook, prepend: bool = False) -> RemovableHandle:
@@ -125,6 +126,11 @@ class Gate(TopKGate):
         if self.k == 1 and self.training and self.use_rts:
             return torch.rand_like(probabilities).gather(1, chosen)
         return None
+
+
+@cached_unseen(16)
+def _jitter(device: torch.device) -> Uniform:
+    return Uniform(torch.tensor(1 - _JITTER, device=device), torch.tensor(1 + _JITTER, device=device))
 
 
 @cached_unseen(16)

@@ -1,9 +1,10 @@
 """Selective checkpointing hands back saved results by their order, and refuses one that has been overwritten."""
 
 import functools
+from unittest import mock
 
 import pytest
-from deepspeed.moe import sharded_moe
+from torch.distributions import Distribution
 
 from ds_moe_npu import routing_stats
 from ds_moe_npu.routing import gate
@@ -29,8 +30,9 @@ def compare(backend, schedule, name):
     layer = build(section={"backend": backend, **section, **arguments.pop("section", {})}, ep_size=ep_size, **arguments)
     for router in balancers(layer):
         router.expect_steps()
-    gate._gumbel.cache_clear(), sharded_moe.uniform_map.clear()  # as in a new process
-    with cut(own_first=True):
+    gate._gumbel.cache_clear(), gate._jitter.cache_clear()  # as in a new process
+    # By default a new distribution runs operators to check its arguments. torch.compile turns that off for good.
+    with cut(own_first=True), mock.patch.object(Distribution, "_validate_args", True):
         assert_same_when_checkpointed(layer, tokens(21))
     choices = 6 * 21 * arguments["k"]  # in six passes, which were followed by four recomputations
     assert sum(routing_stats(layer)[""].load) == choices
