@@ -48,5 +48,6 @@ def _reaches_generator(namespace: dict[str, Any], names: tuple[str, ...]) -> boo
                 return True
             if id(value) not in seen and type(value).__dictoffset__:
                 seen.add(id(value))
-                pending.append(object.__getattribute__(value, "__dict__"))
+                with contextlib.suppress(AttributeError):  # on Python 3.12, a `TypeVar` has an offset and no `__dict__`
+                    pending.append(object.__getattribute__(value, "__dict__"))
     return False

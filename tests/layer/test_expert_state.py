@@ -191,6 +191,23 @@ def test_expert_is_stopped_before_it_draws(draw):
     assert streams() == before
 
 
+class Sealed:
+    """Like a `TypeVar` of Python 3.12, it has room for attributes and no `__dict__` to show them."""
+
+    scale = 1.0
+
+    @property
+    def __dict__(self):
+        raise AttributeError("__dict__")
+
+
+SEALED = Sealed()
+
+
+def test_global_without_a_dict_leaves_the_grouped_path():
+    assert "grouped matmul" in build(expert=lambda: Scaled(None, lambda _: SEALED.scale)).explain()
+
+
 def test_another_thread_keeps_its_random_numbers_and_does_not_mislead_the_probe():
     asked, answered, drawn = threading.Semaphore(0), threading.Semaphore(0), []
 
@@ -218,9 +235,10 @@ def test_another_thread_keeps_its_random_numbers_and_does_not_mislead_the_probe(
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("part", ["whole", "one layer"])
-def test_scripted_expert_follows_stock(part):
+def test_scripted_expert_follows_stock(part, device):
     def expert():
-        plain = two_layer()
+        # torch copies a scripted module's weights into tensors that are no leaves, and those cannot change device.
+        plain = two_layer().to(device)
         plain[0] = torch.jit.script(plain[0])
         return torch.jit.script(plain) if part == "whole" else plain
 
