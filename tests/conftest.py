@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 
 import pytest
@@ -6,6 +7,9 @@ import pytest
 from tests.support import accelerator
 from tests.support.long import is_long
 from tests.support.ranks import Pools, preload
+
+# On a GPU, transformers would otherwise ask the Hub for kernels. The ranks inherit this.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
 def pytest_itemcollected(item):

@@ -12,6 +12,7 @@ from ds_moe_npu.checkpoint.pending import PENDING
 from tests.checkpoint.jobs import Job, command, launch, train
 from tests.support.faults import before_each_change, full_disk, kill
 from tests.support.layers import rank
+from tests.support.placement import loses_a_rank
 from tests.support.ranks import Pool
 from tests.support.training import Converted, ds_config, start
 
@@ -150,6 +151,7 @@ def load(root):
     return everything(engine)
 
 
+@loses_a_rank
 def test_rank_that_is_killed_among_its_renames_leaves_a_save_that_loading_finishes(ranks, tmp_path):
     pool = Pool(2)
     try:

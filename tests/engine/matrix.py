@@ -19,7 +19,7 @@ from torch import nn
 
 from ds_moe_npu import NPUMoE, convert, log
 from ds_moe_npu.checkpoint.export import export
-from tests.support import accelerator
+from tests.support import accelerator, placement
 from tests.support.layers import HIDDEN, PLAIN, Gated, rank
 from tests.support.training import start
 
@@ -202,8 +202,7 @@ def circumstances(setting):
         torch.compiler.set_stance("force_eager"),
         mock.patch.dict(
             "os.environ",
-            LOCAL_RANK=str(rank() % per_node),
-            LOCAL_SIZE=str(per_node),
+            placement.variables(rank(), per_node),
             TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1" if "writer" in str(setting.config) else "0",  # as that writer needs
             CROSS_SIZE=str(setting.nodes),
             CROSS_RANK=str(rank() // per_node),

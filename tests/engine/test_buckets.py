@@ -121,8 +121,8 @@ WAYS = {"directly": lambda engine, x: engine(x).backward(), "twice": twice, "pas
 def trained(stage, alone, reentrant, way):
     wrap = None if reentrant is None else functools.partial(checkpoint, use_reentrant=reentrant)
     model = experts_alone(wrap=wrap) if alone else Model(ep_size=2, wrap=wrap, **PLAIN)
-    before = {name: value.clone() for name, value in model.state_dict().items()}
     engine = start(model, config_of(stage, **TWO_MICRO_STEPS))
+    before = {name: value.clone() for name, value in model.state_dict().items()}
     for number in range(4):
         WAYS[way](engine, tokens(4, 6, seed=10 * number + rank()).requires_grad_())
         engine.step()

@@ -27,7 +27,8 @@ def compare_compiled(kind):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     for compiled in (False, True):
-        engine = start(model_of(kind), ds_config(2))
+        # From the third step on, DeepSpeed's timer would wait for a GPU, and torch would compile that call.
+        engine = start(model_of(kind), ds_config(2, timers={"throughput": {"synchronized": False}}))
         if compiled:
             engine.compile(backend=backend)
         losses = train(engine, 2)

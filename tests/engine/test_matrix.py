@@ -17,5 +17,7 @@ def _try(kind, name, folder):
     ("kind", "name"),
     [(kind, name) for name in sorted(SETTINGS, key=lambda name: SETTINGS[name].ranks) for kind in SETTINGS[name].kinds],
 )
-def test_setting_is_right_or_refused(ranks, kind, name, tmp_path):
+def test_setting_is_right_or_refused(ranks, kind, name, tmp_path, device):
+    if "node-local" in name and device.type != "cpu":
+        pytest.skip("this setting chooses each rank's LOCAL_RANK, which on an accelerator also names its device")
     ranks(SETTINGS[name].ranks, _try, kind, name, tmp_path)

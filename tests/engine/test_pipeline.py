@@ -16,6 +16,7 @@ from ds_moe_npu.private import DEEPSPEED
 from tests.engine.matrix import Setting, circumstances
 from tests.engine.settings import FP16, FP32_SUMS, UNCLIPPED, Fused
 from tests.support.layers import HIDDEN, PLAIN, assert_same, rank, tokens
+from tests.support.placement import cpu_only
 from tests.support.ranks import Pools
 from tests.support.training import Block, ds_config, outcome, start
 
@@ -134,6 +135,7 @@ def resume_plainly(folder):
     return losses, train(engine, 1, first=1)
 
 
+@cpu_only("under NCCL, a new group waits for all ranks, and a dense stage never makes the expert groups")
 def test_under_plain_initialize_a_dense_stage_runs_where_it_does_with_stock(tmp_path):
     # Only one stage makes the expert groups, so these ranks could make no further group together.
     with contextlib.closing(Pools()) as pools:

@@ -14,7 +14,7 @@ from torch import nn
 
 import ds_moe_npu
 from ds_moe_npu import NPUMoE, convert
-from tests.support import accelerator
+from tests.support import accelerator, placement
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, experts_of, rank, step, tokens
 from tests.support.training import Model, ds_config, start, train
 
@@ -138,7 +138,7 @@ def initialize_from_args(folder):
     args, model = Namespace(deepspeed_config=str(path), local_rank=-1), Model(MoE, ep_size=2)
     engine = ds_moe_npu.initialize(args, model, model_parameters=[{"params": model.parameters()}])[0]
     assert isinstance(model.blocks[0].moe, NPUMoE)
-    assert (args.deepspeed_config, args.local_rank) == (str(path), rank())
+    assert (args.deepspeed_config, args.local_rank) == (str(path), 0 if placement.shares_one_device() else rank())
     assert train(engine) == train(start(Model(ep_size=2), ds_config(2)))
 
 

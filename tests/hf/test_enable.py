@@ -27,8 +27,6 @@ from tests.support.training import start
 
 @pytest.fixture(scope="module")
 def enabled(tmp_path_factory):
-    if not accelerator.has_devices(2):
-        pytest.skip("needs 2 devices")
     folder, pool = tmp_path_factory.mktemp("models"), Pool(2)
     build().save_pretrained(folder / "moe")
     build("llama").save_pretrained(folder / "dense")

@@ -148,7 +148,7 @@ def _older_deepspeed(folder):
     saved = torch.load(folder / "t" / "mp_rank_00_model_states.pt", weights_only=False)["module"]
     assert saved.keys() == {key for key in build("deepseek_v3").state_dict() if ".experts." not in key}
     key = "model.layers.1.mlp.experts.deepspeed_moe.experts.deepspeed_experts.7.down_proj"
-    expert = torch.load(folder / "t" / "layer_1_expert_7_mp_rank_00_model_states.pt")
+    expert = torch.load(folder / "t" / "layer_1_expert_7_mp_rank_00_model_states.pt", engine.device)
     assert torch.equal(expert[key], build("deepseek_v3").model.layers[1].mlp.experts.down_proj[7])
 
 

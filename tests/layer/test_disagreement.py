@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.layers import PLAIN, Clamped, Gated, assert_same, build, experts_of, on_one_rank, rank, step, tokens
+from tests.support.placement import loses_a_rank
 from tests.support.ranks import Pool
 
 SCHEDULES = pytest.mark.parametrize(("expert", "overlap"), [(Gated, True), (Gated, False), (Clamped, True)])
@@ -97,6 +98,7 @@ def lose_a_peer(how, overlap):
 
 
 @pytest.mark.parametrize(("how", "overlap"), [("dies", True), ("stops", True), ("goes on to backward", False)])
+@loses_a_rank
 def test_lost_peer_is_an_error_that_names_the_layer(how, overlap):
     pool = Pool(2)
     try:

@@ -19,6 +19,7 @@ from ds_moe_npu.dispatch import Link, lockstep
 from ds_moe_npu.dispatch.timeout import timeout_of
 from tests.support import accelerator
 from tests.support.layers import PLAIN, Clamped, Gated, assert_same, build, rank, steer, step, tokens
+from tests.support.placement import loses_a_rank
 from tests.support.ranks import Pool
 
 SCHEDULES = pytest.mark.parametrize(("expert", "overlap"), [(Gated, True), (Gated, False), (Clamped, True)])
@@ -32,8 +33,6 @@ def make(expert=Gated, overlap=True, **arguments):
 
 def in_own_ranks(function, *arguments, world=2, **keywords):
     """For tests that leave their groups unusable."""
-    if not accelerator.has_devices(world):
-        pytest.skip(f"needs {world} devices")
     with contextlib.closing(Pool(world, **keywords)) as pool:
         return pool.run(function, *arguments)
 
@@ -172,6 +171,7 @@ def _one_fails():
 
 
 @pytest.mark.slow
+@loses_a_rank
 def test_rank_that_alone_left_a_pass_half_way_refuses_to_go_on():
     in_own_ranks(_one_fails)
 
@@ -200,6 +200,7 @@ def _stuck():
 
 
 @pytest.mark.slow
+@loses_a_rank
 def test_rank_waits_for_a_stuck_one_as_long_as_the_job_says():
     in_own_ranks(_stuck)
 

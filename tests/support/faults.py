@@ -83,9 +83,11 @@ def interrupted(fault, moment, root, function, *args):
 
 
 def in_a_process(function, *args):
+    """Run the function in a new process. It uses no accelerator, since a process that has one cannot fork."""
     ours, theirs = CONTEXT.Pipe()
     process = CONTEXT.Process(target=_report, args=(theirs, function, *args))
-    process.start()
+    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
+        process.start()
     try:
         assert ours.poll(200), "the process gave no result"
         passed, result = ours.recv()

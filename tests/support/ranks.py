@@ -18,7 +18,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import groups
 
-from tests.support import accelerator
+from tests.support import accelerator, placement
 
 # Ranks are forked from a server that has paid for the imports once. Each rank's first engine would spend seconds on
 # these. None of them chooses a back end, and one that is not installed is passed over.
@@ -74,11 +74,11 @@ def forget_groups():
 
 def _serve(connection, rank, world_size, port, group_timeout_s):
     gc.freeze()  # or every collection would walk through all that is imported
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(world_size), LOCAL_SIZE=str(world_size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(placement.variables(rank, world_size))
     torch.set_num_threads(1)
     if accelerator.device().type != "cpu":
-        get_accelerator().set_device(rank)
+        get_accelerator().set_device(accelerator.device().index)
     deepspeed.init_distributed(timeout=datetime.timedelta(seconds=group_timeout_s), verbose=False)
     while True:
         try:
@@ -95,6 +95,7 @@ def _serve(connection, rank, world_size, port, group_timeout_s):
 
 class Pool:
     def __init__(self, world_size, group_timeout_s=TIMEOUT_S):
+        placement.require_ranks(world_size)
         port = free_port()
         self.connections, self.processes = [], []
         for rank in range(world_size):
@@ -134,8 +135,6 @@ class Pools:
         self.pools = {}
 
     def run(self, world_size, function, *args, **kwargs):
-        if not accelerator.has_devices(world_size):
-            pytest.skip(f"needs {world_size} devices")
         pool = self.pools.pop(world_size, None) or Pool(world_size)
         try:
             results = pool.run(function, *args, **kwargs)
