@@ -12,22 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_moe_npu.kernels import choose
-from ds_moe_npu.clock import Clock
 from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import Batch, ExpertGroup, LocalExperts
+from ds_moe_npu.dispatch.counts import PARTS, exchange_counts
+from ds_moe_npu.dispatch.exchange import TokenExchange
 from ds_moe_npu.dispatch.lockstep import Lockstep
-from ds_moe_npu.dispatch.plan import PARTS, make_plan
-from ds_moe_npu.dispatch.wire import Wire
+from ds_moe_npu.dispatch.timers import profiler_phases
+from ds_moe_npu.kernels import choose
 
 REPEATS = 200
 
 
-class ReplayedLink(ExpertGroup):
+class ReplayedGroup(ExpertGroup):
     """One rank of a group that does not exist. All its peers route as it does."""
 
     def __init__(self, size: int) -> None:
-        self.group, self.label, self.size, self.rank = self, "planning", size, size // 2  # type: ignore[assignment]
+        self.process_group, self.label = self, "planning"  # type: ignore[assignment]
+        self.size, self.rank, self.is_logged = size, size // 2, False
         self.table, self.lockstep = torch.empty(0, 0), Lockstep("planning")
 
     def gather(self, message: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ class ReplayedLink(ExpertGroup):
         return self.table
 
     def exchange(self, *_arguments: Any, **_keywords: Any) -> Any:
-        """The first transfers start as soon as the plan is cut. They are no part of planning."""
+        """The routes start as soon as they are sorted. Their all-to-all is no part of planning."""
 
 
 def main() -> None:
@@ -48,14 +49,14 @@ def main() -> None:
     torch.manual_seed(0)
     weights, ids = torch.rand(args.tokens, args.experts).topk(args.k)
     experts = LocalExperts(args.experts // args.ranks, [], None)
-    batch, ep_group = (
-        Batch(torch.empty(args.tokens, 1), ids, weights, experts, choose("cpu")[0], Clock(), MoEConfig()),
-        ReplayedLink(args.ranks),
-    )
+    tokens, backend = torch.empty(args.tokens, 1), choose("cpu")[0]
+    batch = Batch(tokens, ids, weights, experts, tokens.dtype, backend, profiler_phases(), MoEConfig())
+    ep_group = ReplayedGroup(args.ranks)
     times = []
     for _ in range(REPEATS):
         started = time.perf_counter()
-        Wire.open(batch, ep_group, make_plan(batch, ep_group), PARTS, to_self=False)
+        counts = exchange_counts(batch, ep_group)
+        TokenExchange(batch, ep_group, counts, PARTS, batch.dtype, to_self=False).send_routes(weights)
         times.append(1000 * (time.perf_counter() - started))
     print(f"{args.ranks} ranks, {args.experts} experts, {args.tokens} tokens, k={args.k}:", end=" ")
     print(f"median {statistics.median(times):.2f} ms, {ep_group.table.numel() * 4 / 2**20:.1f} MiB of counts gathered")

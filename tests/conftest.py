@@ -23,6 +23,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's extension reports its objects as leaks
+
+
 @pytest.fixture(scope="session")
 def device():
     return accelerator.device()

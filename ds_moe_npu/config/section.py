@@ -65,11 +65,6 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release's pickle lacks the newer keys."""
-        defaults = {key: field.default for key, field in type(self).model_fields.items()}
-        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
-
     @classmethod
     def parse(cls: type[S], values: Any) -> S:
         try:

@@ -157,8 +157,13 @@ def _frame(header: tuple[int, ...], padding: int, device: torch.device) -> tuple
     return to_device(np.array(header + (0,) * padding, np.int32), device).split([len(header), padding])
 
 
+@constant_cache(256)
+def _on_device(value: int, device: torch.device) -> Tensor:
+    return torch.full((1,), value, dtype=torch.int32, device=device)
+
+
 def _gather(ep_group: ExpertGroup, header: Header, counts: Tensor, room: int = 0) -> Tensor:
-    checksum = counts.new_full((1,), ep_group.next_message())  # it changes too often for the cached frame
+    checksum = _on_device(ep_group.next_message(), counts.device)  # it changes more often than the rest
     before, after = _frame(
         header[1:], (room or _room.get(ep_group.process_group, _FIRST_ROOM)) - counts.shape[0], counts.device
     )

@@ -51,12 +51,15 @@ def choose_plan(batch: Batch, ep_group: ExpertGroup | None, reusable: bool = Fal
         if batch.settings.spare_experts and least.grouped and least.overlap:
             counts, lending = lend(batch, ep_group, first)
     load, rank_loads = first.slots_sent.sum(axis=0).ravel(), np.array([first.slots_between, counts.slots_between])
+    needs_grad, digest = first.agreement.needs_grad, None
+    if needs_grad and not least.reusable:
+        digest = first.digest() + (counts.digest() if lending else b"")
     plan = Plan(
         run_pipeline,
         DispatchInfo(_PIPELINED, load=load, rank_loads=rank_loads.sum(axis=1)),
         first.ids,
-        first.agreement.needs_grad,
-        digest=first.digest() + counts.digest() if first.agreement.needs_grad and not least.reusable else None,
+        needs_grad,
+        digest=digest,
         reusable=bool(least.reusable),
         ep_group=ep_group,
         counts=counts,
@@ -120,7 +123,7 @@ def _blocking(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts
         Fallback("no experts are lent", reason, "Only the pipelined schedule lends").log()
     # Experts that run one by one get the tokens in their own dtype, which under autocast is not `batch.dtype`.
     dtype = batch.dtype if all_grouped else batch.tokens.dtype
-    exchange = TokenExchange(batch, ep_group, counts, 1, dtype, to_self=True, blocking=True)
+    exchange, ep_group.is_blocking = TokenExchange(batch, ep_group, counts, 1, dtype, to_self=True), True
     info = plan.info._replace(schedule=_BLOCKING, reason=reason, bytes_sent=exchange.bytes_sent(batch))
     return plan._replace(schedule=run_pipeline if is_grouped else run_one_by_one, info=info, exchange=exchange)
 
@@ -132,7 +135,7 @@ def _pipelined(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCount
     chunks = batch.settings.chunks or _affordable_chunks(batch, counts, max_chunks)
     # With loans, the own tokens are the work that hides the weights' exchange.
     own_first = lending is not None or batch.backend.chunk_policy(ep_group.size, one_host).own_first
-    exchange = TokenExchange(batch, ep_group, counts, chunks, batch.dtype, to_self=not own_first, blocking=False)
+    exchange = TokenExchange(batch, ep_group, counts, chunks, batch.dtype, to_self=not own_first)
     bytes_sent = exchange.bytes_sent(batch)
     if lending:
         reason = f"this rank has lent {len(lending.lent)} and borrowed {lending.borrowed} of the experts"

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ds_moe_npu.checks import FLOATS
-from ds_moe_npu.dispatch import comms_log
 from ds_moe_npu.dispatch.agreement import OPERATORS, Agreement, ErrorsShared, Header, agree, gather_counts
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.group import ExpertGroup
@@ -75,7 +74,7 @@ def exchange_counts(
     ranks, me, parts = ep_group.size, ep_group.rank, batch.settings.chunks or PARTS
     per_rank = loans.experts_per_rank if loans else batch.experts.number
     experts = ranks * per_rank
-    header = _header(batch, experts, ranks, fusable, reusable, loans)
+    header = _header(batch, experts, ep_group, fusable, reusable, loans)
     # One histogram for all: each part's bins for the experts, then each part's bins for the ranks, then unused ones.
     expert_bins, nowhere = experts + _SPARE_BINS, parts * ranks
     length = parts * expert_bins + nowhere
@@ -118,8 +117,10 @@ def bad_ids(experts: int) -> str:
     return f"An expert id is out of range. Ids run from 0 to {experts - 1}, and -1 marks a dropped slot."
 
 
-def _header(batch: Batch, experts: int, ranks: int, fusable: bool, reusable: bool, loans: Renumbering | None) -> Header:
-    settings, backend, is_logged = batch.settings, batch.backend, comms_log.is_on()
+def _header(
+    batch: Batch, experts: int, ep_group: ExpertGroup, fusable: bool, reusable: bool, loans: Renumbering | None
+) -> Header:
+    settings, backend, ranks, is_logged = batch.settings, batch.backend, ep_group.size, ep_group.is_logged
     return Header(
         operator=OPERATORS.index("an MoE layer"),
         layer=batch.layer,

@@ -10,15 +10,15 @@ Backward sends the output's gradient as in 1, and returns the gradients of the t
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import RowCounts, offsets_by_part
 from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
-from ds_moe_npu.kernels.indices import Permutation
+from ds_moe_npu.kernels.indices import Permutation, interleave
 
 
 class TokenExchange:
@@ -27,31 +27,25 @@ class TokenExchange:
     Args:
         dtype: that the tokens travel in.
         to_self: whether the tokens for this rank's experts take the all-to-all too.
-        blocking: whether each all-to-all is waited for as it starts.
     """
 
-    _permutation: Permutation  # of the rows that leave, by chunk and then by rank. `send_routes` makes it
+    permutation: Permutation  # of the rows that leave, by chunk and then by rank. `send_routes` makes it
 
     def __init__(
-        self,
-        batch: Batch,
-        ep_group: ExpertGroup,
-        counts: RowCounts,
-        chunks: int,
-        dtype: torch.dtype,
-        *,
-        to_self: bool,
-        blocking: bool,
+        self, batch: Batch, ep_group: ExpertGroup, counts: RowCounts, chunks: int, dtype: torch.dtype, *, to_self: bool
     ) -> None:
-        self._backend, self.ep_group, self._counts = batch.backend, ep_group, counts
-        self.dtype, self._to_self, self._blocking = dtype, to_self, blocking
+        self.backend, self.ep_group, self.dtype = batch.backend, ep_group, dtype
+        self._counts, self._to_self = counts, to_self
         by_chunk = []
         for by_part in (counts.tokens_sent, counts.tokens_received, counts.slots_received):
             by_chunk.append(by_part.reshape(chunks, -1, *by_part.shape[1:]).sum(axis=1))
             if not to_self:
                 by_chunk[-1][:, ep_group.rank] = 0
-        self.sent, self.received, slots = by_chunk  # the first two are [chunks, W]
-        self._tokens_per_expert = slots.sum(axis=1).tolist()
+        sent, received, slots = by_chunk
+        self.sent: list[list[int]] = sent.tolist()  # [chunks, W] tokens
+        self.received: list[list[int]] = received.tolist()
+        self._all_sent, self._all_received = sent.sum(axis=0).tolist(), received.sum(axis=0).tolist()  # [W]
+        self._tokens_per_expert = slots.sum(axis=1).tolist()  # [chunks, e]
         self._arriving_routes: Transfer | None = None
         self._routes: list[tuple[Tensor, Tensor]] = []
 
@@ -59,56 +53,41 @@ class TokenExchange:
         """Start sending the ids and `weights`. A recomputation has those of its first pass, and sends none."""
         if self._routes:
             return
-        (chunks, ranks), destinations = self.sent.shape, self._counts.destinations
+        chunks, ranks, destinations = len(self.sent), self.ep_group.size, self._counts.destinations
         if not self._to_self:
-            destinations = destinations.masked_fill(destinations == self.ep_group.rank, self.sent.size)
+            destinations = destinations.masked_fill(destinations == self.ep_group.rank, chunks * ranks)
         if chunks > 1:
             destinations = destinations + offsets_by_part(len(weights), chunks, (ranks,), (0,), weights.device)[0]
-        routes = torch.cat([self._counts.ids, weights], dim=1)
-        routes, self._permutation = self._backend.sort_and_permute(
-            routes, destinations.int(), self.sent.ravel().tolist()
-        )
-        self._arriving_routes = self.start(
-            _transposed(routes, self.sent), self.sent.sum(axis=0), self.received.sum(axis=0)
-        )
+        routes, counts = torch.cat([self._counts.ids, weights], dim=1), list(chain(*self.sent))
+        routes, self.permutation = self.backend.sort_and_permute(routes, destinations.int(), counts)
+        routes = interleave(routes.split(list(map(sum, self.sent))), self.sent)
+        self._arriving_routes = self.ep_group.exchange(routes, self._all_sent, self._all_received)
 
     def dispatch(self, tokens: Tensor) -> list[Transfer]:
         """Start sending `tokens` [T, width] to their ranks: one transfer for each chunk."""
-        rows, lengths = self._backend.permute(tokens, self._permutation), self.received.sum(axis=1).tolist()
+        leaving = self.backend.permute(tokens, self.permutation).split(list(map(sum, self.sent)))
         # The chunks arrive side by side, so that a back end can treat them as one matrix without a copy.
-        arrivals = rows.new_empty(sum(lengths), rows.shape[1]).split(lengths)
-        return list(map(self.start, rows.split(self.sent.sum(axis=1).tolist()), self.sent, self.received, arrivals))
+        arriving = tokens.new_empty(sum(self._all_received), tokens.shape[1]).split(list(map(sum, self.received)))
+        return list(map(self.ep_group.exchange, leaving, self.sent, self.received, arriving))
 
     def routes_of(self, chunk: int) -> tuple[Tensor, Tensor, list[int]]:
         """The local expert ids and the weights of the tokens that arrive in a chunk, and each expert's rows."""
         if self._arriving_routes is not None:
-            ids, weights = _transposed(self._arriving_routes.wait(), self.received.T).chunk(2, dim=1)
-            lengths, self._arriving_routes = self.received.sum(axis=1).tolist(), None
+            ids, weights = _by_chunk(self._arriving_routes.wait(), self.received).chunk(2, dim=1)
+            lengths, self._arriving_routes = list(map(sum, self.received)), None
             expert_ids = self._counts.local_ids(ids, self.ep_group.rank)
             self._routes = list(zip(expert_ids.split(lengths), weights.contiguous().split(lengths), strict=True))
         return *self._routes[chunk], self._tokens_per_expert[chunk]
 
     def return_weight_grads(self, grads: Sequence[Tensor]) -> Callable[[], Tensor]:
         """Start returning each chunk's gradient of the weights. The function waits, and gives this rank's [T, K]."""
-        if len(grads) > 1:
-            by_rank = zip(*map(torch.split_with_sizes, grads, self.received.tolist()), strict=True)
-            grads = [torch.cat([run for runs in by_rank for run in runs])]
-        transfer = self.start(grads[0], self.received.sum(axis=0), self.sent.sum(axis=0))
-        return lambda: self.unpermute(_transposed(transfer.wait(), self.sent.T))
-
-    def start(self, rows: Tensor, sent: np.ndarray, received: np.ndarray, into: Tensor | None = None) -> Transfer:
-        transfer = self.ep_group.exchange(rows, sent.tolist(), received.tolist(), into)
-        if self._blocking:
-            transfer.wait()
-        return transfer
-
-    def unpermute(self, rows: Tensor) -> Tensor:
-        return self._backend.unpermute(rows, self._permutation)
+        transfer = self.ep_group.exchange(interleave(grads, self.received), self._all_received, self._all_sent)
+        return lambda: self.backend.unpermute(_by_chunk(transfer.wait(), self.sent), self.permutation)
 
     def bytes_sent(self, batch: Batch) -> int:
         """What a forward pass sends to other ranks: tokens with their routes, and the results for theirs."""
-        sent, received = [int(n.sum() - n[:, self.ep_group.rank].sum()) for n in (self.sent, self.received)]
-        hidden, k = batch.tokens.shape[1], batch.ids.shape[1]
+        me, hidden, k = self.ep_group.rank, batch.tokens.shape[1], batch.ids.shape[1]
+        sent, received = sum(self._all_sent) - self._all_sent[me], sum(self._all_received) - self._all_received[me]
         return sent * (hidden * self.dtype.itemsize + 8 * k) + received * hidden * batch.dtype.itemsize
 
 
@@ -123,12 +102,10 @@ class Combine:
         """Start returning the next chunk."""
         exchange, chunk = self._exchange, len(self._transfers)
         if chunk == 0:
-            lengths = exchange.sent.sum(axis=1).tolist()
-            self._rows = rows.new_empty(sum(lengths), rows.shape[1])
-            self._chunks = self._rows.split(lengths)
-        self._transfers.append(
-            exchange.start(rows, exchange.received[chunk], exchange.sent[chunk], self._chunks[chunk])
-        )
+            self._rows = rows.new_empty(exchange.permutation.rows, rows.shape[1])
+            self._chunks = self._rows.split(list(map(sum, exchange.sent)))
+        counts = exchange.received[chunk], exchange.sent[chunk]
+        self._transfers.append(exchange.ep_group.exchange(rows, *counts, self._chunks[chunk]))
         if len(self._transfers) == len(self._chunks):
             exchange.ep_group.owes = False
 
@@ -136,12 +113,12 @@ class Combine:
         """Wait for all chunks, and add up each token's rows: [T, width]."""
         for transfer in self._transfers:
             transfer.wait()
-        return self._exchange.unpermute(self._rows)
+        return self._exchange.backend.unpermute(self._rows, self._exchange.permutation)
 
 
-def _transposed(rows: Tensor, blocks: np.ndarray) -> Tensor:
-    """From runs of rows that lie in the order of the counts `blocks` [a, b] to the order of its transpose."""
-    if 1 in blocks.shape:
+def _by_chunk(rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+    """From rows that lie by rank and then by chunk to the opposite order. `counts` is [chunks, W]."""
+    if len(counts) == 1:
         return rows
-    runs, width = rows.split(blocks.ravel().tolist()), blocks.shape[1]
-    return torch.cat([run for column in range(width) for run in runs[column::width]])
+    by_rank = list(zip(*counts, strict=True))
+    return interleave(rows.split(list(map(sum, by_rank))), by_rank)

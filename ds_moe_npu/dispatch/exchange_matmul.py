@@ -30,7 +30,7 @@ class RowExchange(NamedTuple):
     def to_experts(self, routed: Product, shared: Product | None) -> tuple[Tensor, Tensor | None, Tensor]:
         """Exchange, then multiply: the product, the shared product, and the expert rows."""
         if self.fused is not None:
-            return self._run_fused(self.fused.exchange_then_matmul, routed, shared)
+            return self.ep_group.run_fused(self.fused.exchange_then_matmul, self.counts, routed, shared)
         arriving = self.ep_group.exchange(
             routed.rows, self._by_rank(self.counts.source), self._by_rank(self.counts.expert)
         )
@@ -43,7 +43,7 @@ class RowExchange(NamedTuple):
     ) -> tuple[Tensor, Tensor | None]:
         """Multiply, then exchange: the product and the shared product."""
         if self.fused is not None:
-            outputs = self._run_fused(self.fused.matmul_then_exchange, routed, shared)
+            outputs = self.ep_group.run_fused(self.fused.matmul_then_exchange, self.counts, routed, shared)
             overlap_fn()
             return outputs
         rows = self._transpose(self._multiply(routed), np.reshape(self.counts.expert, (self.ep_group.size, -1)).T)
@@ -56,13 +56,6 @@ class RowExchange(NamedTuple):
         """For expert rows and their product's gradient, in the layout of the weight."""
         left, right = (grad, routed.rows) if routed.transposed else (routed.rows, grad)
         return self.backend.grouped_weight_grad(left, right, self.groups)
-
-    def _run_fused(self, operator: Callable[..., Any], routed: Product, shared: Product | None) -> Any:
-        self.ep_group.note_exchange()
-        try:
-            return operator(self.ep_group.process_group, self.counts, routed, shared)
-        except RuntimeError as error:
-            raise self.ep_group.failure(error) from error
 
     def _multiply(self, routed: Product) -> Tensor:
         return self.backend.grouped_matmul(routed.rows, self.groups, routed.weight, backward=not routed.transposed)

@@ -4,6 +4,7 @@ They take one row per slot and one stacked weight, and have no bias. So this sch
 the weights on every step, and applies the routing weights when it unpermutes.
 """
 
+from types import NoneType
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
 from ds_moe_npu.kernels.autograd.unfused import Activate
 from ds_moe_npu.kernels.backward import wanted_parts
 from ds_moe_npu.kernels.fused import Counts
-from ds_moe_npu.kernels.mlp import MLP, stacked
+from ds_moe_npu.kernels.mlp import MLP, matrix_shape, stacked
 
 CURE = 'docs/ascend.md gives their limits. Set moe_npu.schedule to "pipelined" to stop trying'
 
@@ -40,15 +41,16 @@ def refusal(batch: Batch, ep_group: ExpertGroup) -> str | None:
     if batch.backend.fused_exchange is None:
         return asked and f"the {batch.backend.name} back end has no fused operators"
     mlp = batch.experts.grouped.mlp
-    if any(projection.bias is not None for projection in mlp.projections):
+    _, biases, loras = zip(*mlp.projections, strict=True)
+    if set(map(type, biases)) != {NoneType}:
         return "the fused operators have no bias"
-    if any(projection.loras for projection in mlp.projections):
+    if any(loras):
         return "the fused operators have no LoRA"
     return batch.backend.fused_exchange.refusal(ep_group.size, batch.experts.number, batch.dtype, _widths(mlp))
 
 
 def _widths(mlp: MLP) -> tuple[int, ...]:
-    return (*mlp.down.weight[0].shape, sum(up.weight[0].shape[0] for up in mlp.ups))
+    return *matrix_shape(mlp.down.weight), len(mlp.ups) * matrix_shape(mlp.ups[0].weight)[0]
 
 
 def step_refusal(batch: Batch, ep_group: ExpertGroup, counts: RowCounts) -> str:

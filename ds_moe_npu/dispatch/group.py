@@ -1,6 +1,7 @@
 """The collectives of one expert-parallel group. A failure among them names the layer."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ds_moe_npu.private import TORCH
 
 # torch renamed this collective and warns about the old name.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class ExpertGroup:
@@ -25,6 +27,8 @@ class ExpertGroup:
         self.lockstep = lockstep_of(process_group)
         self.message = 0  # the count message on which this pass's exchanges rest
         self.owes = False  # whether the other ranks are waiting for exchanges that this one has yet to start
+        self.is_blocking = False  # whether each all-to-all is waited for as it starts
+        self.is_logged = comms_log.is_on()
 
     def global_rank(self, rank: int) -> int:
         return dist.get_global_rank(self.process_group, int(rank))
@@ -54,20 +58,23 @@ class ExpertGroup:
         """Start an all-to-all: `sent[r]` consecutive rows go to rank r, and `received[r]` come from it."""
         rows, into = rows.contiguous(), rows.new_empty(sum(received), rows.shape[1]) if into is None else into
         arguments = into, rows, list(received), list(sent), self.process_group
-        self.note_exchange()
+        self.lockstep.note(self.lockstep.messages - self.message)
+        with comms_log.recorded() if self.is_logged else _NO_CONTEXT:
+            try:
+                transfer = Transfer(self, dist.all_to_all_single(*arguments, async_op=True), rows, into)
+            except RuntimeError as error:
+                raise self.failure(error) from error
+            if self.is_blocking or self.is_logged:
+                transfer.wait()
+        return transfer
+
+    def run_fused(self, operator: Callable[..., Any], *arguments: Any) -> Any:
+        """Call an operator that has an all-to-all inside, and takes the process group first."""
+        self.lockstep.note(self.lockstep.messages - self.message)
         try:
-            if comms_log.is_on():
-                with comms_log.recorded():
-                    (work := dist.all_to_all_single(*arguments, async_op=True)).wait()
-            else:
-                work = dist.all_to_all_single(*arguments, async_op=True)
+            return operator(self.process_group, *arguments)
         except RuntimeError as error:
             raise self.failure(error) from error
-        return Transfer(self, work, rows, into)
-
-    def note_exchange(self) -> None:
-        """Call this before each collective that carries rows."""
-        self.lockstep.note(self.lockstep.messages - self.message)
 
     def committed(self) -> "_Commitment":
         """Around what follows a count message. The other ranks now rely on this one to make all its exchanges."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_moe_npu.kernels.indices import Groups, Permutation
+from ds_moe_npu.kernels.indices import Groups, Permutation, interleave
 from ds_moe_npu.kernels.mlp import MLP, Projection, Saved, Stack, matrix_shape, stacked
 
 
@@ -153,17 +153,11 @@ class ComposedBackward(MLPBackward):
 
     def _joined(self, terms: Sequence[_Term]) -> _Term:
         """The terms of a projection without LoRA as one, whose rows are sorted by expert and then by chunk."""
-        counts = [list(term.groups.tokens_per_expert or ()) for term in terms]
-
-        def join(matrices: Sequence[Any]) -> Any:
-            if matrices[0] is None:
-                return None
-            runs = itertools.chain.from_iterable(zip(*map(torch.split_with_sizes, matrices, counts), strict=True))
-            return torch.cat(list(filter(Tensor.numel, runs)) or [matrices[0]])
-
-        _, grads, _, _, inputs, bias_inputs = zip(*terms, strict=True)
-        groups = self._backend.groups(list(map(sum, zip(*counts, strict=True))), grads[0].device)
-        return _Term(groups, join(grads), (), (), join(inputs), join(bias_inputs))
+        groups, grads, _, _, inputs, bias_inputs = zip(*terms, strict=True)
+        counts = [each.tokens_per_expert for each in groups]
+        joined = [None if parts[0] is None else interleave(parts, counts) for parts in (inputs, bias_inputs)]
+        totals = list(map(sum, zip(*counts, strict=True)))
+        return _Term(self._backend.groups(totals, grads[0].device), interleave(grads, counts), (), (), *joined)
 
 
 def wanted_parts(grads: Stack, wanted: Sequence[bool]) -> Sequence[Tensor | None]:

@@ -6,6 +6,7 @@ expert.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -96,6 +97,14 @@ def count_bins(bins: Tensor, size: int) -> Tensor:
 def count_ids(ids: Tensor, size: int) -> Tensor:
     """`count_bins` for expert ids, as int64. An id of -1 is not counted."""
     return count_bins(ids.long() + 1, size + 1)[1:].long()
+
+
+def interleave(matrices: Sequence[Tensor], counts: Sequence[Sequence[int]]) -> Tensor:
+    """Join matrices that each consist of runs of rows: all first runs, then all second ones, and so on, in one copy."""
+    if len(matrices) == 1:
+        return matrices[0]
+    runs = itertools.chain(*zip(*map(Tensor.split_with_sizes, matrices, counts), strict=True))
+    return torch.cat(list(filter(Tensor.numel, runs)) or [matrices[0]])
 
 
 def expert_of_row(tokens_per_expert: Sequence[int], device: torch.device) -> Tensor:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import decoding, log
 from ds_moe_npu.decode import step
+from ds_moe_npu.decode.host.exchange import HostExchange
 from ds_moe_npu.dispatch import ExpertGroup
 from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, on_transport
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, build, rank, tokens, two_layer
@@ -21,8 +22,9 @@ SECTION = {"decode": {"max_tokens_per_rank": 8}}
 
 @contextlib.contextmanager
 def generating(transport):
+    """Layers use torch.distributed's transport too, as the one does in which shared memory fails."""
     step._exchanges.clear()
-    with on_transport(transport), torch.no_grad():
+    with on_transport(transport), mock.patch.object(HostExchange, "refusal", return_value=""), torch.no_grad():
         yield
 
 
@@ -129,8 +131,23 @@ def _no_grad_inside():
 
 
 def test_no_grad_may_come_second_and_the_torch_back_end_needs_no_extension(ranks):
-    expected = "decode buffer over shared memory", "decode buffer over torch.distributed (moe_npu.backend is 'torch')"
-    assert ranks(2, _no_grad_inside) == [expected] * 2
+    for schedule, plain in ranks(2, _no_grad_inside):
+        assert schedule == "decode buffer over shared memory"
+        assert "(no decode buffer: it would run over torch.distributed (moe_npu.backend is 'torch')" in plain
+
+
+def _between_hosts():
+    step._exchanges.clear()
+    layer = layer_of()
+    with on_transport(DISTRIBUTED), torch.no_grad(), fallbacks() as logged:
+        schedules = [decoded(layer, tokens(3)) for _ in range(2)]
+    return schedules[-1], logged
+
+
+def test_layers_take_the_ordinary_schedule_where_the_buffer_would_be_slower(ranks):
+    for schedule, (message,) in ranks(2, _between_hosts):
+        assert schedule.startswith("pipelined all-to-all (no decode buffer: it would run over torch.distributed (")
+        assert "where the ordinary schedule is faster" in message
 
 
 def _checkpointed():
@@ -170,7 +187,7 @@ def _stack():
         schedules = [schedule_of(layer).split()[0] for layer in layers]
 
         # Once the windows are open, a step does not use torch.distributed at all.
-        with mock.patch.object(ExpertGroup, "naming_failures", side_effect=AssertionError), decoding(layers, len(x)):
+        with mock.patch.multiple(ExpertGroup, gather=None, exchange=None), decoding(layers, len(x)):
             for index in (0, 1, 2, 5):
                 layers[index](inputs[index])
     return schedules, len(step._exchanges)

@@ -27,7 +27,9 @@ def run_twice(section, expert=Gated, hooked=()):
             if rank() in hooked:
                 experts_of(layer)[0].register_forward_hook(lambda *_: None)
             step(layer, tokens(9))
-            with mock.patch.object(ExpertGroup, "exchange", autospec=True, side_effect=ExpertGroup.exchange) as exchange:
+            with mock.patch.object(
+                ExpertGroup, "exchange", autospec=True, side_effect=ExpertGroup.exchange
+            ) as exchange:
                 step(layer, tokens(9))
     return lines, layer.explain(), sum(call.args[1].shape[1] == HIDDEN for call in exchange.call_args_list)
 
@@ -43,7 +45,7 @@ def run_twice(section, expert=Gated, hooked=()):
 )
 def test_the_schedule_that_is_asked_for_runs_without_a_word(ranks, section, schedule, chunks):
     for lines, text, transfers in ranks(2, run_twice, section):
-        assert not [line for line in lines if "multiplied one by one" not in line]  # a GPU's, at these sizes
+        assert not [line for line in lines if "one buffer" not in line]  # on a GPU, without an engine
         assert text.endswith(f"schedule: {schedule}")
         assert transfers == 4 * chunks
 

@@ -3,7 +3,6 @@
 import csv
 import functools
 import itertools
-import pickle
 from unittest import mock
 
 import numpy as np
@@ -16,11 +15,11 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ds_moe_npu import MoEConfig, initialize, log, routing_stats
-from ds_moe_npu.kernels import backend_for
-from ds_moe_npu.dispatch import agreement, plan
+from ds_moe_npu.dispatch import agreement, counts
 from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
 from ds_moe_npu.dispatch.loans import choose_loans
 from ds_moe_npu.engine import zero3
+from ds_moe_npu.kernels import backend_for
 from ds_moe_npu.private import DEEPSPEED
 from tests.hf.models import restoring_linear
 from tests.support.layers import (
@@ -147,7 +146,7 @@ def recompute_selectively():
 
     def call(x):
         results = checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
-        plan.by_part.cache_clear(), agreement._frame.cache_clear()  # as other layers and lengths would
+        counts.offsets_by_part.cache_clear(), agreement._frame.cache_clear()  # as other layers and lengths would
         return results
 
     with lending_from(2):
@@ -159,10 +158,8 @@ def test_a_selective_recomputation_may_miss_the_caches_that_its_first_pass_hit(r
     ranks(2, recompute_selectively)
 
 
-def test_a_layer_that_was_pickled_before_there_was_lending_trains():
+def test_one_rank_reports_its_load_and_no_loans():
     layer = build(**PLAIN)
-    del vars(layer.deepspeed_moe.dispatcher.settings)["spare_experts"]
-    layer = pickle.loads(pickle.dumps(layer))
     step(layer, tokens(5))
     assert (routing_stats(layer)[""].rank_load, routing_stats(layer)[""].rank_load_after_lending) == ([5], [])
 
@@ -199,9 +196,11 @@ def record_events(choices, section):
         lending_from(2),
         cut(own_first=False),
         noting(ExpertGroup, "gather", lambda *_: "counts"),
-        noting(ExpertGroup, "exchange", lambda _, rows, *__: "send weights" if rows.shape[1] == expert_size else "send"),
-        noting(Transfer, "wait", lambda self: "wait for weights" if self._rows.shape[1] == expert_size else "wait"),
-        noting(backend, "mlp_forward", lambda *_: "compute"),
+        noting(
+            ExpertGroup, "exchange", lambda _, rows, *__: "send weights" if rows.shape[1] == expert_size else "send"
+        ),
+        noting(Transfer, "wait", lambda self: "wait for weights" if self._arriving.shape[1] == expert_size else "wait"),
+        noting(backend, "mlp_up", lambda *_: "compute"),
     ):
         step(layer, x)
     return events

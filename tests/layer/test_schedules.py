@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from ds_moe_npu.kernels import backend_for, composed, cpu
 from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
+from ds_moe_npu.kernels import backend_for, cpu
+from ds_moe_npu.kernels.backward import ComposedBackward
 from tests.support.layers import (
     HIDDEN,
     PLAIN,
@@ -123,7 +124,7 @@ def record_events(backend_name, own_first):
         section={"shared_intermediate_size": 5, "chunks": 2, "backend": backend_name}, ep_size=2, k=2, **PLAIN
     )
     events, backend = [], type(backend_for(tokens(1), backend_name))
-    backward = cpu._Backward if backend_name == "cpu" else composed.Backward
+    backward = cpu._FusedBackward if backend_name == "cpu" else ComposedBackward
 
     def noted(owner, name, letter, counts=lambda *_: True):
         original = getattr(owner, name)
@@ -139,11 +140,10 @@ def record_events(backend_name, own_first):
     layer.shared_mlp.down_proj.weight.register_hook(lambda _: events.append("S"))
     with (
         cut(own_first),
-        mock.patch.object(composed.Backward, "_may_join", return_value=False),
         noted(ExpertGroup, "exchange", ">", lambda _, rows, *__: rows.shape[1] == HIDDEN),
-        noted(Transfer, "wait", ".", lambda transfer: transfer._rows.shape[1] == HIDDEN),
-        noted(backend, "mlp_forward", "F"),
-        noted(backward, "take", "B"),
+        noted(Transfer, "wait", ".", lambda transfer: transfer._arriving.shape[1] == HIDDEN),
+        noted(backend, "mlp_down", "F"),
+        noted(backward, "input_grads", "B"),
         noted(backward, "weight_grads", "W"),
     ):
         step(layer, tokens(20))

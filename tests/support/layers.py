@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from ds_moe_npu import NPUMoE
+from ds_moe_npu.dispatch import choice
 from ds_moe_npu.kernels.cpu import CpuBackend
 from ds_moe_npu.kernels.interface import Backend, ChunkPolicy
-from ds_moe_npu.dispatch import choice
 from tests.support import accelerator
 
 HIDDEN, WIDTH = 8, 12

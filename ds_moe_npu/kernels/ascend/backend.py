@@ -12,7 +12,7 @@ from ds_moe_npu.kernels.ascend.fused import AscendFusedExchange
 from ds_moe_npu.kernels.ascend.permute import MAX_CHOICES, MAX_SLOTS, load_operators
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, numbers, to_device
 from ds_moe_npu.kernels.interface import Backend
-from ds_moe_npu.kernels.mlp import MLP, Activation, Stack, matrix_shape
+from ds_moe_npu.kernels.mlp import MLP, Activation, matrix_shape
 from ds_moe_npu.kernels.portable import TorchBackend
 from ds_moe_npu.log import Fallback, warn_once
 
@@ -27,6 +27,8 @@ _WAITING = Fallback(
 class AscendBackend(Backend):
     name = "ascend"
     fused_exchange = AscendFusedExchange()
+    grouped_matmul = staticmethod(matmul.grouped_matmul)
+    grouped_weight_grad = staticmethod(matmul.grouped_weight_grad)
 
     def __init__(self) -> None:
         chip.require_moe_operators()
@@ -37,7 +39,7 @@ class AscendBackend(Backend):
         experts, (tokens, choices) = len(mlp.down.weight), slots
         for weight, _, _ in mlp.projections:
             most = matmul.MAX_GROUPS if isinstance(weight, Tensor) else matmul.MAX_LISTED_WEIGHTS
-            if experts > most or not _multipliable(*matrix_shape(weight)):
+            if experts > most or not matmul.takes_widths(*matrix_shape(weight)):
                 _WAITING.log()
                 return False
         # The operator takes neither the count of a lone expert nor the weight gradient of a lone row.
@@ -93,21 +95,6 @@ class AscendBackend(Backend):
             return self._plain.unpermute_backward(grad, rows, permutation, weights)
         return self.operators.unpermute_grad(rows, grad, permutation.row_of_slot, weights)
 
-    def grouped_matmul(
-        self, rows: Tensor, groups: Groups, weight: Stack, bias: Stack | None = None, *, backward: bool = False
-    ) -> Tensor:
-        # Unless two groups have rows, this is at most one ordinary matmul.
-        counts = groups.tokens_per_expert
-        if counts is not None and (max(counts) == len(rows) or not _multipliable(*matrix_shape(weight))):
-            return self._plain.grouped_matmul(rows, groups, weight, bias, backward=backward)
-        return matmul.grouped_matmul(rows, groups, weight, bias, backward)
-
-    def grouped_weight_grad(self, grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
-        counts = groups.tokens_per_expert
-        if counts is not None and (len(counts) == 1 or not _multipliable(grad.shape[1], rows.shape[1])):
-            return self._plain.grouped_weight_grad(grad, rows, groups)
-        return matmul.grouped_weight_grad(grad, rows, groups)
-
     def activate(self, pre: Tensor, activation: Activation) -> Tensor:
         if activation != _SWIGLU or pre.numel() == 0:
             return super().activate(pre, activation)
@@ -129,12 +116,3 @@ def _permutable(tokens: int, choices: int) -> bool:
             "Larger calls run in plain PyTorch, which is slower."
         )
     return fits
-
-
-def _multipliable(*widths: int) -> bool:
-    if max(widths) > matmul.MAX_WIDTH:
-        warn_once(
-            f"npu_grouped_matmul takes matrices of at most {matmul.MAX_WIDTH} rows and columns. "
-            "Larger experts are multiplied one by one, which is slower."
-        )
-    return min(widths) > 0 and max(widths) <= matmul.MAX_WIDTH

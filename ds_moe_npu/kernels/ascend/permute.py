@@ -1,12 +1,10 @@
 """CANN's four permute operators: through our extension, or through torch_npu if that cannot be built."""
 
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ds_moe_npu.checks import in_memory
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 from ds_moe_npu.op_builder.jit import BuildError
@@ -53,22 +51,9 @@ class TorchNpuPermute:
         return grad_rows, grad_weights.to(weights.dtype)
 
 
-class _Extension:
-    """Hands the extension only tensors that it may read by their address."""
-
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._module, name)
-        if not callable(found):
-            return found
-        return lambda *values: found(*(in_memory(value) if isinstance(value, Tensor) else value for value in values))
-
-
 def load_operators() -> PermuteOperators:
     try:
-        return _Extension(AscendBuilder().load())
+        return AscendBuilder().load()  # type: ignore[return-value]
     except BuildError as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         warn_once(f"the Ascend permute extension cannot be built: {cause}. torch_npu's permute operators run instead.")

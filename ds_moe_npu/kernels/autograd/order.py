@@ -5,7 +5,8 @@ different paths, for instance while the flops profiler has hooks on rank 0, and 
 node's parameters to the state of its queue.
 """
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,11 +17,17 @@ from ds_moe_npu.private import TORCH
 _FIRST = 2**64 - 1  # autograd runs higher numbers first, and gives this one to every parameter
 
 
+@functools.cache
+def _accumulator() -> tuple[type, Callable[[Any, int], None]]:
+    """The class of the nodes that take the parameters' gradients, and its method that sets a node's number."""
+    accumulator = TORCH.get("_functions").AccumulateGrad
+    return accumulator, TORCH.get("_set_sequence_nr", accumulator)
+
+
 def deliver_in_order(output: Tensor) -> Tensor:
     """Rank the parameters that the node behind `output` takes, in the order in which it takes them."""
     if output.grad_fn is not None:
-        accumulator = TORCH.get("_functions").AccumulateGrad
-        rank = TORCH.get("_set_sequence_nr", accumulator)
+        accumulator, rank = _accumulator()
         leaves = [node for node, _ in output.grad_fn.next_functions if type(node) is accumulator]
         for node, number in zip(leaves, range(_FIRST, 0, -1), strict=False):
             rank(node, number)

@@ -14,7 +14,7 @@ constexpr int64_t kMostChoices = 512;
 constexpr int64_t kMostSlots = (1 << 24) - 2;
 
 // Check a matrix, and return it contiguous and in the plain format.
-inline at::Tensor matrix(const char* name, const at::Tensor& tensor, const at::Tensor& beside,
+inline at::Tensor matrix(const char* name, at::Tensor tensor, const at::Tensor& beside,
                          std::initializer_list<at::ScalarType> types = {at::kFloat, at::kBFloat16, at::kHalf}) {
   TORCH_CHECK_VALUE(tensor.is_privateuseone(), name, " is on ", tensor.device(), ", but it should be on an NPU.");
   TORCH_CHECK_VALUE(tensor.device() == beside.device(), name, " is on ", tensor.device(), ", not ", beside.device(),
@@ -23,6 +23,11 @@ inline at::Tensor matrix(const char* name, const at::Tensor& tensor, const at::T
                     ", but it should be a matrix that is not empty.");
   TORCH_CHECK_TYPE(std::find(types.begin(), types.end(), tensor.scalar_type()) != types.end(), name, " is ",
                    tensor.scalar_type(), ", but it should be one of ", c10::ArrayRef<at::ScalarType>(types), ".");
+  // A wrapper that only defers its values, such as the result of a functional collective, gives them to a copy.
+  constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::Python, c10::DispatchKey::Negative});
+  if (tensor.key_set().has_any(kWrappers)) tensor = tensor.clone();
+  TORCH_CHECK_VALUE(!tensor.key_set().has_any(kWrappers) && tensor.has_storage() && tensor.storage().data(), name,
+                    " has no data of its own. Pass a plain tensor that is not freed, for instance from to_local().");
   // With torch_npu's internal formats switched on, a matmul may leave its result tiled.
   const int64_t format = at_npu::native::get_npu_format(tensor);
   const bool plain = format == ACL_FORMAT_ND || format == ACL_FORMAT_NCHW || format == ACL_FORMAT_NCDHW;

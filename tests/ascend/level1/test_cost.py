@@ -11,15 +11,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn import functional as F
+from torch.utils.checkpoint import DefaultDeviceType, checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from ds_moe_npu import NPUMoE, ops
+from ds_moe_npu import NPUMoE, convert, ops
 from ds_moe_npu.bench.vendor import vendor_sequence
-from ds_moe_npu.dispatch import schedule
+from ds_moe_npu.dispatch import choice
 from tests.ascend.level1.cost import Cost, stored_bytes
 from tests.ascend.level1.watch import on_chip
+from tests.support.calls import package_calls
 
 SHRINK = 8
-COLUMNS = ("calls", "MiB", "AiCPU", "collectives", "MiB sent", "MiB saved")
+COLUMNS = ("calls", "MiB", "AiCPU", "collectives", "MiB sent", "MiB saved", "Python calls")
 
 
 class Shape(NamedTuple):
@@ -37,6 +40,13 @@ SHAPES = {
 }
 
 
+def _converted(shape, hidden, width):
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": width, "num_experts": shape.experts}
+    config = AutoConfig.for_model("qwen3_moe", vocab_size=8, num_hidden_layers=1, num_experts_per_tok=shape.k, **sizes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return convert(model, {"moe_npu": {"ep_size": dist.get_world_size()}}).model.layers[0].mlp.experts
+
+
 def _measure(chip, entry, shape):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tokens, hidden, width = (size // SHRINK for size in shape[:3])
@@ -47,6 +57,12 @@ def _measure(chip, entry, shape):
         layer = NPUMoE.from_config({"moe_npu": {**section, "router": {}}}, hidden).bfloat16()
         layer.set_deepspeed_parallelism()
         forward, weights = lambda: layer(x)[0], list(layer.parameters())
+    elif entry in ("converted", "recomputed"):
+        experts, (scores, ids) = _converted(shape, hidden, width), torch.rand(tokens, shape.experts).topk(shape.k)
+        forward, weights = functools.partial(experts, x, ids, scores.requires_grad_()), list(experts.parameters())
+        if entry == "recomputed":
+            DefaultDeviceType.set_device_type("cpu")  # torch_npu has made it its own
+            forward = functools.partial(checkpoint, forward, use_reentrant=False)
     else:
         scores, ids = torch.rand(tokens, shape.experts).topk(shape.k)
         sides = (2 * width, hidden), (hidden, width)
@@ -61,16 +77,19 @@ def _measure(chip, entry, shape):
             SHRINK if tensor.dim() < 2 or by_expert or not tensor.is_floating_point() else SHRINK**2
         )
 
-    least = {"MIN_CHUNK_ROWS_PER_EXPERT": schedule.MIN_CHUNK_ROWS_PER_EXPERT / SHRINK}
-    least["MIN_CHUNK_BYTES"] = schedule.MIN_CHUNK_BYTES / SHRINK**2
+    least = {"MIN_CHUNK_ROWS_PER_EXPERT": choice.MIN_CHUNK_ROWS_PER_EXPERT / SHRINK}
+    least["MIN_CHUNK_BYTES"] = choice.MIN_CHUNK_BYTES / SHRINK**2
     grad, cost = torch.ones_like(x), Cost(full_size)
-    with on_chip(chip), mock.patch.multiple(schedule, **least):
-        with torch.no_grad():
-            forward()  # the first call examines the experts
-        with cost.saving(weights), cost:
-            output = forward()
-        with cost:
-            output.backward(grad)
+    with on_chip(chip), mock.patch.multiple(choice, **least):
+        forward().backward(grad)  # the first pass examines the experts and fills caches
+        for leaf in (x, *weights, *([] if entry == "layer" else [scores])):
+            leaf.grad = None
+        with package_calls() as calls:
+            with cost.saving(weights), cost:
+                output = forward()
+            with cost:
+                output.backward(grad)
+    cost.totals["Python calls"] = calls.total()
     return cost.totals
 
 
@@ -88,9 +107,10 @@ def cost(ranks):
 @pytest.mark.parametrize(
     ("case", "limits"),
     [
-        (("A2", 1, "ops"), (20, 6000, 0, 0, 0)),
-        (("A2", 8, "ops"), (70, 4300, 0, 13, 310)),
-        (("A2", 8, "layer"), (110, 4600, 0, 13, 310)),
+        (("A2", 1, "converted"), (30, 6400, 0, 0, 0, 130, 200)),
+        (("A2", 8, "converted"), (70, 4700, 0, 11, 310, 200, 400)),
+        (("A2", 8, "recomputed"), (90, 5600, 0, 14, 390, 0, 600)),
+        (("A2", 8, "layer"), (100, 4900, 0, 11, 310, 220, 500)),
         (("A3", 8, "ops"), (30, 3100, 0, 1, 0)),
     ],
     ids=lambda value: " ".join(map(str, value)),
@@ -102,14 +122,17 @@ def test_the_step_stays_lean(cost, case, limits):
 
 
 @pytest.mark.parametrize("world", [1, 8])
-def test_less_is_saved_for_backward_than_by_the_vendors_sequence(cost, world):
-    assert cost("A2", world, "ops")["MiB saved"] < 0.95 * cost("A2", world, "vendor")["MiB saved"]
+def test_half_as_much_is_saved_for_backward_as_by_the_vendors_sequence(cost, world):
+    assert cost("A2", world, "converted")["MiB saved"] < 0.5 * cost("A2", world, "vendor")["MiB saved"]
 
 
-@pytest.mark.parametrize(("name", "most_mib"), [("DeepSeek-V2-Lite", 2450), ("Mixtral, half as wide", 2100)])
+@pytest.mark.parametrize(("name", "most_mib"), [("DeepSeek-V2-Lite", 2700), ("Mixtral, half as wide", 2400)])
 def test_other_shapes_are_as_lean_and_send_no_more_than_the_vendors_sequence(cost, name, most_mib):
-    ours, vendor = (cost("A2", 8, entry, name) for entry in ("ops", "vendor"))
+    ours, vendor = (cost("A2", 8, entry, name) for entry in ("converted", "vendor"))
     assert ours["calls"] <= 70
     assert ours["AiCPU"] == 0
+    assert ours["collectives"] <= 11
+    assert ours["Python calls"] <= 400
     assert ours["MiB"] < most_mib
     assert ours["MiB sent"] < 1.01 * vendor["MiB sent"]
+    assert ours["MiB saved"] < 0.7 * vendor["MiB saved"]

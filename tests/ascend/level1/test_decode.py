@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu import MoeDistributeBuffer, decoding
-from ds_moe_npu.kernels import choose
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.checks import low_latency
 from ds_moe_npu.decode import step
 from ds_moe_npu.decode.ascend.limits import checked_limits
 from ds_moe_npu.decode.call import Call, RankRoles
 from ds_moe_npu.experts import SwiGLU
+from ds_moe_npu.kernels import choose
 from tests.ascend.level1.watch import has_npu_kernel, on_chip, watching
 from tests.ascend.models import CALLS, RELEASES
 from tests.decode.cases import Case, each_option, mixed, round_trip
@@ -319,14 +319,14 @@ def _cost(chip, tokens, per_rank, quantize):
         with watching() as watch:
             layer(x)
         dispatcher = layer.deepspeed_moe.dispatcher
-        decoder = dispatcher.decoder
+        real = type(dispatcher).__call__
 
-        def counted(*arguments):
+        def counted(*arguments, **keywords):
             with launches:
-                return decoder(*arguments)
+                return real(*arguments, **keywords)
 
-        dispatcher.decoder = counted
-        layer(x)
+        with mock.patch.object(type(dispatcher), "__call__", counted):
+            layer(x)
     assert watch.waits == []
     matrices = [t for _, tensors in launches.seen for t in tensors if t.dim() == 2 and len(t) == capacity]
     with_int64 = {name for name, tensors in launches.seen if any(t.dtype == torch.int64 for t in tensors)}

@@ -12,11 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_moe_npu.kernels import choose
-from ds_moe_npu.kernels.ascend import fused
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.checks import fused as doctor_checks
 from ds_moe_npu.experts import SwiGLU
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.kernels.ascend import fused
 from tests.ascend.level1.watch import on_chip, watching
 from tests.ascend.models import CALLS, RELEASES
 from tests.ascend.models import fused as models

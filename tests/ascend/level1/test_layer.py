@@ -147,9 +147,15 @@ def test_dispatch_mlp_combine_matches_a_dense_product(ranks):
         assert called >= {"npu_grouped_matmul", "npu_swiglu", "npu_swiglu_backward", "npu_moe_token_permute"}
 
 
-@pytest.mark.parametrize(("expert", "regathered"), [("swiglu", {"permute": 1}), ("one by one", {})])
-def test_layer_permutes_through_the_extension(expert, regathered):
-    forward, backward = {"permute": 1, "unpermute": 1}, {"unpermute_grad": 1, "permute_grad": 1, **regathered}
+@pytest.mark.parametrize(
+    ("expert", "backward"),
+    [
+        ("swiglu", {"permute": 3, "unpermute_grad": 1, "unpermute": 1, "permute_grad": 2}),
+        ("one by one", {"unpermute_grad": 1, "permute_grad": 1}),
+    ],
+)
+def test_layer_permutes_through_the_extension(expert, backward):
+    forward = {"permute": 1, "unpermute": 1}
     output, *_ = build(expert=EXPERTS[expert], k=2)(tokens(12).requires_grad_())
     assert forward == EXTENSION_CALLS
     EXTENSION_CALLS.clear()
@@ -174,8 +180,8 @@ def _watch_a_step(schedule, expert, k, masked):
 @pytest.mark.parametrize(("k", "masked"), [(1, False), (2, True), (3, False)])
 @pytest.mark.parametrize("expert", ["swiglu", "split with bias", "one by one"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_host_waits_once_in_forward_and_never_in_backward(ranks, schedule, expert, k, masked):
+def test_host_waits_only_for_counts_that_it_needs_and_never_in_backward(ranks, schedule, expert, k, masked):
     for forward, backward, off_device in ranks(2, _watch_a_step, schedule, expert, k, masked):
-        assert len(forward) == 1, forward
+        assert len(forward) == (schedule != "local" or expert == "one by one"), forward
         assert backward == []
         assert off_device == []

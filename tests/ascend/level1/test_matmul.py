@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from ds_moe_npu import ops
 from ds_moe_npu.kernels.ascend import matmul
-from ds_moe_npu.kernels.values import Activation, Groups
+from ds_moe_npu.kernels.indices import Groups
+from ds_moe_npu.kernels.mlp import Activation
 from ds_moe_npu.log import warn_once
 from tests.ascend.models import CALLS
 from tests.ascend.models.registry import FLOATS
@@ -125,6 +126,6 @@ def test_swiglu_runs_only_where_the_gate_is_first_and_there_are_rows(backend, dt
     expected = [output.detach().to(dtype), torch.autograd.grad(output, exact, grad.double())[0].to(dtype)]
 
     activation = Activation("silu", gated=True, gate_last=gate_last)
-    actual = [backend.activate(pre, activation), backend.activate_backward(grad, pre, activation)]
+    actual = [backend.activate(pre, activation), backend.differentiate(pre, activation)[1](grad)]
     assert_same(dict(enumerate(actual)), dict(enumerate(expected)), 2 * TOLERANCE[dtype])
     assert dict(CALLS) == ({"npu_swiglu": 1, "npu_swiglu_backward": 1} if fused else {})

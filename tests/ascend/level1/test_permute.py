@@ -28,17 +28,17 @@ def _operators(request, backend, monkeypatch):
 
 def sort(backend, ids):
     sizes = [int((ids == group).sum()) for group in range(3)]
-    return backend.permute(torch.ones(len(ids), 1), ids.int().masked_fill(ids < 0, 3), sizes)[1]
+    return backend.sort_and_permute(torch.ones(len(ids), 1), ids.int().masked_fill(ids < 0, 3), sizes)[1]
 
 
 def check_kernels(backend, ids, dtype):
     torch.manual_seed(0)
     (count, k), flat = ids.shape, ids.flatten().tolist()
     slots = [slot for group in range(3) for slot, chosen in enumerate(flat) if chosen == group]
-    layout = sort(backend, ids)
-    assert layout.slot_of_row.tolist() == slots
-    assert layout.row_of_slot.flatten()[slots].tolist() == list(range(len(slots)))
-    assert sorted(layout.row_of_slot.flatten().tolist()) == list(range(len(flat)))
+    permutation = sort(backend, ids)
+    assert permutation.find_slot_of_row().tolist() == slots
+    assert permutation.row_of_slot.flatten()[slots].tolist() == list(range(len(slots)))
+    assert sorted(permutation.row_of_slot.flatten().tolist()) == list(range(len(flat)))
 
     tokens, rows, weights = (
         torch.randn(5, count).to(dtype).t(),
@@ -50,10 +50,10 @@ def check_kernels(backend, ids, dtype):
     exact_rows, exact_weights = rows.double().requires_grad_(), weights.double().requires_grad_()
     weighted = owner @ (exact_rows * exact_weights.flatten()[slots, None])
     weighted.backward(tokens.double())
-    assert_close(backend.gather_rows(tokens, layout), (owner.t() @ tokens.double()).to(dtype), rtol=0, atol=0)
-    assert_close(backend.sum_rows(rows, layout), (owner @ rows.double()).to(dtype))
-    assert_close(backend.sum_rows(rows, layout, weights), weighted.to(dtype))
-    grads = backend.sum_rows_backward(tokens, rows, layout, weights)
+    assert_close(backend.permute(tokens, permutation), (owner.t() @ tokens.double()).to(dtype), rtol=0, atol=0)
+    assert_close(backend.unpermute(rows, permutation), (owner @ rows.double()).to(dtype))
+    assert_close(backend.unpermute(rows, permutation, weights), weighted.to(dtype))
+    grads = backend.unpermute_backward(tokens, rows, permutation, weights)
     assert_close(grads, (exact_rows.grad.to(dtype), exact_weights.grad.float()))
 
 
@@ -65,8 +65,8 @@ def test_kernels_match_a_dense_product(backend, chip, case, dtype):
 
 
 def test_weight_of_a_dropped_slot_is_never_used(backend):
-    layout = sort(backend, torch.tensor([[0, -1]]))
-    assert backend.sum_rows(torch.ones(1, 2), layout, torch.tensor([[3, torch.nan]])).tolist() == [[3, 3]]
+    permutation = sort(backend, torch.tensor([[0, -1]]))
+    assert backend.unpermute(torch.ones(1, 2), permutation, torch.tensor([[3, torch.nan]])).tolist() == [[3, 3]]
 
 
 def test_more_than_512_choices_run_in_plain_pytorch_with_a_warning(backend):
@@ -77,8 +77,8 @@ def test_more_than_512_choices_run_in_plain_pytorch_with_a_warning(backend):
 
 
 def test_too_many_slots_for_fp32_never_reach_the_operator(backend, monkeypatch):
-    assert ascend.MOST_SLOTS < 16_777_215
-    monkeypatch.setattr(ascend, "MOST_SLOTS", 9)
+    assert ascend.MAX_SLOTS < 16_777_215
+    monkeypatch.setattr(ascend, "MAX_SLOTS", 9)
     warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="9 in all"):
         check_kernels(backend, torch.tensor(IDS["some dropped"]), torch.float32)

@@ -13,12 +13,12 @@ import torch.distributed as dist
 import torch_npu
 
 from ds_moe_npu import MoeDistributeBuffer
-from ds_moe_npu.kernels.ascend import cann
 from ds_moe_npu.cli.doctor import examine
 from ds_moe_npu.cli.doctor.report import Findings, Problem, Report
 from ds_moe_npu.decode import step
 from ds_moe_npu.decode.ascend import limits
 from ds_moe_npu.decode.call import Call, RankRoles
+from ds_moe_npu.kernels.ascend import cann
 from tests.ascend.level1.test_decode import launches
 from tests.ascend.level1.watch import on_chip
 from tests.ascend.models import RELEASES, Refused, distribute

@@ -14,9 +14,9 @@ from deepspeed.ops.op_builder.npu.builder import NPUOpBuilder
 from torch.testing import assert_close
 
 import ds_moe_npu
-from ds_moe_npu import kernels, cli
-from ds_moe_npu.kernels.autograd.permute import Permute, SumRows
+from ds_moe_npu import cli, kernels
 from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
+from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 
 CANN = ctypes.CDLL("libopapi.so")
@@ -96,8 +96,8 @@ def test_forward_and_backward_use_each_entry_point_once(backend, extension, monk
 
     launches()
     leaves = [tokens.npu().requires_grad_(), weights.npu().requires_grad_()]
-    rows, layout = Permute.apply(backend, leaves[0], ROW_OF_SLOT.npu(), [1] * kept)
-    output = SumRows.apply(backend, layout, rows, leaves[1])
+    rows, permutation = Permute.apply(backend, leaves[0], ROW_OF_SLOT.npu(), [1] * kept)
+    output = Unpermute.apply(backend, permutation, rows, leaves[1])
     grad_tokens, grad_weights = torch.autograd.grad(output, leaves, grad.npu())
     assert launches() == [1, 1, 1, 1]
 
@@ -112,6 +112,13 @@ def test_forward_and_backward_use_each_entry_point_once(backend, extension, monk
 def test_view_with_an_offset_is_read_in_place(extension):
     tokens = torch.arange(10.0).view(5, 2).npu()[2:]
     assert extension.permute(tokens, KEYS.npu(), 2)[0].cpu().tolist() == [[4, 5], [8, 9]]
+
+
+def test_tensor_that_has_been_freed_is_refused(extension):
+    tokens = ones(3, 4)
+    tokens.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="tokens has no data of its own"):
+        extension.permute(tokens, KEYS.npu(), 6)
 
 
 def test_kernels_run_on_the_current_stream(extension):

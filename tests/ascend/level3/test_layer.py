@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from ds_moe_npu import initialize
-from ds_moe_npu.kernels import choose
-from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
-from ds_moe_npu.kernels.values import Groups
 from ds_moe_npu.dispatch import loans
 from ds_moe_npu.experts import SwiGLU
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
 from tests.ascend.level3.device import computing, watching
 from tests.ascend.level3.reference import Reference, deepspeed_gate, grouped_router
 from tests.ascend.stack import SOC_NAMES
@@ -111,12 +110,12 @@ def _step(name, ep_size, settings):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("name", CASES)
-def test_step_is_right_and_waits_once(ranks, name, schedule):
+def test_step_is_right_and_waits_at_most_once(ranks, name, schedule):
     results = [_step(name, 1, {})] if schedule == "local" else ranks(2, _step, name, 2, SCHEDULES[schedule])
     for text, forward, backward in results:
         assert "back end: ascend\n" in text
         assert f"schedule: {'blocking' if (name, schedule) == ('one by one', 'pipelined') else schedule}" in text
-        assert (forward.waits, backward.waits) == (["_to_copy"], [])
+        assert (forward.waits, backward.waits) == (["_to_copy"] * (schedule != "local" or name == "one by one"), [])
         assert forward.legacy + backward.legacy == []
         assert len(forward.launches + backward.launches) <= CASES[name].most_launches[list(SCHEDULES).index(schedule)]
 
@@ -137,7 +136,7 @@ def test_step_with_loans_is_right_and_waits_twice(ranks, name):
 def test_step_is_right_without_the_extension(monkeypatch):
     monkeypatch.setattr(choose("npu")[0], "operators", TorchNpuPermute())
     _, forward, backward = _step("groups", 1, {})
-    assert (forward.waits, backward.waits) == (["_to_copy"], [])
+    assert (forward.waits, backward.waits) == ([], [])
 
 
 def _fused_step():
@@ -190,12 +189,12 @@ def test_gate_draws_its_random_numbers_without_waiting(arguments):
     layer(x)
     with watching() as seen:
         layer(x)
-    assert (seen.waits, seen.legacy) == (["_to_copy"], [])
+    assert (seen.waits, seen.legacy) == ([], [])
 
 
 @computing
 def test_counts_from_the_host_do_not_wait_for_the_device():
     with watching() as seen:
-        groups = Groups.from_host([3, 0, 5], accelerator.device())
+        groups = choose("npu")[0].groups([3, 0, 5], accelerator.device())
     assert seen.waits == []
-    assert (groups.counts.device, groups.counts.tolist()) == (accelerator.device(), [3, 0, 5])
+    assert (groups.on_device.device, groups.on_device.tolist()) == (accelerator.device(), [3, 0, 5])
