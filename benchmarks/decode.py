@@ -93,7 +93,7 @@ def measure(tokens: int, calls: Calls, repeats: int, device: torch.device) -> li
 def round_trips(args: argparse.Namespace, device: torch.device) -> list[list[str]]:
     assert dist.group.WORLD is not None
     buffers, rows = [MoeDistributeBuffer(dist.group.WORLD) for _ in range(2)], []
-    buffers[1].exchange = open_exchange(buffers[1].exchange.link, plain=True)
+    buffers[1].exchange = open_exchange(buffers[1].exchange.ep_group, plain=True)
     for tokens in args.tokens:
         weights, ids = torch.rand(tokens, EXPERTS, device=device).topk(K)
         inputs = torch.randn(tokens, TRIP_HIDDEN, device=device).bfloat16(), ids.int(), weights

@@ -52,8 +52,14 @@ class Decoder(NamedTuple):
             # The advice is for the largest step that may come, so that following it once is enough.
             reason = self._refusal(call._replace(most_tokens=self.settings.max_tokens_per_rank)) or reason
             return Ordinary(reason, "docs/decoding.md gives its limits").plan(batch, ep_group)
-        info = DispatchInfo(f"{SCHEDULE} over {self.exchange.name}{', int8' if quantize else ''}", self.exchange.reason)
-        return Plan(functools.partial(self._run, call, ep_group.label), info, batch.ids)
+        return Plan(functools.partial(self._run, call, ep_group.label), DispatchInfo(SCHEDULE), batch.ids)
+
+    def explain(self, info: DispatchInfo) -> DispatchInfo:
+        """After the step, when it is known how the rows have travelled."""
+        if info.schedule != SCHEDULE:  # in training mode or with gradients on, the dispatcher has passed us by
+            return Ordinary("it needs eval() and torch.no_grad()", "Use both").explain(info)
+        name = f"{SCHEDULE} over {self.exchange.name}{', int8' if self.settings.quantize else ''}"
+        return DispatchInfo(name, self.exchange.reason)
 
     def _run(self, call: Call, label: str, batch: Batch, _plan: Plan, overlap_fn: OverlapFn) -> Tensor:
         exchange, quantize, back = self.exchange, call.int8, call._replace(int8=False)

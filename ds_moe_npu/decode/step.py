@@ -115,10 +115,8 @@ def _scheduled(layer: _Layer, schedule: Decoder | Ordinary) -> Iterator[None]:
         yield
     finally:
         dispatcher.decoder = dispatcher.decoder_group = None
-        # In training mode or with gradients on, the dispatcher has passed the schedule by.
         if dispatcher.info is not None and dispatcher.info is not earlier:
-            passed_by = Ordinary("it needs eval() and torch.no_grad()", "Use both")
-            dispatcher.info = (passed_by if isinstance(schedule, Decoder) else schedule).explain(dispatcher.info)
+            dispatcher.info = schedule.explain(dispatcher.info)
 
 
 def _read_count(num_tokens: int) -> int:

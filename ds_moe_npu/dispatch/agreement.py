@@ -159,7 +159,7 @@ def _frame(header: tuple[int, ...], padding: int, device: torch.device) -> tuple
 
 @constant_cache(256)
 def _on_device(value: int, device: torch.device) -> Tensor:
-    return torch.full((1,), value, dtype=torch.int32, device=device)
+    return to_device(np.array([value], np.int32), device)
 
 
 def _gather(ep_group: ExpertGroup, header: Header, counts: Tensor, room: int = 0) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.dispatch.recomputation import find_checkpoint
 
 MAX_PENDING = 1024
 Use = Callable[[np.ndarray], None]
@@ -28,7 +28,8 @@ def when_on_host(values: Tensor, use: Use) -> None:
         return
     _read_before_optimizer_steps()
     _pending.append((values, use))
-    if len(_pending) >= MAX_PENDING:
+    # Selective checkpointing needs the same operators in both passes.
+    if len(_pending) >= MAX_PENDING and find_checkpoint() is None:
         read_pending()
 
 
@@ -40,8 +41,7 @@ def read_pending(*_hook_arguments: object) -> None:
         by_kind[values.device, values.dtype].append((values, use))
     for entries in by_kind.values():
         tensors, uses = zip(*reversed(entries), strict=True)
-        with TORCH.get("_disable_current_modes")():  # selective checkpointing needs the same operators in both passes
-            joined = torch.cat(tensors).cpu().numpy()
+        joined = torch.cat(tensors).cpu().numpy()
         for use, part in zip(uses, np.split(joined, np.cumsum(list(map(len, tensors)))), strict=False):
             try:
                 use(part)

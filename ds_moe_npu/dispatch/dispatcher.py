@@ -93,7 +93,8 @@ class Dispatcher:
             overlap_fn: called once, while tokens travel.
         """
         ep_group = self.expert_group()
-        with _NO_CONTEXT if phase else (phase := self.phases())("moe"):
+        is_outermost, phase = phase is None, phase or self.phases()
+        with phase("moe") if is_outermost else _NO_CONTEXT:
             batch = self._batch(tokens, ids, weights, experts, ep_group, phase)
             # Reentrant checkpointing also runs without gradients, but in training mode.
             if self.decoder and ep_group and not training and not torch.is_grad_enabled():

@@ -17,10 +17,12 @@ from ds_moe_npu.dispatch.recomputation import end_here_unless, start_here_unless
 from ds_moe_npu.dispatch.timers import profiler_phases
 from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
 from ds_moe_npu.kernels.autograd.saved import check_backward
+from ds_moe_npu.kernels.indices import TokensPerExpert
 
 
 def run_one_by_one(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
     exchange, backend, tokens, weights = plan.exchange, batch.backend, batch.tokens, batch.weights
+    counts: TokensPerExpert
     if exchange:
         with batch.phase("dispatch"):
             tokens, weights = _Dispatch.apply(exchange, anchor(plan.needs_grad), tokens, weights)

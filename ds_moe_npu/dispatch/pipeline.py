@@ -178,7 +178,8 @@ class _Pass:
 
 
 def _save(ctx: Any, saved: Sequence[Saved], borrowed: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
-    ctx.tokens_per_expert, tensors = [], []
+    ctx.tokens_per_expert = []
+    tensors: list[Any] = []
     for tokens_per_expert, *fields, lora_hidden in saved:
         ctx.tokens_per_expert.append(tokens_per_expert)
         tensors += *fields, *lora_hidden

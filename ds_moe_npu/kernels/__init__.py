@@ -8,7 +8,7 @@ import torch
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.log import warn_once
 
-# Name: the device type that it serves by default (None: any), its module and its class.
+# Name: the device type that it serves by default (None: any other), its module and its class.
 _BACKENDS = {
     "cpu": ("cpu", "cpu", "CpuBackend"),
     "cuda": ("cuda", "cuda", "CudaBackend"),
@@ -28,13 +28,14 @@ def _load(name: str) -> Backend | str:
         return str(error).strip().partition("\n")[0]
 
 
-@functools.cache
 def choose(device_type: str, name: str | None = None, dtype: torch.dtype = torch.float32) -> tuple[Backend, str]:
     """The back end for tensors of this device type, and why no faster one runs ("" if there is none).
 
     A back end asked for by `name` is returned or raises. The default falls back to `torch`, with one warning.
     """
-    native = next((key for key, entry in _BACKENDS.items() if entry[0] == device_type), "torch")
+    for native, (served, _, _) in _BACKENDS.items():  # noqa: B007
+        if served in (device_type, None):
+            break
     wanted = name or native
     if wanted not in (native, "torch"):
         found: Backend | str = f"the tensors are on {device_type!r}"

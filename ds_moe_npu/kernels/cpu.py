@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ds_moe_npu.kernels.backward import MLPBackward
@@ -49,6 +50,9 @@ class CpuBackend(Backend):
 
     def grouped_weight_grad(self, grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
         return self.kernels.weight_grad([(grad, rows, groups.tokens_per_expert)], False, False)
+
+    def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
+        return mlp.to(dtype)
 
     def activate(self, pre: Tensor, activation: Activation) -> Tensor:
         if callable(activation.function):

@@ -117,4 +117,4 @@ def expert_of_row(tokens_per_expert: Sequence[int], device: torch.device) -> Ten
 
 @constant_cache(32)
 def _constants(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.arange(count, dtype=torch.int32, device=device), torch.ones(count, dtype=torch.int32, device=device)
+    return to_device(np.arange(count, dtype=np.int32), device), to_device(np.ones(count, np.int32), device)

@@ -78,7 +78,7 @@ class Backend(ABC):
     def grouped_weight_grad(self, grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
         """`grad.T @ rows` for each group: [N, out] and [N, in] to [G, out, in], exactly 0 for an empty group."""
 
-    def counts_on_device(self, mlp: MLP, slots: tuple[int, int]) -> bool:
+    def counts_on_device(self, mlp: MLP, slots: Sequence[int]) -> bool:
         """Whether the kernels can run `mlp` on [T, K] slots while `tokens_per_expert` stays on the device."""
         return False
 
@@ -89,7 +89,7 @@ class Backend(ABC):
 
     def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
         """The weights in `dtype`, and as the grouped matmuls read them best. Two `ups` may become one."""
-        return mlp.to(dtype)
+        return mlp.to(dtype, stack=True)
 
     def has_kernel(self, activation: Activation) -> bool:
         """Whether the activation is known by name, so that it runs at full speed."""

@@ -116,12 +116,21 @@ class MLP(NamedTuple):
         rest = iter(stacks)
         return MLP(tuple([up.with_stacks(rest) for up in self.ups]), self.down.with_stacks(rest), self.activation)
 
-    def to(self, dtype: torch.dtype) -> "MLP":
-        """In the dtype of the tokens. That makes a copy only under autocast, and of wider adapters."""
+    def to(self, dtype: torch.dtype, *, stack: bool = False) -> "MLP":
+        """In the dtype of the tokens. That makes a copy only under autocast, and of wider adapters.
+
+        With `stack`, a list is stacked before its cast. That takes two launches, and not one for each expert.
+        """
+
+        def cast(values: Stack) -> Stack:
+            if (values if isinstance(values, Tensor) else values[0]).dtype == dtype:
+                return values
+            return stacked(values).to(dtype) if stack or isinstance(values, Tensor) else [t.to(dtype) for t in values]
+
         stacks = self.stacks()
-        if {(stack if isinstance(stack, Tensor) else stack[0]).dtype for stack in stacks} == {dtype}:
+        if {(values if isinstance(values, Tensor) else values[0]).dtype for values in stacks} == {dtype}:
             return self
-        return self.with_stacks(s.to(dtype) if isinstance(s, Tensor) else [t.to(dtype) for t in s] for s in stacks)
+        return self.with_stacks(map(cast, stacks))
 
     def project_up(self, rows: Tensor, groups: Groups, multiply: Multiply) -> tuple[Tensor, list[Tensor]]:
         """The pre-activation [N, P], and the hidden rows of each LoRA on the way."""

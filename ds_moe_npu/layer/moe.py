@@ -139,6 +139,7 @@ class NPUMoE(MoE):
         inference.attach_if_called(self)
         return super()._apply(*args, **kwargs)
 
+    @torch.compiler.disable  # it would break the graph at every check, kernel, count and collective
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Send each token to its experts and add up what they return.
 
@@ -150,10 +151,6 @@ class NPUMoE(MoE):
         Returns:
             The output [..., H], the balancing loss, and how often this rank's tokens chose each expert [E].
         """
-        return self._run(hidden_states, used_token)
-
-    @torch.compiler.disable  # it would break the graph at every check, kernel, count and collective
-    def _run(self, hidden_states: Tensor, used_token: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         routed = self.deepspeed_moe
         if cause := own_part(routed, RoutedExperts):
             announce(routed, cause)

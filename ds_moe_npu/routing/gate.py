@@ -129,7 +129,8 @@ class Gate(TopKGate):
 
 @constant_cache(16)
 def _jitter(device: torch.device) -> Uniform:
-    return Uniform(torch.tensor(1 - _JITTER, device=device), torch.tensor(1 + _JITTER, device=device))
+    low, high = (torch.tensor(1 + sign * _JITTER, device=device) for sign in (-1, 1))
+    return Uniform(low, high, validate_args=False)
 
 
 @constant_cache(16)

@@ -1,6 +1,7 @@
 """`experts_implementation="ds_moe_npu"`, and what `convert` refuses. One process, no engine."""
 
 import inspect
+from types import MethodType
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.integrations.moe import use_experts_implementation
 
 from ds_moe_npu import convert, hf
+from ds_moe_npu.experts.clamped import as_clamped_swiglu
 from ds_moe_npu.huggingface.block import blocks
+from ds_moe_npu.kernels.mlp import ClampedSwiGLU
 from tests.hf.models import FAMILIES, batch, build, close, logits, reopen, section
 
 
@@ -28,6 +31,17 @@ def test_our_kernels_give_the_loss_and_gradients_of_the_plain_loop(family, tmp_p
         loss.backward()
         results.append({"loss": loss, **{name: parameter.grad for name, parameter in model.named_parameters()}})
     close(*results)
+
+
+def test_gpt_oss_gating_is_recognised_for_as_long_as_it_is_its_own():
+    experts = build("gpt_oss").model.layers[0].mlp.experts
+    assert as_clamped_swiglu(experts, experts._apply_gate) == ClampedSwiGLU(experts.limit, 1.702, 1, interleaved=True)
+    experts.limit = 0.25
+    assert as_clamped_swiglu(experts, experts._apply_gate).limit == 0.25
+    experts.limit = torch.tensor(0.5)
+    assert as_clamped_swiglu(experts, experts._apply_gate) is None
+    experts.limit = 0.25
+    assert as_clamped_swiglu(experts, MethodType(lambda self, pre: type(self)._apply_gate(self, pre), experts)) is None
 
 
 def test_autocast_and_generation():

@@ -64,7 +64,7 @@ def test_other_forms_read_the_same(config):
         ({"moe_npu": {"num_experts": 10**9}}, "num_experts is 1000000000, but .* 16384"),
         ({"moe_npu": {"intermediate_size": 10**9}}, "intermediate_size is 1000000000, but .* 65535"),
         ({"moe_npu": {"capacity_factor": float("nan")}}, "capacity_factor is nan"),
-        ({"moe_npu": {"backend": "auto"}}, "backend is 'auto', but it should be 'ascend', 'cpu' or 'torch'"),
+        ({"moe_npu": {"backend": "auto"}}, "backend is 'auto', but it should be 'ascend', 'cpu', 'cuda' or 'torch'"),
         ('{"moe_npu": {"k": 1, "k": 2}}', "the key 'k' appears twice"),
         ('{"moe_npu": {"k": 1', "not a valid ds_config"),
     ],

@@ -1,5 +1,6 @@
 """The transport over torch.distributed: for each call, one gather of notices and counts, and one all-to-all."""
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -80,7 +81,9 @@ class Collectives(Transport):
         permutation = Permutation(len(slots), self._here(row_of_slot.reshape(inbound.targets.shape)))
         weights = functional.pad(inbound.weights, (0, call.roles.shared), value=1)
         rows = unpack_blocks(rows, call.hidden) if call.int8 else rows.float()
-        total = TorchBackend().unpermute(rows, permutation, weights)
+        # Added in the order of the choices, as over shared memory, so that both give the same bits.
+        terms = TorchBackend().unpermute(rows, permutation.slot_by_slot(), weights.reshape(-1, 1))
+        total = functools.reduce(Tensor.add, terms.view(*weights.shape, call.hidden).unbind(1))
         return (total if inbound.addend is None else total + inbound.addend).to(call.dtype)
 
     def _counts(self, mine: Notice, sent: list[int], waits: Tensor | None) -> list[int]:

@@ -1,7 +1,7 @@
 """The kernel interface on CANN's operators, none of which takes an empty tensor."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ class AscendBackend(Backend):
         self.operators = load_operators()
         self._plain = TorchBackend()
 
-    def counts_on_device(self, mlp: MLP, slots: tuple[int, int]) -> bool:
+    def counts_on_device(self, mlp: MLP, slots: Sequence[int]) -> bool:
         experts, (tokens, choices) = len(mlp.down.weight), slots
         for weight, _, _ in mlp.projections:
             most = matmul.MAX_GROUPS if isinstance(weight, Tensor) else matmul.MAX_LISTED_WEIGHTS

@@ -53,7 +53,7 @@ class TorchNpuPermute:
 
 def load_operators() -> PermuteOperators:
     try:
-        return AscendBuilder().load()  # type: ignore[return-value]
+        return AscendBuilder().load()
     except BuildError as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         warn_once(f"the Ascend permute extension cannot be built: {cause}. torch_npu's permute operators run instead.")

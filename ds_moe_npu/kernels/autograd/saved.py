@@ -27,9 +27,9 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def save(ctx: Any, tensors: Sequence[Tensor | None], weights: Sequence[Tensor] = ()) -> None:
     """Save through autograd, so that checkpointing and offload hooks see everything."""
     ctx.first_weight, ctx.views = len(tensors), {}
-    if Tensor in set(map(type, weights)):  # Parameters, of which there may be thousands, are saved as they are
-        weights = list(weights)
-        for index, weight in enumerate(weights):
+    weights = list(weights)
+    for index, weight in enumerate(weights):
+        if type(weight) is Tensor:  # and not a Parameter
             source = getattr(weight, _SOURCE, weight)
             if (parameter := _gathered_behind(source)) is not None and parameter is not weight:
                 offset = source.storage_offset() - parameter.storage_offset()

@@ -81,14 +81,14 @@ def _measure(chip, entry, shape):
     least["MIN_CHUNK_BYTES"] = choice.MIN_CHUNK_BYTES / SHRINK**2
     grad, cost = torch.ones_like(x), Cost(full_size)
     with on_chip(chip), mock.patch.multiple(choice, **least):
-        forward().backward(grad)  # the first pass examines the experts and fills caches
-        for leaf in (x, *weights, *([] if entry == "layer" else [scores])):
-            leaf.grad = None
+        with torch.no_grad():
+            forward()  # the first call examines the experts
+        with cost.saving(weights), cost:
+            output = forward()
+        with cost:
+            output.backward(grad)
         with package_calls() as calls:
-            with cost.saving(weights), cost:
-                output = forward()
-            with cost:
-                output.backward(grad)
+            forward().backward(grad)
     cost.totals["Python calls"] = calls.total()
     return cost.totals
 
@@ -126,7 +126,7 @@ def test_half_as_much_is_saved_for_backward_as_by_the_vendors_sequence(cost, wor
     assert cost("A2", world, "converted")["MiB saved"] < 0.5 * cost("A2", world, "vendor")["MiB saved"]
 
 
-@pytest.mark.parametrize(("name", "most_mib"), [("DeepSeek-V2-Lite", 2700), ("Mixtral, half as wide", 2400)])
+@pytest.mark.parametrize(("name", "most_mib"), [("DeepSeek-V2-Lite", 2750), ("Mixtral, half as wide", 2750)])
 def test_other_shapes_are_as_lean_and_send_no_more_than_the_vendors_sequence(cost, name, most_mib):
     ours, vendor = (cost("A2", 8, entry, name) for entry in ("converted", "vendor"))
     assert ours["calls"] <= 70

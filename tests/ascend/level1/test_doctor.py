@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from ds_moe_npu.kernels import choose
 from ds_moe_npu.cli.doctor import check, checks
 from ds_moe_npu.cli.doctor.report import Findings, Report
+from ds_moe_npu.kernels import choose
 from tests.ascend.level1 import install
 from tests.doctor.command import doctor, report_of
 

@@ -1,6 +1,5 @@
 """On one rank the host does not wait for the ids. What is wrong with them is raised before the optimizer steps."""
 
-import copy
 from unittest import mock
 
 import pytest
@@ -43,7 +42,6 @@ def test_an_id_out_of_range_stops_a_plain_optimizer(bad):
 
 @computing
 def test_without_gradients_the_output_shows_it_and_a_later_call_raises():
-    deferred.read_pending()
     with torch.no_grad(), mock.patch.object(deferred, "MAX_PENDING", 3):
         assert _call(3)[0].cpu().isfinite().all()
         assert not _call(4)[0].cpu().isfinite().any()
@@ -56,7 +54,7 @@ def _rerouted_under_an_engine():
     engine = start(build(k=1, **PLAIN), ds_config(0), initialize)
     layer = engine.module
     first, second = (steer(layer, tokens(4), choices) for choices in ([0, 1, 2, 3], [1, 0, 2, 3]))
-    shifts, before = iter([0, second - first]), copy.deepcopy(layer.state_dict())
+    shifts, before = iter([0, second - first]), {key: value.cpu() for key, value in layer.state_dict().items()}
     layer(first)  # examines the experts
     with watching() as seen:
         output = checkpoint(lambda x: layer(x + next(shifts))[0], first.requires_grad_(), use_reentrant=False)
@@ -65,7 +63,7 @@ def _rerouted_under_an_engine():
     engine.backward(engine(second)[0].sum())
     with pytest.raises(RuntimeError, match="the routing has changed"):
         engine.step()
-    assert all(torch.equal(value.cpu(), before[key].cpu()) for key, value in layer.state_dict().items())
+    assert all(torch.equal(value.cpu(), before[key]) for key, value in layer.state_dict().items())
 
 
 def test_a_recomputation_that_routes_differently_stops_the_engines_step(ranks):

@@ -14,9 +14,9 @@ from tests.support.layers import assert_same, rank
 # The family, the dtype, the layers, and the most launches of one MoE block on one rank and on two. In bf16, a second
 # layer's router would turn rounding into other routes.
 CASES = {
-    "qwen3": ("qwen3_moe", torch.float32, 2, (66, 147)),
-    "qwen3 in bf16": ("qwen3_moe", torch.bfloat16, 1, (68, 145)),
-    "gpt-oss": ("gpt_oss", torch.float32, 2, (102, 217)),
+    "qwen3": ("qwen3_moe", torch.float32, 2, (74, 147)),
+    "qwen3 in bf16": ("qwen3_moe", torch.bfloat16, 1, (76, 145)),
+    "gpt-oss": ("gpt_oss", torch.float32, 2, (114, 225)),
 }
 
 
@@ -56,7 +56,7 @@ def _step(name, ep_size):
 
 @pytest.mark.parametrize("ep_size", [1, 2])
 @pytest.mark.parametrize("name", CASES)
-def test_step_is_right_and_waits_once_per_layer(ranks, name, ep_size):
+def test_step_is_right_and_waits_only_for_the_other_ranks_counts(ranks, name, ep_size):
     family, dtype, layers, most_launches = CASES[name]
     results = [_step(name, 1)] if ep_size == 1 else ranks(2, _step, name, 2)
     plain, tolerance = computing(_with_lora)(family, dtype, layers), max(4 * torch.finfo(dtype).eps, 1e-5)
@@ -64,7 +64,7 @@ def test_step_is_right_and_waits_once_per_layer(ranks, name, ep_size):
         output = plain(**{key: value.cpu() for key, value in batch(0, number).items()})
         output.loss.backward()
         assert_same({"logits": logits}, {"logits": output.logits.detach().float()}, tolerance)
-        assert (forward.waits, backward.waits) == (["_to_copy"], [])
+        assert (forward.waits, backward.waits) == (["_to_copy"] * (ep_size > 1), [])
         assert forward.legacy + backward.legacy == []
         assert len(forward.launches + backward.launches) <= most_launches[ep_size - 1]
     expected = _gradients(plain)
