@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ds_moe_npu import ops
-from ds_moe_npu.kernels.cpu import CpuBackend
-from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection, count_ids
 from ds_moe_npu.bench.cases import CASES
 from ds_moe_npu.bench.table import columns
 from ds_moe_npu.bench.workload import Workload, route
+from ds_moe_npu.kernels.cpu import CpuBackend
+from ds_moe_npu.kernels.indices import count_ids
+from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, Projection
 
 ROUNDS = {1: 400, 64: 60, 2048: 15}  # by the number of tokens
 
@@ -32,9 +33,8 @@ def main() -> None:
     theirs = work.gate_up.clone(), work.down.clone()  # it repacks them in place
 
     def kernels(tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return backend.mlp_forward(
-            Piece(tokens, ids, weights, count_ids(ids, len(work.down)).tolist()), mlp, keep=False
-        )[0]
+        chunk = Chunk(tokens, ids, weights, count_ids(ids, len(work.down)).tolist())
+        return backend.mlp_down(*backend.mlp_up(chunk, mlp, keep=False), mlp)
 
     def operator(tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return ops.dispatch_mlp_combine(tokens, ids, weights, work.gate_up, work.down, functional.silu, group=None)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ds_moe_npu.kernels.cpu import CpuBackend
-from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection, Update, count_ids, stacked
+from ds_moe_npu.kernels.indices import count_ids
+from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, LoRA, Projection, Saved, stacked
 
 DENSE = 2048
 
@@ -27,7 +28,7 @@ class Shape(NamedTuple):
     experts: int
     choices: int
     skew: float = 0.0
-    pieces: tuple[float, ...] = (1,)  # shares of the tokens
+    chunks: tuple[float, ...] = (1,)  # shares of the tokens
 
 
 SHAPES = {
@@ -40,15 +41,15 @@ SHAPES = {
     "tiny": Shape(128, 64, 32, 128, 8),  # little but the cost of each call and expert
     # One of two ranks that run `fine`, at once and as the pipelined schedule cuts it.
     "rank": Shape(4096, 1024, 384, 32, 4),
-    "pipelined": Shape(4096, 1024, 384, 32, 4, pieces=(0.5, 0.25, 0.25)),
+    "pipelined": Shape(4096, 1024, 384, 32, 4, chunks=(0.5, 0.25, 0.25)),
     **{f"decode{tokens}": Shape(tokens, 1024, 384, 64, 8) for tokens in (1, 8, 64, 128)},
 }
 
 
 def adapted(weight: torch.Tensor, rank: int) -> Projection:
     experts, outputs, inputs = weight.shape
-    first, second = ((torch.randn(experts, *size) / 32).to(weight.dtype) for size in [(rank, inputs), (outputs, rank)])
-    return Projection(weight, updates=(Update(first, second, 0.5),))
+    a, b = ((torch.randn(experts, *size) / 32).to(weight.dtype) for size in [(rank, inputs), (outputs, rank)])
+    return Projection(weight, loras=(LoRA(a, b, 0.5),))
 
 
 class Case:
@@ -76,18 +77,23 @@ class Case:
         self.seconds[step].append(time.perf_counter() - started)
         return result
 
+    def forward(self, chunk: Chunk, training: bool) -> Saved:
+        hidden, saved = self.backend.mlp_up(chunk, self.mlp, keep=training)
+        self.backend.mlp_down(hidden, saved, self.mlp)
+        return saved
+
     def run(self) -> None:
         backend, shape, mlp, training = self.backend, self.shape, self.mlp, not self.name.startswith("decode")
-        sizes = [int(shape.tokens * share) for share in shape.pieces]
+        sizes = [int(shape.tokens * share) for share in shape.chunks]
         penalty = shape.skew * torch.arange(1, shape.experts + 1).log()[torch.randperm(shape.experts)]
         batches = []
         for tokens in self.tokens.split(sizes):
             weights, ids = (0.58 * torch.randn(len(tokens), shape.experts) - penalty).softmax(1).topk(shape.choices)
-            batches.append(Piece(tokens, ids.int(), weights, count_ids(ids, shape.experts).tolist()))
-        kept = self.timed("forward", lambda: [backend.mlp_forward(piece, mlp, keep=training)[1] for piece in batches])
+            batches.append(Chunk(tokens, ids.int(), weights, count_ids(ids, shape.experts).tolist()))
+        saved = self.timed("forward", lambda: [self.forward(chunk, training) for chunk in batches])
         if training:
-            backward = backend.mlp_backward(kept, mlp, self.wanted)
-            self.timed("backward", lambda: [backward.take(grad) for grad in self.grad.split(sizes)])
+            backward = backend.mlp_backward(saved, mlp, self.wanted)
+            self.timed("backward", lambda: [backward.input_grads(grad) for grad in self.grad.split(sizes)])
             self.timed("weights", backward.weight_grads)
 
     def report(self, dense_rate: float) -> str:

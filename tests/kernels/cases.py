@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from ds_moe_npu.kernels.values import MLP, Activation, Groups, Projection, Update
+from ds_moe_npu.kernels.mlp import MLP, Activation, LoRA, Projection
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Shares of the largest expected value.
@@ -68,9 +68,6 @@ class Source:
         drawn = torch.multinomial(odds, tokens * choices + 1, replacement=True, generator=self.generator)[1:] - 1
         return drawn.view(tokens, choices).to(self.device), [int((drawn == g).sum()) for g in range(groups)]
 
-    def groups(self, sizes):
-        return Groups(tuple(sizes), torch.tensor(sizes, device=self.device))
-
 
 @dataclass(frozen=True)
 class Form:
@@ -83,27 +80,34 @@ class Form:
     split: bool = True
     biases: tuple = (False, False, False)
     listed: bool = True
-    ranks: tuple = ()  # of the low-rank updates of every projection
+    ranks: tuple = ()  # of the LoRAs of every projection
     layout: str = "plain"
 
     def build(self, source):
         def projection(outputs, inputs, biased):
             options = {"listed": self.listed, "layout": self.layout}
             weight = source.stack(self.experts, outputs, inputs, scale=inputs**-0.5, **options)
-            updates = tuple(
-                Update(
+            loras = tuple(
+                LoRA(
                     source.normal(self.experts, rank, inputs, scale=inputs**-0.5),
                     source.normal(self.experts, outputs, rank, scale=0.3),
                     rank / 2,
                 )
                 for rank in self.ranks
             )
-            return Projection(weight, source.stack(self.experts, outputs, **options) if biased else None, updates)
+            return Projection(weight, source.stack(self.experts, outputs, **options) if biased else None, loras)
 
         halves = 1 + self.activation.gated
         outputs = [self.width] * halves if self.split else [self.width * halves]
         ups = tuple(projection(size, self.hidden, biased) for size, biased in zip(outputs, self.biases, strict=False))
         return MLP(ups, projection(self.hidden, self.width, self.biases[2]), self.activation)
+
+
+def forward(backend, chunk, mlp, *, keep):
+    """The output, and what is saved for the backward pass."""
+    mlp = backend.arrange(mlp, chunk.tokens.dtype)
+    hidden, saved = backend.mlp_up(chunk, mlp, keep=keep)
+    return backend.mlp_down(hidden, saved, mlp), saved
 
 
 def exact(tensor):
@@ -125,7 +129,7 @@ def soil_allocator(device, *byte_counts):
     del blocks
 
 
-def as_keys(ids, sizes):
+def as_expert_ids(ids, sizes):
     """Kernels take any number past the groups for a dropped slot."""
     past = len(sizes) + torch.arange(ids.numel(), device=ids.device).view(ids.shape) % 3
     return torch.where(ids < 0, past, ids).int()
@@ -154,9 +158,7 @@ def expected_mlp(tokens, slot_weights, ids, mlp, grad_output, rounded_pre=None):
     layers = mlp.with_stacks(stacks).projections
 
     def apply(layer, group, rows):
-        weight = layer.weight[group] + sum(
-            scale * second[group] @ first[group] for first, second, scale in layer.updates
-        )
+        weight = layer.weight[group] + sum(scale * b[group] @ a[group] for a, b, scale in layer.loras)
         return rows @ weight.T + (0 if layer.bias is None else layer.bias[group])
 
     output, pres, start = torch.zeros_like(tokens), [], 0

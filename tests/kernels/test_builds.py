@@ -17,7 +17,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils import cpp_extension
 
-from ds_moe_npu.kernels.values import Activation
+from ds_moe_npu.kernels.mlp import Activation
 from ds_moe_npu.op_builder.cpu import CpuBuilder
 from ds_moe_npu.op_builder.jit import CSRC
 from tests.kernels import cases
@@ -51,7 +51,7 @@ sys.exit(pytest.main(["-qx", "--capture=sys", "-p", "no:cacheprovider", "-k", "c
 OVERRUN = """
 rows = torch.ones(64, 64)
 rows.untyped_storage().resize_(rows.nbytes - 128)
-kernels.sum_rows(rows, torch.arange(64, dtype=torch.int32)[:, None], None)
+kernels.unpermute(rows, torch.arange(64, dtype=torch.int32)[:, None], None)
 """
 
 
@@ -102,7 +102,7 @@ def test_address_sanitizer_sees_a_kernel_read_past_a_tensor():
     status, printed = sanitized(OVERRUN, "default")
     assert status != 0
     assert "heap-buffer-overflow" in printed, printed
-    assert "sum_rows.cpp" in printed
+    assert "unpermute.cpp" in printed
 
 
 @pytest.fixture(scope="module")

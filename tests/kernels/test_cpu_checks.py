@@ -3,19 +3,20 @@
 import pytest
 import torch
 
-from ds_moe_npu.kernels.values import Activation, Groups, Piece, Projection, Update
+from ds_moe_npu.kernels.indices import Groups
+from ds_moe_npu.kernels.mlp import Activation, Chunk, LoRA, Projection
 from tests.kernels.cases import Form, Source
 
 IDS = torch.tensor([[0, 1], [1, 2], [0, 1]])
 SIZES = [2, 3]
-GROUPS = Groups.from_host(SIZES, torch.device("cpu"))
-PIECE = Piece(torch.ones(3, 8), IDS, torch.ones(3, 2), SIZES)
+GROUPS = Groups(SIZES, None)
+CHUNK = Chunk(torch.ones(3, 8), IDS, torch.ones(3, 2), SIZES)
 FORM = Form(hidden=8, width=6, experts=2)
 
 
 @pytest.fixture
-def layout(cpu):
-    return cpu.permute(PIECE.tokens, IDS, SIZES)[1]
+def permutation(cpu):
+    return cpu.sort_and_permute(CHUNK.tokens, IDS, SIZES)[1]
 
 
 @pytest.fixture
@@ -45,37 +46,38 @@ def slots(*values):
 )
 def test_ids_that_disagree_with_the_sizes_are_refused(cpu, ids, sizes, message):
     with pytest.raises(ValueError, match=message):
-        cpu.permute(PIECE.tokens, ids, sizes)
+        cpu.sort_and_permute(CHUNK.tokens, ids, sizes)
 
 
 @pytest.mark.parametrize("slot", [-1, 6])
-def test_slot_out_of_range_is_refused(cpu, layout, mlp, slot):
+def test_slot_out_of_range_is_refused(cpu, permutation, mlp, slot):
     tokens, weights = torch.ones(3, 8), torch.ones(3, 2)
-    broken = layout._replace(inverse=slots(0, 4, 1, 2, slot))
-    kept = cpu.mlp_forward(PIECE, mlp, keep=True)[1]._replace(slot_of_row=broken.slot_of_row)
+    broken = permutation._replace(slot_of_row=slots(0, 4, 1, 2, slot))
+    saved = cpu.mlp_up(CHUNK, mlp, keep=True)[1]._replace(slot_of_row=broken.slot_of_row)
     for call in (
-        lambda: cpu.gather_rows(tokens, broken),
-        lambda: cpu.sum_rows_backward(tokens, torch.ones(5, 8), broken, weights),
-        lambda: cpu.kernels.mlp_forward(tokens, weights, broken.slot_of_row, SIZES, mlp, False),
-        lambda: cpu.mlp_backward([kept], mlp, [True] * 3).take(tokens),
-        lambda: cpu.kernels.weight_grad([(kept.pre, tokens, SIZES, broken.slot_of_row, 2)], False, True),
+        lambda: cpu.permute(tokens, broken),
+        lambda: cpu.unpermute_backward(tokens, torch.ones(5, 8), broken, weights),
+        lambda: cpu.kernels.mlp_up(tokens, weights, broken.slot_of_row, SIZES, mlp, False),
+        lambda: cpu.mlp_down(torch.ones(5, 6), saved, mlp),
+        lambda: cpu.mlp_backward([saved], mlp, [True] * 3).input_grads(tokens),
+        lambda: cpu.kernels.weight_grad([(saved.pre, tokens, SIZES, broken.slot_of_row, 2)], False, True),
     ):
         with pytest.raises(ValueError, match=f"slot_of_row holds {slot}"):
             call()
 
 
-def test_rows_that_do_not_fit_the_layout_are_refused(cpu, layout):
+def test_rows_that_do_not_fit_the_layout_are_refused(cpu, permutation):
     rows = torch.ones(5, 8)
     for message, call in {
-        "there are 4 slots": lambda: cpu.gather_rows(torch.ones(2, 8), layout),
-        "negative row": lambda: cpu.sum_rows(rows, layout._replace(row_of_slot=-layout.row_of_slot)),
-        "slot_weights has shape": lambda: cpu.sum_rows(rows, layout, torch.ones(3, 1)),
-        "slot_weights has dtype": lambda: cpu.sum_rows(rows, layout, torch.ones(3, 2).half()),
-        "no kernels for dtype": lambda: cpu.sum_rows(rows.double(), layout),
-        "grad has shape": lambda: cpu.sum_rows_backward(torch.ones(3, 7), rows, layout, torch.ones(3, 2)),
+        "there are 4 slots": lambda: cpu.permute(torch.ones(2, 8), permutation),
+        "negative row": lambda: cpu.unpermute(rows, permutation._replace(row_of_slot=-permutation.row_of_slot)),
+        "slot_weights has shape": lambda: cpu.unpermute(rows, permutation, torch.ones(3, 1)),
+        "slot_weights has dtype": lambda: cpu.unpermute(rows, permutation, torch.ones(3, 2).half()),
+        "no kernels for dtype": lambda: cpu.unpermute(rows.double(), permutation),
+        "grad has shape": lambda: cpu.unpermute_backward(torch.ones(3, 7), rows, permutation, torch.ones(3, 2)),
         "rows has shape": lambda: cpu.grouped_weight_grad(rows, rows[:4], GROUPS),
         "even width": lambda: cpu.activate(rows[:, :7], Activation("silu", gated=True)),
-        "grad has shape \\[4": lambda: cpu.activate_backward(rows[:4], rows, Activation("silu")),
+        "grad has shape \\[4": lambda: cpu.differentiate(rows, Activation("silu"))[1](rows[:4]),
         "activation 'swish'": lambda: cpu.activate(rows, Activation("swish")),
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -103,14 +105,14 @@ def freed(tensor):
         (lambda: [torch.ones(2, 4, 8), [torch.ones(4), torch.ones(5)]], "bias has shape"),
     ],
 )
-def test_weights_that_do_not_fit_are_refused(cpu, layout, make, message):
+def test_weights_that_do_not_fit_are_refused(cpu, permutation, make, message):
     with pytest.raises(ValueError, match=message):
         cpu.grouped_matmul(torch.ones(5, 8), GROUPS, *make())
 
 
-def test_mlp_that_does_not_fit_is_refused(cpu, layout, mlp):
+def test_mlp_that_does_not_fit_is_refused(cpu, permutation, mlp):
     tokens, weights, narrow = torch.ones(3, 8), torch.ones(3, 2), Projection(torch.ones(2, 5, 8))
-    order = layout.slot_of_row
+    order = permutation.slot_of_row
     for message, arguments in [
         ("weight has shape", (order, SIZES, mlp._replace(ups=(mlp.ups[0], narrow)))),
         ("weight has shape", (order, SIZES, mlp._replace(down=Projection(torch.ones(2, 8, 5))))),
@@ -119,22 +121,22 @@ def test_mlp_that_does_not_fit_is_refused(cpu, layout, mlp):
         ("slot_of_row has shape", (order, [2, 4], mlp)),
     ]:
         with pytest.raises(ValueError, match=message):
-            cpu.kernels.mlp_forward(tokens, weights, *arguments, True)
+            cpu.kernels.mlp_up(tokens, weights, *arguments, True)
     with pytest.raises(ValueError, match="pre has shape"):
         cpu.kernels.mlp_backward(tokens, torch.ones(5, 6), weights, order, SIZES, mlp)
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "message"),
+    ("a", "b", "message"),
     [
-        (torch.ones(2, 3, 8), torch.ones(2, 8, 3), "first factor has shape"),
-        (torch.ones(1, 3, 6), torch.ones(2, 8, 3), "first factor has shape"),
-        (torch.ones(2, 3, 6), torch.ones(2, 8, 2), "second factor has shape"),
-        (torch.ones(2, 3, 6), torch.ones(2, 7, 3), "second factor has shape"),
-        (torch.ones(2, 3, 6).half(), torch.ones(2, 8, 3), "first factor has dtype"),
+        (torch.ones(2, 3, 8), torch.ones(2, 8, 3), "A has shape"),
+        (torch.ones(1, 3, 6), torch.ones(2, 8, 3), "A has shape"),
+        (torch.ones(2, 3, 6), torch.ones(2, 8, 2), "B has shape"),
+        (torch.ones(2, 3, 6), torch.ones(2, 7, 3), "B has shape"),
+        (torch.ones(2, 3, 6).half(), torch.ones(2, 8, 3), "A has dtype"),
     ],
 )
-def test_update_that_does_not_fit_is_refused(cpu, mlp, first, second, message):
-    down = mlp.down._replace(updates=(Update(first, second, 1.0),))
+def test_lora_that_does_not_fit_is_refused(cpu, mlp, a, b, message):
+    mlp = mlp._replace(down=mlp.down._replace(loras=(LoRA(a, b, 1.0),)))
     with pytest.raises(ValueError, match=message):
-        cpu.mlp_forward(PIECE, mlp._replace(down=down), keep=False)
+        cpu.mlp_down(*cpu.mlp_up(CHUNK, mlp, keep=False), mlp)

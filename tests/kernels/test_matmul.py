@@ -33,7 +33,7 @@ def test_each_group_is_multiplied_by_its_own_weight(backend, device, dtype, size
         part @ (matrix if backward else matrix.T) + (0 if bias is None else exact(bias[group]))
         for group, (part, matrix) in enumerate(zip(exact(rows).split(sizes), exact(weight), strict=True))
     ]
-    actual = backend.grouped_matmul(rows, source.groups(sizes), weight, bias, backward=backward)
+    actual = backend.grouped_matmul(rows, backend.groups(sizes, device), weight, bias, backward=backward)
     assert_near(actual, torch.cat(expected), dtype, floor=1)
 
 
@@ -46,10 +46,10 @@ def test_weight_and_bias_gradients(backend, device, dtype, sizes, outputs, input
     source = Source(sum(sizes), dtype, device)
     grad, rows = source.normal(sum(sizes), outputs, layout=strides), source.normal(sum(sizes), inputs, layout=strides)
     pairs = zip(exact(grad).split(sizes), exact(rows).split(sizes), strict=True)
-    expected, groups = torch.stack([left.T @ right for left, right in pairs]), source.groups(sizes)
+    expected, groups = torch.stack([left.T @ right for left, right in pairs]), backend.groups(sizes, device)
     assert_near(backend.grouped_weight_grad(grad, rows, groups), expected, dtype, floor=1)
     sums = torch.stack([part.sum(dim=0) for part in exact(grad).split(sizes)])
-    assert_near(backend.grouped_bias_grad(grad, groups), sums, dtype, floor=1)
+    assert_near(backend.grouped_weight_grad(grad, grad.new_ones(len(grad), 1), groups).squeeze(2), sums, dtype, floor=1)
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
@@ -57,10 +57,10 @@ def test_weight_and_bias_gradients(backend, device, dtype, sizes, outputs, input
 def test_cpu_gradient_larger_than_the_caches_equals_that_of_each_group_alone(cpu, dtype, inputs):
     source, sizes = Source(0, dtype, "cpu"), [2, 0, 3, 1] * (8 // dtype.itemsize)
     grad, rows = source.normal(sum(sizes), 512), source.normal(sum(sizes), inputs)
-    whole = cpu.grouped_weight_grad(grad, rows, source.groups(sizes))
+    whole = cpu.grouped_weight_grad(grad, rows, cpu.groups(sizes, grad.device))
     assert whole.nbytes > 16 << 20
     for matrix, left, right in zip(whole, grad.split(sizes), rows.split(sizes), strict=True):
-        assert torch.equal(matrix, cpu.grouped_weight_grad(left, right, source.groups([len(left)]))[0])
+        assert torch.equal(matrix, cpu.grouped_weight_grad(left, right, cpu.groups([len(left)], left.device))[0])
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
@@ -69,7 +69,7 @@ def test_empty_group_gets_an_exactly_zero_gradient(backend, device, dtype, sizes
     source = Source(0, dtype, device)
     grad, rows = source.normal(sum(sizes), 33), source.normal(sum(sizes), 70)
     cases.soil_allocator(device, len(sizes) * 33 * 70 * dtype.itemsize)
-    result = backend.grouped_weight_grad(grad, rows, source.groups(sizes))
+    result = backend.grouped_weight_grad(grad, rows, backend.groups(sizes, device))
     assert [bool(matrix.any()) for matrix in result] == [size > 0 for size in sizes]
     assert result.isfinite().all()
 
@@ -77,7 +77,8 @@ def test_empty_group_gets_an_exactly_zero_gradient(backend, device, dtype, sizes
 @pytest.mark.parametrize("count", [2, 40])
 def test_weights_changed_in_place_are_read_again(backend, device, count):
     source = Source(0, torch.bfloat16, device)
-    rows, weight, groups = source.normal(count, 64), source.stack(1, 48, 64, listed=True), source.groups([count])
+    rows, weight = source.normal(count, 64), source.stack(1, 48, 64, listed=True)
+    groups = backend.groups([count], device)
     before = backend.grouped_matmul(rows, groups, weight)
     weight[0].data.mul_(2)
     assert torch.equal(backend.grouped_matmul(rows, groups, weight), 2 * before)

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu.kernels import choose
-from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection, Update
+from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, LoRA, Projection
 from tests.kernels import cases
-from tests.kernels.cases import Form, Source, assert_near, exact, examples
+from tests.kernels.cases import Form, Source, assert_near, exact, examples, forward
 
 forms = st.builds(
     Form,
@@ -44,8 +44,8 @@ class Batch(NamedTuple):
         return cls(tokens, grad, source.weights(count, choices), *source.ids(count, choices, form.experts))
 
     @property
-    def piece(self):
-        return Piece(self.tokens, cases.as_keys(self.ids, self.sizes), self.weights, self.sizes)
+    def chunk(self):
+        return Chunk(self.tokens, cases.as_expert_ids(self.ids, self.sizes), self.weights, self.sizes)
 
     def results(self, backend, mlp, wanted=None):
         """The output, the pre-activation, and the gradients of the tokens, the routing weights and each stack."""
@@ -57,10 +57,10 @@ class Batch(NamedTuple):
 
 
 def run(backend, mlp, batches, wanted=None):
-    outputs, kept = zip(*(backend.mlp_forward(batch.piece, mlp, keep=True) for batch in batches), strict=True)
-    backward = backend.mlp_backward(kept, mlp, wanted or [True] * len(mlp.stacks()))
-    grads = [finished for batch in batches for finished in backward.take(batch.grad)]
-    pres = [getattr(each, "stages", each).pre for each in kept]
+    outputs, saved = zip(*(forward(backend, batch.chunk, mlp, keep=True) for batch in batches), strict=True)
+    backward = backend.mlp_backward(saved, mlp, wanted or [True] * len(mlp.stacks()))
+    grads = [backward.input_grads(batch.grad) for batch in batches]
+    pres = [each.pre for each in saved]
     return [(*first, *last) for *first, last in zip(outputs, pres, grads, strict=True)], backward.weight_grads()
 
 
@@ -93,7 +93,8 @@ def test_steps_match_a_float64_loop(backend, device, dtype, form, counts, choice
         expected_stacks.append(expected[4:])
 
     for grad, terms in zip(grads, zip(*expected_stacks, strict=True), strict=True):
-        assert_near(grad, sum(terms), dtype, roundings, floor=1)
+        largest = float(torch.stack(terms).abs().max()) if terms[0].numel() else 0  # the chunks' terms may cancel
+        assert_near(grad, sum(terms), dtype, roundings, floor=max(largest, 1))
 
 
 @examples(20)
@@ -101,8 +102,8 @@ def test_steps_match_a_float64_loop(backend, device, dtype, form, counts, choice
 def test_output_is_the_same_when_nothing_is_kept(backend, device, dtype, form, count):
     source = Source(0, dtype, device)
     mlp, batch = form.build(source), Batch.draw(source, form, count)
-    output, kept = backend.mlp_forward(batch.piece, mlp, keep=False)
-    assert kept is None
+    output, saved = forward(backend, batch.chunk, mlp, keep=False)
+    assert saved.pre is None or backend.name != "cpu" or callable(form.activation.function)
     assert torch.equal(output, batch.results(backend, mlp)[0])
 
 
@@ -123,8 +124,8 @@ def test_frozen_stacks_get_no_gradient_and_change_no_other(backend, device, form
 def test_idle_expert_gets_exactly_zero_gradients(backend, device, dtype, count):
     source = Source(0, dtype, device)
     mlp, batch = BIASED.build(source), Batch.draw(source, BIASED, count)
-    backward = backend.mlp_backward([backend.mlp_forward(batch.piece, mlp, keep=True)[1]], mlp, [True] * 6)
-    backward.take(batch.grad)
+    backward = backend.mlp_backward([forward(backend, batch.chunk, mlp, keep=True)[1]], mlp, [True] * 6)
+    backward.input_grads(batch.grad)
     cases.soil_allocator(device, *(exact(stack).numel() * dtype.itemsize for stack in mlp.stacks()))
     assert batch.sizes[1] == 0
     for grad in backward.weight_grads():
@@ -153,6 +154,8 @@ def test_nan_stays_in_its_token_and_a_dropped_one_has_no_effect(backend, device,
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
 def test_results_repeat_bit_for_bit(backend, device, dtype):
+    if (backend.name, device.type) == ("cuda", "cpu"):
+        pytest.skip("the interpreter runs one program at a time, so it has no races")
     source, form = Source(0, dtype, device), replace(BIASED, hidden=300, width=150, experts=6)
     mlp, batch = form.build(source), Batch.draw(source, form, 200, 3)
     first = batch.results(backend, mlp)
@@ -183,10 +186,10 @@ def test_fusing_loses_no_accuracy_in_bf16(cpu, ranks):
 
 
 @pytest.mark.parametrize("adapted", range(3), ids=["gate", "up", "down"])
-def test_update_of_one_projection_leaves_the_others_alone(backend, device, adapted):
+def test_lora_of_one_projection_leaves_the_others_alone(backend, device, adapted):
     source, form = Source(0, torch.float32, device), replace(BIASED, width=45, ranks=(3,))
     mlp, batches = form.build(source), [Batch.draw(source, form, count) for count in (90, 3)]
-    *ups, down = (p if index == adapted else p._replace(updates=()) for index, p in enumerate(mlp.projections))
+    *ups, down = (p if index == adapted else p._replace(loras=()) for index, p in enumerate(mlp.projections))
     mlp = mlp._replace(ups=tuple(ups), down=down)
     for batch in batches:
         for actual, expected in zip(batch.results(backend, mlp), batch.expected(mlp), strict=True):
@@ -196,22 +199,22 @@ def test_update_of_one_projection_leaves_the_others_alone(backend, device, adapt
 def test_cpu_lora_keeps_no_expert_outputs_and_multiplies_for_no_frozen_stack(cpu):
     source, form = Source(0, torch.float32, "cpu"), replace(BIASED, split=False, ranks=(3,))
     mlp, batch = form.build(source), Batch.draw(source, form, 30)
-    kept, rows = cpu.mlp_forward(batch.piece, mlp, keep=True)[1], sum(batch.sizes)
-    matrices = [leaf.shape for leaf in tree_leaves(kept) if isinstance(leaf, torch.Tensor) and leaf.dim() == 2]
-    assert [columns for length, columns in matrices if length == rows] == [2 * form.width, 3, 3]
+    saved, rows = forward(cpu, batch.chunk, mlp, keep=True)[1], sum(batch.sizes)
+    matrices = [leaf.shape for leaf in tree_leaves(saved) if isinstance(leaf, torch.Tensor) and leaf.dim() == 2]
+    assert [columns for length, columns in matrices if length == rows] == [2 * form.width, 3]
     with mock.patch.object(cpu.kernels, "weight_grad", wraps=cpu.kernels.weight_grad) as product:
         batch.results(cpu, mlp, [False, False, True, True, False, False, False, True])
     assert product.call_count == 3
 
 
 @pytest.mark.parametrize("count", [2, 40])
-def test_cpu_does_not_round_an_update_into_the_weight(cpu, count):
-    """The weights cancel, and the update is far below their last bit."""
+def test_cpu_does_not_round_a_lora_into_the_weight(cpu, count):
+    """The weights cancel, and the LoRA is far below their last bit."""
     weight, first = torch.tensor([[[1.0, -1.0]]]).bfloat16(), torch.tensor([[[1.0, 0.0]]]).bfloat16()
-    up = Projection(weight, updates=(Update(first, torch.ones(1, 1, 1).bfloat16(), 2**-12),))
+    up = Projection(weight, loras=(LoRA(first, torch.ones(1, 1, 1).bfloat16(), 2**-12),))
     mlp = MLP((up,), Projection(torch.ones(1, 2, 1).bfloat16()), Activation("relu"))
-    piece = Piece(torch.ones(count, 2).bfloat16(), torch.zeros(count, 1).int(), torch.ones(count, 1), [count])
-    assert cpu.mlp_forward(piece, mlp, keep=False)[0].eq(2**-12).all()
+    chunk = Chunk(torch.ones(count, 2).bfloat16(), torch.zeros(count, 1).int(), torch.ones(count, 1), [count])
+    assert forward(cpu, chunk, mlp, keep=False)[0].eq(2**-12).all()
 
 
 def test_two_ups_without_a_gate_are_concatenated(backend, device):
@@ -224,7 +227,7 @@ def test_two_ups_without_a_gate_are_concatenated(backend, device):
 
 @pytest.mark.parametrize(("count", "products"), [(3, 2), (200, 3)], ids=["joined", "added"])
 @pytest.mark.parametrize("neighbours", [False, True])
-def test_pieces_are_joined_or_their_products_added_whichever_is_cheaper(device, count, products, neighbours):
+def test_chunks_are_joined_or_their_products_added_whichever_is_cheaper(device, count, products, neighbours):
     backend, source, form = choose(device.type, "torch")[0], Source(0, torch.float32, device), Form(split=False)
     mlp, batches = form.build(source), [Batch.draw(source, form, count) for _ in range(2)]
     if neighbours:

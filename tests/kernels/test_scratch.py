@@ -6,15 +6,15 @@ CALLS = """
 import psutil, torch
 import tests.support.accelerator
 from ds_moe_npu.kernels import choose
-from ds_moe_npu.kernels.values import MLP, Activation, Piece, Projection
+from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, Projection
 
 torch.set_num_threads(2)
 backend, tokens = choose("cpu", "cpu")[0], 2048
 mlp = MLP((Projection(torch.ones(1, 16, 1024)),), Projection(torch.ones(1, 1024, 16)), Activation("relu"))
-piece = Piece(torch.ones(tokens, 1024), torch.zeros(tokens, 1).int(), torch.ones(tokens, 1), [tokens])
+chunk = Chunk(torch.ones(tokens, 1024), torch.zeros(tokens, 1).int(), torch.ones(tokens, 1), [tokens])
 for calls in (10, 100):
     for _ in range(calls):
-        backend.mlp_forward(piece, mlp, keep=False)
+        backend.mlp_down(*backend.mlp_up(chunk, mlp, keep=False), mlp)
     print(psutil.Process().memory_info().rss >> 20)
 """
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ds_moe_npu import kernels
+from ds_moe_npu.kernels.indices import Permutation
 from ds_moe_npu.kernels.interface import Backend
-from ds_moe_npu.kernels.values import Layout
 from tests.support.layers import PLAIN, assert_same, build, step, tokens, two_layer
 
 
@@ -16,39 +16,52 @@ class DenseBackend(Backend):
 
     name = "dense"
 
-    def permute(self, tokens, keys, sizes):
-        layout = Layout(sum(sizes), keys.flatten().argsort(stable=True).argsort().int().view(keys.shape))
-        return self.gather_rows(tokens, layout), layout
-
-    def gather_rows(self, tokens, layout):
-        return _incidence(layout).sum(dim=1).T @ tokens
-
-    def sum_rows(self, rows, layout, slot_weights=None):
-        return (_incidence(layout) * (1 if slot_weights is None else slot_weights[..., None])).sum(dim=1) @ rows
-
-    def sum_rows_backward(self, grad, rows, layout, slot_weights):
-        slots = _incidence(layout)
-        return torch.einsum("tkn,tk,th->nh", slots, slot_weights, grad), torch.einsum(
-            "tkn,nh,th->tk", slots, rows, grad
+    def sort_and_permute(self, tokens, expert_ids, tokens_per_expert):
+        permutation = Permutation(
+            sum(tokens_per_expert), expert_ids.flatten().argsort(stable=True).argsort().int().view(expert_ids.shape)
         )
+        return self.permute(tokens, permutation), permutation
+
+    def permute(self, tokens, permutation):
+        return _incidence(permutation).sum(dim=1).T @ tokens
+
+    def unpermute(self, rows, permutation, weights=None):
+        return (_incidence(permutation) * (1 if weights is None else weights[..., None])).sum(dim=1) @ rows
+
+    def unpermute_backward(self, grad, rows, permutation, weights):
+        slots = _incidence(permutation)
+        return torch.einsum("tkn,tk,th->nh", slots, weights, grad), torch.einsum("tkn,nh,th->tk", slots, rows, grad)
 
     def grouped_matmul(self, rows, groups, weight, bias=None, *, backward=False):
-        parts = zip(rows.split(groups.sizes), weight, bias or [0] * len(weight), strict=True)
+        parts = zip(
+            rows.split(groups.tokens_per_expert), weight, [0] * len(weight) if bias is None else bias, strict=True
+        )
         return torch.cat([part @ (matrix if backward else matrix.T) + shift for part, matrix, shift in parts])
 
     def grouped_weight_grad(self, grad, rows, groups):
-        return torch.stack([a.T @ b for a, b in zip(grad.split(groups.sizes), rows.split(groups.sizes), strict=True)])
+        counts = groups.tokens_per_expert
+        return torch.stack([a.T @ b for a, b in zip(grad.split(counts), rows.split(counts), strict=True)])
 
 
-def _incidence(layout):
+def _incidence(permutation):
     """[T, K, N]: 1 where a slot has that row."""
-    return (layout.row_of_slot[..., None] == torch.arange(layout.rows, device=layout.row_of_slot.device)).float()
+    return (
+        permutation.row_of_slot[..., None] == torch.arange(permutation.rows, device=permutation.row_of_slot.device)
+    ).float()
 
 
-@pytest.mark.parametrize("arguments", [{"k": 2, **PLAIN}, {"k": 3, "capacity_factor": 0.5, "expert": two_layer}])
-def test_a_new_back_end_runs_the_layer(monkeypatch, device, arguments):
+@pytest.fixture
+def _registered(monkeypatch, device):
     monkeypatch.setitem(sys.modules, "ds_moe_npu.kernels.dense", sys.modules[__name__])
     monkeypatch.setattr(kernels, "_BACKENDS", {"dense": (device.type, "dense", "DenseBackend"), **kernels._BACKENDS})
+    kernels.choose.cache_clear()
+    yield
+    kernels.choose.cache_clear()
+
+
+@pytest.mark.usefixtures("_registered")
+@pytest.mark.parametrize("arguments", [{"k": 2, **PLAIN}, {"k": 3, "capacity_factor": 0.5, "expert": two_layer}])
+def test_a_new_back_end_runs_the_layer(arguments):
     layer = build(**arguments)
     assert layer.explain().startswith("back end: dense\n")
     expected = step(build(section={"backend": "torch"}, **arguments), tokens(20))
