@@ -18,7 +18,9 @@ def device():
 
 
 def backend_names():
-    return {"cpu": ["cpu", "torch"], "npu": ["ascend", "torch"]}.get(device().type, ["torch"])
+    return {"cpu": ["cpu", "torch"], "cuda": ["cuda", "torch"], "npu": ["ascend", "torch"]}.get(
+        device().type, ["torch"]
+    )
 
 
 def has_devices(count):
