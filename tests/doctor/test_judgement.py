@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from ds_moe_npu.kernels import choose
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.report import Report, Result
+from ds_moe_npu.kernels import choose
 
 PLAIN = choose("cpu", "torch")[0]
 EXPECTED = [torch.tensor([100.0, 0.0]), torch.tensor([5000])]

@@ -1,7 +1,7 @@
 """Examine this installation, and check each operator and the whole layer on the device.
 
 It reports versions, chip, compiler, build state and HCCL settings, explains a broken set-up, and compares the back end
-with plain PyTorch. To cover the exchanges between ranks too, start it with the launcher:
+with plain PyTorch on the CPU. To cover the exchanges between ranks too, start it with the launcher:
 deepspeed --module ds_moe_npu doctor
 """
 

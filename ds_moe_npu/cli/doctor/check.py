@@ -25,7 +25,7 @@ class Site(NamedTuple):
 
     device: torch.device
     backend: Backend
-    plain: Backend  # the `torch` back end
+    plain: Backend  # the `torch` back end, which computes the references on the CPU
     ranks: int
     rank: int
 

@@ -1,4 +1,4 @@
-"""The whole layer, forward and backward, under each schedule, against one rank that has all the experts."""
+"""The whole layer, forward and backward, under each schedule, against one that has all the experts on the CPU."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,18 +14,17 @@ from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.layer import NPUMoE
 
 LOCAL_EXPERTS = 4
+_MIN_MARGIN = 1e-2  # between a token's three best logits
 
 
 def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
-    count, hidden, _ = site.sizes()
-    tokens = site.random(dtype, count + site.rank, hidden)
+    whole, tokens = _reference(site, dtype, LOCAL_EXPERTS)
     ours = _layer(site, dtype, LOCAL_EXPERTS, backend=site.backend.name)
-    whole = _layer(site, dtype, LOCAL_EXPERTS, backend="torch")
-    yield Check("layer on one rank", partial(_step, ours, tokens), partial(_step, whole, tokens))
+    yield Check("layer on one rank", partial(_step, ours, tokens), partial(_step_on_cpu, whole, tokens))
     if site.ranks == 1:
         return
 
-    whole = _layer(site, dtype, 2 * site.ranks, backend="torch")
+    whole, tokens = _reference(site, dtype, 2 * site.ranks)
     lopsided = tokens if site.rank == 0 else tokens[:0]
     for name, overlap, inputs in [
         ("layer, blocking exchange", False, tokens),
@@ -50,6 +49,16 @@ def _layer(site: Site, dtype: torch.dtype, experts: int, **section: Any) -> NPUM
     return layer.to(site.device, dtype)
 
 
+def _reference(site: Site, dtype: torch.dtype, experts: int) -> tuple[NPUMoE, Tensor]:
+    """A layer in fp32 on the CPU, and tokens on the device whose routes no rounding error can change."""
+    count, hidden, _ = site.sizes()
+    whole = _layer(site._replace(device=torch.device("cpu")), dtype, experts, backend="torch").float()
+    tokens = torch.randn(2 * count + site.rank, hidden).to(dtype)
+    best = (tokens.float() @ whole.deepspeed_moe.gate.wg.weight.T).topk(3).values
+    is_clear = (best[:, :-1] - best[:, 1:]).amin(dim=1) > _MIN_MARGIN
+    return whole, tokens[is_clear][: count + site.rank].to(site.device)
+
+
 def _step(layer: NPUMoE, tokens: Tensor) -> list[Tensor]:
     """The output, then the gradients of the tokens, of the router and, [e, size], of the experts."""
     tokens = tokens.detach().requires_grad_()
@@ -60,7 +69,13 @@ def _step(layer: NPUMoE, tokens: Tensor) -> list[Tensor]:
     return [output, grad_tokens, grad_router, grad_experts.float()]
 
 
+def _step_on_cpu(whole: NPUMoE, tokens: Tensor) -> list[Tensor]:
+    *own, grad_experts = _step(whole, tokens.cpu().float())
+    return [*(result.to(tokens.dtype) for result in own), grad_experts]
+
+
 def _share_of_step(site: Site, whole: NPUMoE, tokens: Tensor) -> list[Tensor]:
-    *own, grad_experts = _step(whole, tokens)
+    *own, grad_experts = _step_on_cpu(whole, tokens)
+    grad_experts = grad_experts.to(site.device)  # the job's collectives may take no CPU tensors
     torch.distributed.all_reduce(grad_experts)
     return [*own, grad_experts.chunk(site.ranks)[site.rank]]
