@@ -107,11 +107,14 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
 
 def check_routes(tokens: Tensor, ids: Tensor, weights: Tensor, hidden: int | str) -> None:
     """The arguments of transformers' experts interface: [T, H], and ids and weights [T, K]."""
-    check_shape("hidden_states", tokens, "T", hidden)
-    check_shape("top_k_index", ids, tokens.shape[0], "K")
+    shape = getattr(ids, "shape", ())
+    fits = len(shape) == 2 and isinstance(tokens, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)
+    if not (fits and tokens.shape == (shape[0], hidden) and weights.shape == shape):  # find out what to say
+        check_shape("hidden_states", tokens, "T", hidden)
+        check_shape("top_k_index", ids, tokens.shape[0], "K")
+        check_shape("top_k_weights", weights, *shape)
     check_indices("top_k_index", ids, tokens)
-    check_shape("top_k_weights", weights, *ids.shape)
-    if ids.shape[1] == 0:
+    if shape[1] == 0:
         raise ValueError("Each token needs at least one choice.")
 
 

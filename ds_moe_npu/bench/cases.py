@@ -44,6 +44,7 @@ class Step:
     layers: int
     zero_stage: int = 2
     lora: bool = False  # on the experts, with everything else frozen
+    recomputed: bool = False  # each layer, by non-reentrant checkpointing
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,7 @@ CASES = STANDARD | {
         Case("prefill", FINE, prefill=True),
         Case("step-full", FINE, ranks=2, step=Step(layers=2)),
         Case("step-lora", FINE, ranks=2, step=Step(layers=2, lora=True)),
+        Case("step-recomputed", FINE, ranks=2, step=Step(layers=2, recomputed=True)),
         Case("step-zero3", FINE, ranks=2, step=Step(layers=2, zero_stage=3)),
         # So thin that only the host's work for each layer counts.
         Case("step-deep", Shape(tokens=128, hidden=64, width=32, experts=128, k=8), ranks=2, step=Step(layers=12)),

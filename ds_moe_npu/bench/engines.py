@@ -34,6 +34,8 @@ def make_model(case: Case) -> Any:
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=case.dtype, experts_implementation="grouped_mm")
+    if case.step.recomputed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     if case.step.lora:
         from peft import LoraConfig, get_peft_model
 
@@ -85,6 +87,8 @@ class ShardedByTransformers:
             experts_implementation="grouped_mm",
             distributed_config=DistributedConfig(fsdp_size=ranks, ep_size=ranks, fsdp_mixed_precision=mixed),
         )
+        if model.is_gradient_checkpointing:
+            self.module.gradient_checkpointing_enable({"use_reentrant": False})
         self.module.train()
         # The experts and the other weights are on different meshes, and no fused operator spans both.
         by_mesh: dict[object, list[Any]] = {}

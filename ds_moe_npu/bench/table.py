@@ -67,7 +67,8 @@ def _details(case: Figures) -> Iterator[str]:
 def _work(case: Case) -> str:
     if case.step:
         lora = ", with LoRA on the experts" if case.step.lora else ""
-        return f"whole steps of {case.step.layers} layers under ZeRO-{case.step.zero_stage}{lora}"
+        layers = "recomputed layers" if case.step.recomputed else "layers"
+        return f"whole steps of {case.step.layers} {layers} under ZeRO-{case.step.zero_stage}{lora}"
     return "forward and backward" if case.training else "forward"
 
 

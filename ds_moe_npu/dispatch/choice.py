@@ -1,9 +1,9 @@
 """Choosing a pass's plan. Whatever changes the collectives is decided from values that all ranks share."""
 
 import functools
+import itertools
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ds_moe_npu.config import MoEConfig
@@ -23,7 +23,7 @@ from ds_moe_npu.log import Fallback
 # Each chunk reads all the weights again and costs its own collectives, so it must be worth both.
 MIN_CHUNK_ROWS_PER_EXPERT = 96
 MIN_CHUNK_BYTES = 1 << 20
-_FEW_SLOTS = 4096  # which the host counts sooner than it could launch the operators for that
+_FEW_SLOTS = 512
 _LOCAL = "local", "all experts are on this rank"
 _BLOCKING, _PIPELINED, _FUSED = "blocking all-to-all", "pipelined all-to-all", "fused all-to-all and grouped matmul"
 
@@ -50,7 +50,10 @@ def choose_plan(batch: Batch, ep_group: ExpertGroup | None, reusable: bool = Fal
         least, lending = first.agreement.least, None
         if batch.settings.spare_experts and least.grouped and least.overlap:
             counts, lending = lend(batch, ep_group, first)
-    load, rank_loads = first.slots_sent.sum(axis=0).ravel(), np.array([first.slots_between, counts.slots_between])
+    load, rank_loads = (
+        first.slots_sent.sum(axis=0).ravel().tolist(),
+        np.array([first.slots_between, counts.slots_between]),
+    )
     needs_grad, digest = first.agreement.needs_grad, None
     if needs_grad and not least.reusable:
         digest = first.digest() + (counts.digest() if lending else b"")
@@ -81,26 +84,34 @@ def _plan_locally(batch: Batch, reusable: bool) -> Plan:
     """The plan of a rank that holds all the experts. It waits for the device only if the back end needs the counts."""
     ids, experts, grouped, needs_grad = batch.ids, batch.experts.number, batch.experts.grouped, batch.needs_grad()
     schedule = run_one_by_one if grouped is None else run_pipeline
-    # In these ids, E stands for any that is out of range, and E + 1 for a dropped slot.
     stays_on_device = grouped is not None and batch.backend.counts_on_device(grouped.mlp, ids.shape)
-    if ids.is_cpu and ids.numel() <= _FEW_SLOTS and not stays_on_device:
-        on_host = np.minimum(np.maximum(ids.numpy(), -2), experts)  # `clip` is slow to start
-        ids, on_host = torch.from_numpy(on_host), on_host % (experts + 2)
-        expert_ids, bins = torch.from_numpy(on_host), np.bincount(on_host.ravel(), None, experts + 2)
-    else:
-        ids = ids.clamp(-2, experts).long()
-        expert_ids = ids.remainder(experts + 2)
-        on_device = count_bins(expert_ids, experts + 2)
-        if stays_on_device:
-            load, bad = on_device[:experts], on_device[experts : experts + 1]
-            when_on_host(bad, functools.partial(_check_ids, experts))
-            schedule = schedule if needs_grad else functools.partial(_run_unless_bad, bad)
-            return Plan(schedule, DispatchInfo(*_LOCAL, 0, load), ids, needs_grad, [(expert_ids, load)], None, reusable)
-        bins = on_device.cpu().numpy()
-    _check_ids(experts, bins[experts:])
-    digest = bins.tobytes() if needs_grad and not reusable else None
-    info = DispatchInfo(*_LOCAL, 0, bins[:experts])
-    return Plan(schedule, info, ids, needs_grad, [(expert_ids, bins[:experts].tolist())], digest, reusable)
+    if not (stays_on_device or needs_grad or reusable) and (few := _count_few(ids, experts)):
+        return Plan(schedule, DispatchInfo(*_LOCAL, 0, few), ids, own_chunks=[(ids, few)])
+
+    ids = ids.clamp(-2, experts).long()
+    expert_ids = ids.remainder(experts + 2)  # E now stands for any id that is out of range, and E + 1 for -1
+    bins = count_bins(expert_ids, experts + 2)
+    if stays_on_device:
+        load, bad = bins[:experts], bins[experts : experts + 1]
+        when_on_host(bad, functools.partial(_check_ids, experts))
+        schedule = schedule if needs_grad else functools.partial(_run_unless_bad, bad)
+        return Plan(schedule, DispatchInfo(*_LOCAL, 0, load), ids, needs_grad, [(expert_ids, load)], None, reusable)
+    on_host = bins.cpu().numpy()
+    _check_ids(experts, on_host[experts:])
+    counts, digest = on_host[:experts].tolist(), on_host.tobytes() if needs_grad and not reusable else None
+    return Plan(schedule, DispatchInfo(*_LOCAL, 0, counts), ids, needs_grad, [(expert_ids, counts)], digest, reusable)
+
+
+def _count_few(ids: Tensor, experts: int) -> list[int] | None:
+    """Each expert's rows in a decoding step on a CPU, if no slot is dropped. A loop is faster there than operators."""
+    if not ids.is_cpu or ids.numel() > _FEW_SLOTS:
+        return None
+    counts = [0] * experts
+    for expert in itertools.chain(*ids.tolist()):
+        if not 0 <= expert < experts:
+            return None
+        counts[expert] += 1
+    return counts
 
 
 def _check_ids(experts: int, bad: np.ndarray) -> None:

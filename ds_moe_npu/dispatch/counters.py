@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ds_moe_npu.dispatch.deferred import when_on_host
@@ -65,8 +66,8 @@ class RoutingCounters:
             self.rank_marks[reader] = self.rank_loads
         return loads.tolist()
 
-    def _add_kept(self, rank_loads: np.ndarray | None, droppable: int, load: np.ndarray) -> None:
-        load = load.astype(np.int64)
+    def _add_kept(self, rank_loads: np.ndarray | None, droppable: int, counts: ArrayLike) -> None:
+        load = np.asarray(counts, np.int64)
         self.kept = self.kept + load
         self.rank_loads = self.rank_loads + (load.sum() if rank_loads is None else rank_loads)
         if droppable:

@@ -69,7 +69,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, experts: GroupedExperts, dtype: torch.dtype, *_leaves: Tensor) -> tuple[Tensor, Tensor]:
         mlp = experts.mlp.to(dtype)
-        ctx.leaf_map = experts.leaf_map
+        ctx.leaf_map = experts.leaf_map()
         if len(mlp.ups) == 1:
             return stacked(mlp.ups[0].weight).detach(), stacked(mlp.down.weight).detach()
         halves = [half for pair in zip(*(up.weight for up in mlp.ups), strict=True) for half in pair]

@@ -138,7 +138,7 @@ def _checksum(batch: Batch) -> int:
         [(stack[0].shape, _is_transposed(stack[0])) for stack in mlp.stacks()],
         [(each.bias is None, [lora.scale for lora in each.loras]) for each in mlp.projections],
         mlp.activation,
-        experts.leaf_map.wanted([leaf.requires_grad for leaf in experts.leaves]),
+        experts.leaf_map().wanted([leaf.requires_grad for leaf in experts.leaves]),
     )
     return zlib.crc32(re.sub("0x[0-9a-f]+", "", repr(facts)).encode()) >> 1
 

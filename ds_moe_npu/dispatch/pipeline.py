@@ -40,7 +40,8 @@ from ds_moe_npu.kernels.mlp import MLP, Chunk, Saved
 
 
 def run_pipeline(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
-    state, tokens = _Pass(batch, plan), batch.tokens.to(plan.exchange.dtype if plan.exchange else batch.dtype)
+    state, dtype = _Pass(batch, plan), plan.exchange.dtype if plan.exchange else batch.dtype
+    tokens = batch.tokens if batch.tokens.dtype == dtype else batch.tokens.to(dtype)
     if not plan.needs_grad:
         _Experts.forward(None, state, batch, None, tokens, batch.weights)
         overlap_fn()
@@ -70,7 +71,7 @@ class _Experts(torch.autograd.Function):
         if ctx is None:
             return None
         borrowed, state.borrowed = state.borrowed, []
-        ctx.state, ctx.leaf_map = state, experts.leaf_map
+        ctx.state, ctx.leaf_map = state, experts.leaf_map()
         ctx.set_materialize_grads(False)
         _save(ctx, saved, borrowed, leaves)
         return tokens.new_empty(0)

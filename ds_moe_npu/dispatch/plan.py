@@ -25,7 +25,7 @@ class DispatchInfo(NamedTuple):
     schedule: str
     reason: str = ""
     bytes_sent: int = 0  # to other ranks, in the forward pass
-    load: np.ndarray | Tensor | None = None  # [E]: this rank's slots that are not dropped
+    load: TokensPerExpert | None = None  # [E]: this rank's slots that are not dropped
     rank_loads: np.ndarray | None = None  # [2, W]: all the group's slots by rank, before and after lending
 
 

@@ -75,7 +75,7 @@ class NPUExperts(Experts):
 
     def _run(self, grouped: GroupedExperts, inputs: Tensor, sizes: list[int]) -> Tensor:
         inputs = inputs.to(compute_dtype(inputs, grouped.leaves[0]))
-        inputs = hold_gradients(inputs, grouped.leaves, zeros=bool(grouped.leaf_map.unused))
+        inputs = hold_gradients(inputs, grouped.leaves, zeros=bool(grouped.leaf_map().unused))
         return unfused_mlp(backend_for(inputs, self.backend_name), grouped.mlp, inputs, sizes)
 
     def _grouped(self, busy: Collection[int] | None = None) -> GroupedExperts | str:

@@ -37,8 +37,6 @@ def cuda_backend(*, torch_matmul=True, run=None):
             stack.enter_context(mock.patch.object(kernels, "_BACKENDS", table))
             stack.enter_context(mock.patch.object(launch, "require_gpu"))
             stack.enter_context(mock.patch.object(kernels, "_load", functools.cache(kernels._load.__wrapped__)))
-            kernels.choose.cache_clear()
-            stack.callback(kernels.choose.cache_clear)
         if INTERPRETED or not torch_matmul:
             stack.enter_context(mock.patch.object(matmul, "torch_has_kernel", return_value=torch_matmul))
         if INTERPRETED or run:

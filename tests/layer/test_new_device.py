@@ -54,9 +54,6 @@ def _incidence(permutation):
 def _registered(monkeypatch, device):
     monkeypatch.setitem(sys.modules, "ds_moe_npu.kernels.dense", sys.modules[__name__])
     monkeypatch.setattr(kernels, "_BACKENDS", {"dense": (device.type, "dense", "DenseBackend"), **kernels._BACKENDS})
-    kernels.choose.cache_clear()
-    yield
-    kernels.choose.cache_clear()
 
 
 @pytest.mark.usefixtures("_registered")

@@ -34,7 +34,9 @@ def measured(name, absent=None, dropped=(), rates=None, dtype="bfloat16"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "dropped"), [("step-full", ()), ("step-zero3", (TRANSFORMERS_EP,))])
+@pytest.mark.parametrize(
+    ("name", "dropped"), [("step-full", ()), ("step-recomputed", ()), ("step-zero3", (TRANSFORMERS_EP,))]
+)
 def test_every_contender_trains_to_the_same_losses(ranks, name, dropped):
     # At this rate, a contender that did not learn would be far from the others.
     rates = dict.fromkeys((OURS, TRANSFORMERS, AUTOEP, TRANSFORMERS_EP), 0.02)
@@ -99,7 +101,10 @@ def selected(monkeypatch, *words):
 
 
 def test_steps_and_prefill_run_only_when_named(monkeypatch):
-    assert CASES.keys() - selected(monkeypatch) == {"prefill", "step-full", "step-lora", "step-zero3", "step-deep"}
+    assert CASES.keys() - selected(monkeypatch) == {
+        "prefill",
+        *(f"step-{name}" for name in ("full", "lora", "recomputed", "zero3", "deep")),
+    }
 
 
 def test_dtype_reaches_layers_and_steps(monkeypatch):

@@ -56,7 +56,7 @@ class GroupedExperts(NamedTuple):
 
     mlp: MLP
     leaves: tuple[Tensor, ...]
-    leaf_map: LeafMap
+    known_map: LeafMap | None = None  # None if the leaves are those of `in_order`
 
     @classmethod
     def of(cls, mlp: MLP, leaves: Sequence[Tensor], transposed: Sequence[Tensor] = ()) -> "GroupedExperts":
@@ -73,14 +73,23 @@ class GroupedExperts(NamedTuple):
     @classmethod
     def in_order(cls, mlp: MLP) -> "GroupedExperts":
         """With the listed weights expert by expert, as modules would give them, and then the stacked ones."""
-        stacks = mlp.stacks()
-        whole, listed = [s for s in stacks if isinstance(s, Tensor)], [s for s in stacks if not isinstance(s, Tensor)]
-        leaves = (*itertools.chain.from_iterable(zip(*listed, strict=True)), *whole)
-        end = len(leaves) - len(whole)
+        whole: list[Tensor] = []
+        listed: list[Sequence[Tensor]] = []
+        for stack in mlp.stacks():
+            (whole if isinstance(stack, Tensor) else listed).append(stack)  # type: ignore[arg-type]
+        return cls(mlp, (*itertools.chain(*zip(*listed, strict=True)), *whole))
+
+    def leaf_map(self) -> LeafMap:
+        """Only a backward pass needs it."""
+        if self.known_map is not None:
+            return self.known_map
+        is_whole = [isinstance(stack, Tensor) for stack in self.mlp.stacks()]
+        end, step = len(self.leaves) - sum(is_whole), is_whole.count(False)
         singles, firsts = itertools.count(end), itertools.count()
-        at = [next(singles) if isinstance(s, Tensor) else range(next(firsts), end, len(listed)) for s in stacks]
-        return cls(mlp, leaves, LeafMap(mlp.with_stacks(itertools.repeat(())), tuple(at)))
+        at = [next(singles) if whole else range(next(firsts), end, step) for whole in is_whole]
+        return LeafMap(self.mlp.with_stacks(itertools.repeat(())), tuple(at))
 
     def oriented(self) -> "GroupedExperts":
         """With every weight as [out, in]."""
-        return self._replace(mlp=self.leaf_map.mlp(self.leaves)) if self.leaf_map.transposed else self
+        leaf_map = self.leaf_map()
+        return self._replace(mlp=leaf_map.mlp(self.leaves)) if leaf_map.transposed else self

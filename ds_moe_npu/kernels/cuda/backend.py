@@ -1,6 +1,6 @@
 """The kernel interface on an NVIDIA GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -23,7 +23,7 @@ class CudaBackend(Backend):
     def __init__(self) -> None:
         launch.require_gpu()
 
-    def counts_on_device(self, mlp: MLP, slots: tuple[int, int]) -> bool:
+    def counts_on_device(self, mlp: MLP, slots: Sequence[int]) -> bool:
         return True
 
     def groups(self, tokens_per_expert: TokensPerExpert, device: torch.device) -> Groups:

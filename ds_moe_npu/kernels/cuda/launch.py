@@ -9,6 +9,8 @@ import triton
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from ds_moe_npu.checks import in_memory
+
 # Triton compiles a kernel again if an integer becomes 1 or a multiple of 16, or if a pointer's alignment changes.
 # These arguments change in that way with the number of tokens.
 kernel = triton.jit(do_not_specialize=["token_count", "row_count", "row_of_slot", "weights"])
@@ -34,21 +36,9 @@ def launch(function: Any, grid: tuple[int, ...], output: Tensor, *arguments: Any
             function[grid](output, *arguments, **options)
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its memory does not hold its values, as with the result of a pending collective."""
-    if tensor.is_neg() or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        tensor = tensor.clone()
-        if type(tensor) is not Tensor:
-            raise ValueError(
-                f"A {type(tensor).__name__} has no data of its own. "
-                "Pass a plain tensor, for instance from to_local() or dequantize()."
-            )
-    return tensor
-
-
 def dense(tensor: Tensor) -> Tensor:
     """As the kernels that take no strides read it. The layer's own tensors need no copy."""
-    return readable(tensor).contiguous()
+    return in_memory(tensor).contiguous()
 
 
 @functools.cache

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ds_moe_npu.kernels.cuda.launch import blocks, dense, kernel, launch, power_of_two, readable
+from ds_moe_npu.checks import in_memory
+from ds_moe_npu.kernels.cuda.launch import blocks, dense, kernel, launch, power_of_two
 from ds_moe_npu.kernels.cuda.permute import cells, indices
 from ds_moe_npu.kernels.indices import Groups
 from ds_moe_npu.private import TORCH
@@ -23,7 +24,7 @@ _ZEROING_PROGRAMS, _ZEROING_BLOCK = 32, 2048  # for each group
 
 def grouped_matmul(rows: Tensor, groups: Groups, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`rows` [N, in] times each group's `weight` [G, in, out], plus its `bias` [G, out]."""
-    rows, weight, ends = readable(rows), readable(weight), groups.on_device
+    rows, weight, ends = in_memory(rows), in_memory(weight), groups.on_device
     count, inputs, outputs = weight.shape
     if _torch_takes(count, rows, weight if weight.stride(2) == 1 else weight.mT):
         product = TORCH.get("_grouped_mm")(rows, weight, ends)
@@ -42,7 +43,7 @@ def grouped_matmul(rows: Tensor, groups: Groups, weight: Tensor, bias: Tensor | 
 
 
 def grouped_weight_grad(grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
-    grad, rows, (counts, ends) = readable(grad), readable(rows), groups
+    grad, rows, (counts, ends) = in_memory(grad), in_memory(rows), groups
     assert ends is not None
     count, outputs, inputs = ends.numel(), grad.shape[1], rows.shape[1]
     if _torch_takes(count, grad, rows):

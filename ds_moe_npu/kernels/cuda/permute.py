@@ -10,13 +10,17 @@ from ds_moe_npu.kernels.indices import Permutation, TokensPerExpert, numbers
 
 
 def sort_slots(expert_ids: Tensor, tokens_per_expert: TokensPerExpert) -> Permutation:
-    order = expert_ids.reshape(-1).argsort(stable=True)
+    keys, groups = expert_ids.reshape(-1), len(tokens_per_expert)
+    if groups < 2**15:  # a radix sort takes a pass for each byte of the keys
+        narrow = keys.new_empty(keys.shape, dtype=torch.int16)
+        keys = torch.minimum(keys, numbers(groups + 1, keys.device)[groups], out=narrow)
+    order = keys.argsort(stable=True)
     slots = numbers(order.numel(), order.device)
     row_of_slot = torch.empty_like(slots).scatter_(0, order, slots).view(expert_ids.shape)
     if not isinstance(tokens_per_expert, Tensor):
         return Permutation(sum(tokens_per_expert), row_of_slot)
     # Every slot has a row here. No matmul writes those of the dropped slots, so nothing may point to them.
-    is_dropped = expert_ids >= tokens_per_expert.numel()
+    is_dropped = expert_ids >= groups
     return Permutation(order.numel(), row_of_slot.masked_fill(is_dropped, order.numel()))
 
 
