@@ -107,7 +107,7 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
 
 def check_routes(tokens: Tensor, ids: Tensor, weights: Tensor, hidden: int | str) -> None:
     """The arguments of transformers' experts interface: [T, H], and ids and weights [T, K]."""
-    shape = getattr(ids, "shape", ())
+    shape: Sequence[int] = getattr(ids, "shape", ())
     fits = len(shape) == 2 and isinstance(tokens, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)
     if not (fits and tokens.shape == (shape[0], hidden) and weights.shape == shape):  # find out what to say
         check_shape("hidden_states", tokens, "T", hidden)

@@ -18,9 +18,9 @@ from ds_moe_npu.dispatch.recomputation import reuses_plans
 from ds_moe_npu.kernels.indices import constant_cache, to_device
 
 # Messages of unequal length abort a rank, so their length cannot follow the number of experts, on which the ranks
-# may disagree. Each group has room for this many counts, and grows it on all ranks at once.
-_FIRST_ROOM = 2048
-_room: "weakref.WeakKeyDictionary[torch.distributed.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+# may disagree. Each group starts with a capacity of this many counts, and grows it on all ranks at once.
+_FIRST_CAPACITY = 2048
+_capacity: "weakref.WeakKeyDictionary[torch.distributed.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 OPERATORS = (
     "decoding",
@@ -28,7 +28,7 @@ OPERATORS = (
     "an MoE layer",
     "all2all_grouped_matmul",
     "grouped_matmul_all2all",
-    "the end of a recomputed backward pass",
+    "the backward pass of a checkpoint",
 )
 
 
@@ -45,7 +45,7 @@ class Header(NamedTuple):
     output_dtype: int = 0
     grad_enabled: int = 0
     needs_grad: int = 0
-    reusable: int = 0  # whether a recomputation would find this pass's plan
+    recall: int = 0  # a `Recall`
     grouped: int = 0
     overlap: int = 0
     host: int = 0  # a checksum of its name
@@ -90,17 +90,17 @@ def anchor(needs_grad: bool) -> Tensor:
 
 
 def gather_counts(
-    ep_group: ExpertGroup, header: Header, counts: Tensor, room: int = 0
+    ep_group: ExpertGroup, header: Header, counts: Tensor, capacity: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """All ranks' headers [W, fields] and int32 `counts` [W, n], on the host. Trust the counts after `agree` only.
 
-    `room` is for a message whose n all ranks know from an earlier one. It leaves the group's room as it is.
+    `capacity` is for a message whose n all ranks know from an earlier one. It leaves the group's capacity as it is.
     """
     fields = len(header)
-    if not room and counts.shape[0] > _room.get(ep_group.process_group, _FIRST_ROOM):
+    if not capacity and counts.shape[0] > _capacity.get(ep_group.process_group, _FIRST_CAPACITY):
         agree(ep_group, _in_step(ep_group, _gather(ep_group, header, counts[:0]))[:, :fields])
-        _room[ep_group.process_group] = counts.shape[0]
-    table = _in_step(ep_group, _gather(ep_group, header, counts, room))
+        _capacity[ep_group.process_group] = counts.shape[0]
+    table = _in_step(ep_group, _gather(ep_group, header, counts, capacity))
     return table[:, :fields], table[:, fields : fields + counts.shape[0]]
 
 
@@ -132,10 +132,13 @@ def agree(ep_group: ExpertGroup, headers: np.ndarray) -> Agreement:
 
 
 class ErrorsShared:
-    """Around the work before `gather_counts`: if it raises, the other ranks raise too and do not wait for this one."""
+    """Around the work before `gather_counts`: if it raises, the other ranks raise too and do not wait for this one.
 
-    def __init__(self, ep_group: ExpertGroup, device: torch.device, room: int = 0) -> None:
-        self._message = ep_group, device, room
+    A recomputation that reuses its plan sends no message. There the others wait until this rank ends, or time out.
+    """
+
+    def __init__(self, ep_group: ExpertGroup, device: torch.device, capacity: int = 0) -> None:
+        self._message = ep_group, device, capacity
 
     def __enter__(self) -> None:
         pass
@@ -143,16 +146,16 @@ class ErrorsShared:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if not isinstance(error, Exception):
             return
-        ep_group, device, room = self._message
-        if not reuses_plans():  # then no rank would be waiting for a message
+        ep_group, device, capacity = self._message
+        if not reuses_plans():
             with contextlib.suppress(RuntimeError):
-                _gather(ep_group, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device), room)
+                _gather(ep_group, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device), capacity)
         if type(error) in (ValueError, TypeError):
             raise type(error)(f"{ep_group.label}, rank {torch.distributed.get_rank()}: {error}") from error
 
 
 @constant_cache(256)
-def _frame(header: tuple[int, ...], padding: int, device: torch.device) -> tuple[Tensor, ...]:
+def _header_and_padding(header: tuple[int, ...], padding: int, device: torch.device) -> tuple[Tensor, ...]:
     """What stands before and after the counts."""
     return to_device(np.array(header + (0,) * padding, np.int32), device).split([len(header), padding])
 
@@ -162,10 +165,12 @@ def _on_device(value: int, device: torch.device) -> Tensor:
     return to_device(np.array([value], np.int32), device)
 
 
-def _gather(ep_group: ExpertGroup, header: Header, counts: Tensor, room: int = 0) -> Tensor:
+def _gather(ep_group: ExpertGroup, header: Header, counts: Tensor, capacity: int = 0) -> Tensor:
     checksum = _on_device(ep_group.next_message(), counts.device)  # it changes more often than the rest
-    before, after = _frame(
-        header[1:], (room or _room.get(ep_group.process_group, _FIRST_ROOM)) - counts.shape[0], counts.device
+    before, after = _header_and_padding(
+        header[1:],
+        (capacity or _capacity.get(ep_group.process_group, _FIRST_CAPACITY)) - counts.shape[0],
+        counts.device,
     )
     return ep_group.gather(torch.cat([checksum, before, counts, after]))
 

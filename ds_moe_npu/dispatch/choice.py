@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ds_moe_npu.config import MoEConfig
@@ -16,8 +17,9 @@ from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.lending import lend
 from ds_moe_npu.dispatch.one_by_one import run_one_by_one
 from ds_moe_npu.dispatch.pipeline import run_pipeline
-from ds_moe_npu.dispatch.plan import DispatchInfo, OverlapFn, Plan
-from ds_moe_npu.kernels.indices import count_bins
+from ds_moe_npu.dispatch.plan import DispatchInfo, Plan
+from ds_moe_npu.dispatch.recomputation import Recall
+from ds_moe_npu.kernels.indices import TokensPerExpert, count_bins
 from ds_moe_npu.log import Fallback
 
 # Each chunk reads all the weights again and costs its own collectives, so it must be worth both.
@@ -40,66 +42,67 @@ def predict(settings: MoEConfig, ranks: int, grouped: bool) -> DispatchInfo:
     return DispatchInfo(_PIPELINED)
 
 
-def choose_plan(batch: Batch, ep_group: ExpertGroup | None, reusable: bool = False) -> Plan:
-    """A collective, if there is a group. `reusable` says whether this rank's recomputation would find the plan."""
+def choose_plan(batch: Batch, ep_group: ExpertGroup | None, recall: Recall = Recall.NOTHING) -> Plan:
+    """A collective, if there is a group. `recall` is what this rank's recomputation would have of the pass."""
     if ep_group is None:
-        return _plan_locally(batch, reusable)
+        return _plan_locally(batch, recall)
     with batch.phase("plan"):
-        not_fused = fused.refusal(batch, ep_group)
-        counts = first = exchange_counts(batch, ep_group, fusable=not_fused == "", reusable=reusable)
+        is_wanted = fused.is_wanted(batch)
+        refusal = fused.refusal(batch, ep_group) if is_wanted else ""
+        counts = first = exchange_counts(batch, ep_group, fusable=is_wanted and not refusal, recall=recall)
         least, lending = first.agreement.least, None
         if batch.settings.spare_experts and least.grouped and least.overlap:
             counts, lending = lend(batch, ep_group, first)
-    load, rank_loads = (
-        first.slots_sent.sum(axis=0).ravel().tolist(),
-        np.array([first.slots_between, counts.slots_between]),
-    )
     needs_grad, digest = first.agreement.needs_grad, None
-    if needs_grad and not least.reusable:
+    if needs_grad and least.recall != Recall.PLAN:
         digest = first.digest() + (counts.digest() if lending else b"")
+    rank_loads = np.array([first.slots_between, counts.slots_between]).sum(axis=1)
+    info = DispatchInfo(_PIPELINED, load=first.slots_sent.sum(axis=0).ravel().tolist(), rank_loads=rank_loads)
     plan = Plan(
         run_pipeline,
-        DispatchInfo(_PIPELINED, load=load, rank_loads=rank_loads.sum(axis=1)),
+        info,
         first.ids,
         needs_grad,
         digest=digest,
-        reusable=bool(least.reusable),
+        recall=Recall(least.recall),
         ep_group=ep_group,
         counts=counts,
         lending=lending,
     )
     if not (least.grouped and least.overlap):
         return _blocking(batch, plan, ep_group, counts)
-    if lending:
-        not_fused = None  # the fused operators would have to wait for the borrowed weights
-    if not_fused == "" and not (not_fused := fused.step_refusal(batch, ep_group, counts)):
-        info = plan.info._replace(schedule=_FUSED, bytes_sent=fused.bytes_sent(batch, ep_group, counts))
+    if lending or not is_wanted:  # the fused operators would have to wait for the borrowed weights
+        return _pipelined(batch, plan, ep_group, counts, "")
+    if not (refusal := refusal or fused.step_refusal(batch, ep_group, counts)):
+        info = info._replace(schedule=_FUSED, bytes_sent=fused.bytes_sent(batch, ep_group, counts))
         return plan._replace(schedule=fused.run_fused, info=info)
-    if not_fused and fused.is_expected(batch):
-        Fallback("the pipeline runs in place of the fused schedule", not_fused, fused.CURE).log()
-    return _pipelined(batch, plan, ep_group, counts, not_fused or "")
+    if fused.is_expected(batch):
+        Fallback("the pipeline runs in place of the fused schedule", refusal, fused.CURE).log()
+    return _pipelined(batch, plan, ep_group, counts, refusal)
 
 
-def _plan_locally(batch: Batch, reusable: bool) -> Plan:
+def _plan_locally(batch: Batch, recall: Recall) -> Plan:
     """The plan of a rank that holds all the experts. It waits for the device only if the back end needs the counts."""
     ids, experts, grouped, needs_grad = batch.ids, batch.experts.number, batch.experts.grouped, batch.needs_grad()
     schedule = run_one_by_one if grouped is None else run_pipeline
     stays_on_device = grouped is not None and batch.backend.counts_on_device(grouped.mlp, ids.shape)
-    if not (stays_on_device or needs_grad or reusable) and (few := _count_few(ids, experts)):
-        return Plan(schedule, DispatchInfo(*_LOCAL, 0, few), ids, own_chunks=[(ids, few)])
+    if not (stays_on_device or torch.is_grad_enabled()) and (few := _count_few(ids, experts)):
+        return Plan(schedule, DispatchInfo(*_LOCAL, load=few), ids, own_chunks=[(ids, few)])
 
     ids = ids.clamp(-2, experts).long()
     expert_ids = ids.remainder(experts + 2)  # E now stands for any id that is out of range, and E + 1 for -1
-    bins = count_bins(expert_ids, experts + 2)
+    bins, ids_are_valid, digest = count_bins(expert_ids, experts + 2), None, None
+    counts: TokensPerExpert
     if stays_on_device:
-        load, bad = bins[:experts], bins[experts : experts + 1]
+        counts, bad = bins[:experts], bins[experts : experts + 1]
         when_on_host(bad, functools.partial(_check_ids, experts))
-        schedule = schedule if needs_grad else functools.partial(_run_unless_bad, bad)
-        return Plan(schedule, DispatchInfo(*_LOCAL, 0, load), ids, needs_grad, [(expert_ids, load)], None, reusable)
-    on_host = bins.cpu().numpy()
-    _check_ids(experts, on_host[experts:])
-    counts, digest = on_host[:experts].tolist(), on_host.tobytes() if needs_grad and not reusable else None
-    return Plan(schedule, DispatchInfo(*_LOCAL, 0, counts), ids, needs_grad, [(expert_ids, counts)], digest, reusable)
+        ids_are_valid = bad.logical_not()
+    else:
+        on_host = bins.cpu().numpy()
+        _check_ids(experts, on_host[experts:])
+        counts, digest = on_host[:experts].tolist(), on_host.tobytes() if needs_grad and recall != Recall.PLAN else None
+    info, own_chunks = DispatchInfo(*_LOCAL, load=counts), [(expert_ids, counts)]
+    return Plan(schedule, info, ids, needs_grad, own_chunks, ids_are_valid, digest, recall)
 
 
 def _count_few(ids: Tensor, experts: int) -> list[int] | None:
@@ -117,11 +120,6 @@ def _count_few(ids: Tensor, experts: int) -> list[int] | None:
 def _check_ids(experts: int, bad: np.ndarray) -> None:
     if bad[0]:
         raise ValueError(bad_ids(experts))
-
-
-def _run_unless_bad(bad: Tensor, batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
-    """With no optimizer step to follow, the error for a `bad` id may come late. Until then, no output looks right."""
-    return run_pipeline(batch._replace(weights=batch.weights / bad.logical_not()), plan, overlap_fn)
 
 
 def _blocking(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts) -> Plan:

@@ -15,6 +15,7 @@ from ds_moe_npu.dispatch.agreement import OPERATORS, Agreement, ErrorsShared, He
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.placement import ExpertPlacement
+from ds_moe_npu.dispatch.recomputation import Recall
 from ds_moe_npu.kernels.indices import constant_cache, count_bins, to_device
 
 # Unless `moe_npu.chunks` says otherwise, counts are kept for this many equal runs of a rank's tokens, the parts. They
@@ -67,19 +68,20 @@ def exchange_counts(
     ep_group: ExpertGroup,
     *,
     fusable: bool = False,
-    reusable: bool = False,
+    recall: Recall = Recall.NOTHING,
     loans: Renumbering | None = None,
 ) -> RowCounts:
     """A collective. With `loans`, the batch's ids are those of the pass's first counts."""
     ranks, me, parts = ep_group.size, ep_group.rank, batch.settings.chunks or PARTS
     per_rank = loans.experts_per_rank if loans else batch.experts.number
     experts = ranks * per_rank
-    header = _header(batch, experts, ep_group, fusable, reusable, loans)
-    # One histogram for all: each part's bins for the experts, then each part's bins for the ranks, then unused ones.
+    header = _header(batch, experts, ep_group, fusable, recall, loans)
+    # One histogram counts the slots of each expert and the tokens of each rank. Only its first `length` bins travel:
+    #     parts x [too low, -1, experts 0 .. E - 1, too high]  |  parts x [ranks 0 .. W - 1]  |  as many for `nowhere`
     expert_bins, nowhere = experts + _SPARE_BINS, parts * ranks
     length = parts * expert_bins + nowhere
-    room = length if loans else 0
-    with ErrorsShared(ep_group, batch.ids.device, room):
+    capacity = length if loans else 0
+    with ErrorsShared(ep_group, batch.ids.device, capacity):
         # Ascend sorts floats on its vector cores, but integers on a slow auxiliary CPU.
         ids = loans.apply(batch.ids) if loans else batch.ids.clamp(-_SHIFT, experts).float()
         destinations = ids.div(per_rank, rounding_mode="floor").sort(dim=1).values
@@ -89,7 +91,7 @@ def exchange_counts(
         offsets = offsets_by_part(len(ids), parts, (expert_bins, ranks), (_SHIFT, length - nowhere), ids.device)
         bins = count_bins((torch.stack([ids, destinations]) + offsets).long(), length + nowhere)
 
-    headers, table = gather_counts(ep_group, header, bins[:length], room)
+    headers, table = gather_counts(ep_group, header, bins[:length], capacity)
     agreement = agree(ep_group, headers)
     by_expert = table[:, :-nowhere].reshape(ranks, parts, expert_bins)
     if (bad := by_expert[:, :, [0, -1]].sum(axis=(1, 2))).any():
@@ -118,7 +120,7 @@ def bad_ids(experts: int) -> str:
 
 
 def _header(
-    batch: Batch, experts: int, ep_group: ExpertGroup, fusable: bool, reusable: bool, loans: Renumbering | None
+    batch: Batch, experts: int, ep_group: ExpertGroup, fusable: bool, recall: Recall, loans: Renumbering | None
 ) -> Header:
     settings, backend, ranks, is_logged = batch.settings, batch.backend, ep_group.size, ep_group.is_logged
     return Header(
@@ -131,7 +133,7 @@ def _header(
         output_dtype=FLOATS.index(batch.dtype),
         grad_enabled=torch.is_grad_enabled(),
         needs_grad=batch.needs_grad(),
-        reusable=reusable,
+        recall=recall,
         grouped=batch.experts.grouped is not None,
         overlap=settings.may_overlap,
         host=_HOST,

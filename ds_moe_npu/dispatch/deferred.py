@@ -36,11 +36,11 @@ def when_on_host(values: Tensor, use: Use) -> None:
 def read_pending(*_hook_arguments: object) -> None:
     """Wait for the device, if anything is pending. Every `use` is called, and the first error is raised."""
     by_kind, errors = defaultdict(list), []
-    while _pending:
-        values, use = _pending.pop()
+    pending, _pending[:] = _pending[:], []
+    for values, use in pending:
         by_kind[values.device, values.dtype].append((values, use))
     for entries in by_kind.values():
-        tensors, uses = zip(*reversed(entries), strict=True)
+        tensors, uses = zip(*entries, strict=True)
         joined = torch.cat(tensors).cpu().numpy()
         for use, part in zip(uses, np.split(joined, np.cumsum(list(map(len, tensors)))), strict=False):
             try:

@@ -1,4 +1,4 @@
-"""The one way in for given routes. An `NPUMoE`, a converted model's experts and `ops` each hold a dispatcher."""
+"""Running the experts for tokens that are already routed. `NPUMoE`, converted experts and `ops` all come here."""
 
 import contextlib
 import functools
@@ -7,30 +7,32 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ds_moe_npu.checks import check_eager, check_routes, compute_dtype
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import rerouting
 from ds_moe_npu.dispatch.agreement import ErrorsShared
 from ds_moe_npu.dispatch.batch import Batch, LocalExperts
 from ds_moe_npu.dispatch.choice import choose_plan, predict
 from ds_moe_npu.dispatch.counters import RoutingCounters
+from ds_moe_npu.dispatch.deferred import when_on_host
+from ds_moe_npu.dispatch.early_stop import EarlyStop
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.plan import DispatchInfo, OverlapFn, Plan
-from ds_moe_npu.dispatch.recomputation import ROUTING_CHANGED, CountHistory, find_checkpoint
+from ds_moe_npu.dispatch.recomputation import Checkpoint, CountHistory, Recall, find_checkpoint, routing_changed
 from ds_moe_npu.dispatch.timers import Phase, profiler_phases, timed_phases
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import ELEMENTWISE
 from ds_moe_npu.log import Fallback
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.private import DEEPSPEED, TORCH
 
 USUAL_ACTIVATIONS = f"The fast path takes {', '.join(ELEMENTWISE)}, without hooks or parameters"
 _NO_KERNEL = Fallback("the activation runs as separate PyTorch operators", "no kernel has it", USUAL_ACTIVATIONS)
-_NO_CONTEXT = contextlib.nullcontext()
+_NO_CONTEXT, _NO_CHECKPOINT = contextlib.nullcontext(), Checkpoint([])
 _numbers: "weakref.WeakKeyDictionary[ProcessGroup, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
@@ -103,6 +105,8 @@ class Dispatcher:
                 plan = self._plan(batch, ep_group) if torch.is_grad_enabled() else choose_plan(batch, ep_group)
             with plan.ep_group.committed() if plan.ep_group else _NO_CONTEXT:
                 output = plan.schedule(batch, plan, overlap_fn)
+        if plan.early_stop:
+            plan.early_stop.end_pass()
         self.info = plan.info
         if training:
             self.counters.add(plan.info, chosen, droppable)
@@ -131,22 +135,36 @@ class Dispatcher:
 
     def _plan(self, batch: Batch, ep_group: ExpertGroup | None) -> Plan:
         """A new plan, or in a recomputation that of the first pass."""
-        checkpoint, call = find_checkpoint(), (self.label, batch.experts.grouped is None)
-        earlier = checkpoint.earlier if checkpoint else None
-        if earlier and (found := next(earlier, None)):
-            first_call, plan = found
-            if first_call != call:
-                raise RuntimeError(f"{self.label}: {ROUTING_CHANGED}")
-            if plan.reusable or not ep_group:
-                rerouting.check_routes(batch, plan, self.label)
-            if plan.reusable:
-                return plan._replace(reused=True)
-        plan = choose_plan(batch, ep_group, bool(checkpoint and checkpoint.may_reuse))
-        if checkpoint and not earlier:
-            checkpoint.plans.append((call, plan))
+        checkpoint, layer = find_checkpoint() or _NO_CHECKPOINT, (self.label, batch.experts.grouped is not None)
+        is_recomputing = checkpoint.remaining_plans is not None
+        if first := next(checkpoint.remaining_plans or iter(()), None):
+            self._compare_with_first_pass(batch, layer, first)
+            if first.early_stop:
+                return first._replace(skips_output=first.early_stop.applies() and first.needs_grad, early_stop=None)
+        plan = choose_plan(batch, ep_group, checkpoint.recall)
         if plan.digest is not None:
-            self.count_history.add(plan.digest, earlier is not None, self.label)
+            self.count_history.add(plan.digest, is_recomputing, self.label)
+        if checkpoint.recall:
+            early_stop = EarlyStop(checkpoint.state, ep_group, plan.ids.device) if plan.recall == Recall.PLAN else None
+            checkpoint.plans.append(plan := plan._replace(early_stop=early_stop, layer=layer))
         return plan
+
+    def _compare_with_first_pass(self, batch: Batch, layer: tuple[str, bool], first: Plan) -> None:
+        """If the router has chosen other experts, its gradient would be wrong. The ids are compared on the device."""
+        if first.layer != layer:
+            raise RuntimeError(
+                f"{self.label}: its recomputation under activation checkpointing differs from its forward pass. Other "
+                "layers ran before it, or a hook on its experts was added or removed in between."
+            )
+        if batch.ids.shape != first.ids.shape:
+            raise routing_changed(self.label)
+        # Selective checkpointing must not see operators that its first pass did not run.
+        with _NO_CONTEXT if first.recall == Recall.PLAN else TORCH.get("_disable_current_modes")():
+            differs = (batch.ids != first.ids).any().view(1)
+        if first.exchange:
+            first.exchange.rerouted = differs  # the other ranks learn of it in the backward pass
+        else:
+            when_on_host(differs, functools.partial(_raise_if_rerouted, self.label))
 
     def join(self, group: ProcessGroup) -> None:
         """All ranks of the group join their layers in one order, so each layer gets the same number on all."""
@@ -202,6 +220,11 @@ def dispatchers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Dispatcher]]
 @functools.cache
 def _defaults(ep_size: int) -> MoEConfig:
     return MoEConfig(ep_size=ep_size)
+
+
+def _raise_if_rerouted(label: str, differs: np.ndarray) -> None:
+    if differs.any():
+        raise routing_changed(label)
 
 
 def _fallback(experts: LocalExperts, backend: Backend) -> Fallback | None:

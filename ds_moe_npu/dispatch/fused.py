@@ -33,13 +33,17 @@ def is_expected(batch: Batch) -> bool:
     return batch.settings.schedule == "fused" or (exchange is not None and exchange.exists())
 
 
-def refusal(batch: Batch, ep_group: ExpertGroup) -> str | None:
-    """Why this rank cannot fuse, whatever the volumes: "" if it can, and None if that is not in question."""
-    asked = batch.settings.schedule
-    if asked not in (None, "fused") or batch.experts.grouped is None:
-        return None
+def is_wanted(batch: Batch) -> bool:
+    """Whether this schedule is in question at all."""
+    asked, has_operators = batch.settings.schedule, batch.backend.fused_exchange is not None
+    return batch.experts.grouped is not None and (asked == "fused" or (asked is None and has_operators))
+
+
+def refusal(batch: Batch, ep_group: ExpertGroup) -> str:
+    """Why this rank cannot fuse, whatever the volumes, or ""."""
     if batch.backend.fused_exchange is None:
-        return asked and f"the {batch.backend.name} back end has no fused operators"
+        return f"the {batch.backend.name} back end has no fused operators"
+    assert batch.experts.grouped is not None
     mlp = batch.experts.grouped.mlp
     _, biases, loras = zip(*mlp.projections, strict=True)
     if set(map(type, biases)) != {NoneType}:
@@ -108,7 +112,7 @@ def run_fused(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
         hidden = Activate.apply(backend, experts.mlp.activation, pre)
     with batch.phase("combine"):
         rows, _ = ExchangeMatmul.apply(exchange, False, True, in_graph, hidden, down, None, None)
-        ep_group.owes = False
+        ep_group.has_exchange_to_start = False
         output = Unpermute.apply(backend, permutation, rows, batch.weights)
     overlap_fn()
     return output

@@ -26,7 +26,9 @@ class ExpertGroup:
         self.size, self.rank = process_group.size(), process_group.rank()
         self.lockstep = lockstep_of(process_group)
         self.message = 0  # the count message on which this pass's exchanges rest
-        self.owes = False  # whether the other ranks are waiting for exchanges that this one has yet to start
+        self.has_exchange_to_start = (
+            False  # whether the other ranks are waiting for one that this rank has yet to start
+        )
         self.is_blocking = False  # whether each all-to-all is waited for as it starts
         self.is_logged = comms_log.is_on()
 
@@ -92,13 +94,13 @@ class _Commitment:
         self._group = ep_group
 
     def __enter__(self) -> None:
-        self._group.owes = True
+        self._group.has_exchange_to_start = True
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         # All ranks get that error of torch's at the same point. It is how a recomputation ends.
-        if error and self._group.owes and not isinstance(error, TORCH.get("_StopRecomputationError")):
+        if error and self._group.has_exchange_to_start and not isinstance(error, TORCH.get("_StopRecomputationError")):
             self._group.lockstep.leave(f"the exchange of {self._group.label}")
-        self._group.owes = False
+        self._group.has_exchange_to_start = False
 
 
 class Transfer:

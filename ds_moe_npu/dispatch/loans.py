@@ -9,7 +9,7 @@ import numpy as np
 
 from ds_moe_npu.dispatch.placement import ExpertPlacement
 
-# A step with loans needs a second count message, and a borrower one more piece. Less to gain would not repay them.
+# A step with loans needs a second count message, and a borrower one more chunk. Less to gain would not repay them.
 TOLERATED_EXCESS = 0.05
 
 

@@ -7,13 +7,14 @@ checksum of the exchanges that it has started, and the next count message carrie
 import contextlib
 import datetime
 import weakref
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.autograd import Variable
 
-from ds_moe_npu.dispatch.recomputation import graph_task
+from ds_moe_npu.dispatch.recomputation import REMEMBERED, graph_task
 from ds_moe_npu.private import TORCH
 
 # How long a rank that has left a pass half way waits to hear that all the others have too.
@@ -27,8 +28,7 @@ class Lockstep:
     def __init__(self, name: str) -> None:
         """`name` is the group's, and the same on all its ranks."""
         self.messages = 0  # count messages so far. A pass is known by the number of its own
-        # The latest backward pass with recomputations, and for each of those its label and whether it routed anew.
-        self.recomputed: tuple[int, list[tuple[str, Tensor]]] = -1, []
+        self.early_stops: deque[Any] = deque(maxlen=REMEMBERED)  # those that the ranks have not compared yet
         self._name = name
         self._left = ""  # what this rank has left half way
         self._checksum = 0  # since the last message

@@ -12,8 +12,7 @@ from torch import Tensor
 from ds_moe_npu.dispatch.agreement import anchor
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.exchange import Combine, TokenExchange
-from ds_moe_npu.dispatch.plan import OverlapFn, Plan
-from ds_moe_npu.dispatch.recomputation import end_here_unless, start_here_unless
+from ds_moe_npu.dispatch.plan import OverlapFn, Plan, load_marker, save_marker
 from ds_moe_npu.dispatch.timers import profiler_phases
 from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
 from ds_moe_npu.kernels.autograd.saved import check_backward
@@ -37,7 +36,7 @@ def run_one_by_one(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
         overlap_fn()
         return output
     combine = Combine(exchange)
-    if not plan.reused:
+    if not plan.skips_output:
         with batch.phase("combine"):
             combine.send(output.detach())
     overlap_fn()
@@ -67,13 +66,11 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, combine: Combine, rows: Tensor) -> Tensor:
         ctx.plan = plan
-        end_here_unless(plan.reusable, ctx)
-        if plan.reused:
-            combine.send(rows)
-        return combine.finish()
+        save_marker(ctx)
+        return rows.new_empty(0) if plan.skips_output else combine.finish()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        start_here_unless(ctx.plan.reusable, ctx)
+        load_marker(ctx, ctx.plan)
         with profiler_phases()("combine.backward"):
             return None, None, ctx.plan.exchange.dispatch(grad)[0].wait()

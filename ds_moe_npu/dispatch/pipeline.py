@@ -11,12 +11,11 @@ that borrows experts takes its own tokens in two chunks, and the weights travel 
 
 A pass is two autograd nodes:
 
-1. `_Experts` dispatches, projects up and activates. It saves the input and the pre-activation, and computes every
-   gradient.
-2. `_Combine` gives the output. It saves nothing, so its gradient can travel while the layer is recomputed.
+1. `_Experts` dispatches, runs the experts and starts their results back. It saves the input and the pre-activation,
+   and computes every gradient.
+2. `_Combine` waits for the results. It needs no saved values, so its gradient can travel while the layer is recomputed.
 
-A first pass projects each chunk down at once, so that its results can start back. A recomputation leaves that to the
-second node. If nothing later is saved, torch ends it before that.
+A recomputation whose output nothing needs ends at the pre-activation.
 """
 
 import functools
@@ -31,8 +30,7 @@ from ds_moe_npu.dispatch.agreement import anchor
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.exchange import Combine
 from ds_moe_npu.dispatch.group import Transfer
-from ds_moe_npu.dispatch.plan import OverlapFn, Plan
-from ds_moe_npu.dispatch.recomputation import end_here_unless, start_here_unless
+from ds_moe_npu.dispatch.plan import OverlapFn, Plan, load_marker, save_marker
 from ds_moe_npu.dispatch.timers import profiler_phases
 from ds_moe_npu.kernels.autograd.order import deliver_in_order
 from ds_moe_npu.kernels.autograd.saved import load, save
@@ -53,21 +51,24 @@ def run_pipeline(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
 
 
 class _Experts(torch.autograd.Function):
-    """Its output is empty, and only orders the two nodes. The results are in `state`."""
+    """Its output is empty, and only orders the two nodes. A pass without gradients calls `forward` with no `ctx`."""
 
     @staticmethod
     def forward(
         ctx: Any, state: "_Pass", batch: Batch, _anchor: Any, tokens: Tensor, weights: Tensor, *leaves: Tensor
     ) -> Any:
-        experts, saved = batch.experts.grouped, []
+        experts = batch.experts.grouped
+        saved: list[Saved] = []
         assert experts is not None
+        if state.plan.ids_are_valid is not None:
+            weights = weights / state.plan.ids_are_valid  # the error comes later, so until then no output looks right
         for chunk, mlp in state.dispatch(tokens, weights, experts.mlp):
             with batch.phase("experts"):
-                state.unfinished.append((*batch.backend.mlp_up(chunk, mlp, keep=ctx is not None), mlp))
-            if ctx is not None:
-                saved.append(state.unfinished[-1][1])
-            if not state.plan.reused:
-                state.project_down()
+                rows, chunk_saved = batch.backend.mlp_up(chunk, mlp, keep=ctx is not None)
+                output = None if state.plan.skips_output else batch.backend.mlp_down(rows, chunk_saved, mlp)
+            saved += [] if ctx is None else [chunk_saved]
+            if output is not None:
+                state.send_back(output)
         if ctx is None:
             return None
         borrowed, state.borrowed = state.borrowed, []
@@ -112,13 +113,13 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, state: "_Pass", started: Tensor) -> Tensor:
         ctx.state = state
-        end_here_unless(state.plan.reusable, ctx)
-        return state.combine()
+        save_marker(ctx)
+        return started.new_empty(0) if state.plan.skips_output else state.combine()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         state = ctx.state
-        start_here_unless(state.plan.reusable, ctx)
+        load_marker(ctx, state.plan)
         with profiler_phases()("combine.backward"):
             state.grads.append((grad, state.plan.exchange.dispatch(grad) if state.plan.exchange else ()))
         return None, None
@@ -130,7 +131,6 @@ class _Pass:
     def __init__(self, batch: Batch, plan: Plan) -> None:
         self.plan, self.backend, self.dtype, self.phase = plan, batch.backend, batch.dtype, batch.phase
         self.borrowed: Sequence[Tensor] = ()  # one stack for each of the MLP's
-        self.unfinished: list[tuple[Tensor, Saved, MLP]] = []  # chunks that wait for the down projection
         self.grads: list[tuple[Tensor, Sequence[Transfer]]] = []  # the output's gradient, and its chunks on their way
         self._own_outputs: list[Tensor] = []
         self._combine = plan.exchange and Combine(plan.exchange)
@@ -157,20 +157,16 @@ class _Pass:
                     chunk = Chunk(transfer.wait().to(self.dtype), *exchange.routes_of(index))
                 yield chunk, mlp
 
-    def project_down(self) -> None:
-        """Finish the chunks that are waiting, and start their results back."""
-        while self.unfinished:
-            with self.phase("experts"):
-                output = self.backend.mlp_down(*self.unfinished.pop(0))
-            if self._combine and len(self._own_outputs) == len(self.plan.own_chunks):
-                with self.phase("combine"):
-                    self._combine.send(output)
-            else:
-                self._own_outputs.append(output)
+    def send_back(self, output: Tensor) -> None:
+        """Take the next chunk's results. Those for other ranks' tokens start on their way."""
+        if self._combine and len(self._own_outputs) == len(self.plan.own_chunks):
+            with self.phase("combine"):
+                self._combine.send(output)
+        else:
+            self._own_outputs.append(output)
 
     def combine(self) -> Tensor:
         """Each token's weighted sum of its experts' outputs, [T, H]."""
-        self.project_down()
         outputs, combine, self._own_outputs, self._combine = self._own_outputs, self._combine, [], None
         if combine:
             with self.phase("combine"):

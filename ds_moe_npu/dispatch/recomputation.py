@@ -10,6 +10,7 @@
 Neither torch nor DeepSpeed says which checkpoint is running, so it is found on the call stack.
 """
 
+import enum
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -19,30 +20,33 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import noop_context_fn
 
-from ds_moe_npu.kernels.autograd.saved import check_backward
 from ds_moe_npu.private import TORCH
 
-ROUTING_CHANGED = (
-    "the routing has changed between the forward pass and its recomputation under activation checkpointing. Something "
-    "before the router is not repeatable, such as random numbers that are not restored, or a kernel whose rounding "
-    "varies. Make it repeatable, or pass use_reentrant=True."
-)
 _TORCH, _DEEPSPEED = "torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing"
-# The functions that run a checkpoint's first pass, and those that run its recomputation.
+# The functions that run a checkpoint's first pass, and those that run its recomputation, each with its module.
 _FIRST_PASSES = {"checkpoint": _TORCH, "non_reentrant_checkpoint": _DEEPSPEED}
 _RECOMPUTATIONS = {"unpack_hook": _TORCH, "checkpoint_unpack": _DEEPSPEED}
-_HOMES = _FIRST_PASSES | _RECOMPUTATIONS
+_MODULE_OF = _FIRST_PASSES | _RECOMPUTATIONS
 _PLANS = "_moe_npu_plans"
-_REMEMBERED = 4096  # passes of one layer, far more than ever wait for their backward pass
+REMEMBERED = 4096  # passes, far more than ever wait for their backward pass
 graph_task = TORCH.get("_current_graph_task_id")  # the number of the backward pass that is running, or -1
+
+
+class Recall(enum.IntEnum):
+    """What a pass's recomputation will have of it. A group goes by the least among its ranks."""
+
+    NOTHING = 0
+    IDS = 1  # to compare its own with
+    PLAN = 2
 
 
 class Checkpoint(NamedTuple):
     """The innermost non-reentrant checkpoint around a pass."""
 
     plans: list[Any]  # of the passes inside it
-    earlier: Iterator[Any] | None = None  # in a recomputation: those that have not been taken back yet
-    may_reuse: bool = False  # in a first pass: whether the recomputation may skip operators
+    remaining_plans: Iterator[Any] | None = None  # only in a recomputation: those that it has not taken back yet
+    recall: Recall = Recall.NOTHING  # only in a first pass
+    state: Any = None  # torch's or DeepSpeed's
 
 
 def is_recomputation() -> bool:
@@ -51,10 +55,10 @@ def is_recomputation() -> bool:
 
 
 def find_checkpoint() -> Checkpoint | None:
-    """Where the pass cannot be told, as under a library's own checkpointing, a recomputation finds no plans."""
+    """Where the first pass cannot be told, as under a library's own checkpointing, a recomputation finds no plans."""
     frame: FrameType | None = sys._getframe() if torch.is_grad_enabled() else None
     while frame and not (
-        frame.f_code.co_name in _HOMES and frame.f_globals["__name__"] == _HOMES[frame.f_code.co_name]
+        (name := frame.f_code.co_name) in _MODULE_OF and frame.f_globals.get("__name__") == _MODULE_OF[name]
     ):
         frame = frame.f_back
     if frame is None:
@@ -62,47 +66,41 @@ def find_checkpoint() -> Checkpoint | None:
     # Both passes can reach one object that lives as long as the checkpoint: torch's `frame`, or DeepSpeed's `storage`.
     variables = frame.f_locals
     generator_frame = getattr(variables.get("gen"), "gi_frame", None)
-    owner = generator_frame.f_locals.get("new_frame") if generator_frame else variables.get("frame")
-    owner = variables.get("storage") if owner is None else owner
-    plans = [] if owner is None else vars(owner).setdefault(_PLANS, [])
+    state = generator_frame.f_locals.get("new_frame") if generator_frame else variables.get("frame")
+    state = variables.get("storage") if state is None else state
+    plans = [] if state is None else vars(state).setdefault(_PLANS, [])
     if frame.f_code.co_name in _RECOMPUTATIONS:
         # Kept among the frame's variables, the iterator lasts for just this recomputation.
         return Checkpoint(plans, variables.setdefault(_PLANS, iter(plans)))
-    is_plain = variables.get("context_fn", noop_context_fn) is noop_context_fn
-    return Checkpoint(plans, may_reuse=owner is not None and is_plain)
+    is_selective = variables.get("context_fn", noop_context_fn) is not noop_context_fn
+    return None if state is None else Checkpoint(plans, None, Recall.IDS if is_selective else Recall.PLAN, state)
 
 
 def reuses_plans() -> bool:
-    """Whether this is a recomputation that sends no count messages."""
+    """Whether this is a recomputation that sends no counts."""
     checkpoint = find_checkpoint()
-    return bool(checkpoint and checkpoint.earlier and any(plan.reusable for _, plan in checkpoint.plans))
+    if checkpoint is None or checkpoint.remaining_plans is None:
+        return False
+    return any(plan.recall == Recall.PLAN for plan in checkpoint.plans)
 
 
-def end_here_unless(reusable: bool, ctx: Any) -> None:
-    """For a schedule's last node. A recomputation that plans anew must not end while rows are travelling.
-
-    torch ends one when the last tensor has been saved, so the node saves an empty one.
-    """
-    if not reusable:
-        ctx.save_for_backward(torch.empty(0))
-
-
-def start_here_unless(reusable: bool, ctx: Any) -> None:
-    """For that node's backward. Loading the empty tensor starts such a recomputation before any gradient travels."""
-    check_backward()
-    if not reusable:
-        _ = ctx.saved_tensors
+def routing_changed(where: str) -> RuntimeError:
+    return RuntimeError(
+        f"{where}: the routing has changed between the forward pass and its recomputation under activation "
+        "checkpointing. Something before the router is not repeatable, such as random numbers that are not "
+        "restored, or a kernel whose rounding varies. Make it repeatable, or pass use_reentrant=True."
+    )
 
 
 class CountHistory:
     """Digests of the counts of one layer's latest passes, for recomputations that plan anew."""
 
     def __init__(self) -> None:
-        self._digests: deque[int] = deque(maxlen=_REMEMBERED)
+        self._digests: deque[int] = deque(maxlen=REMEMBERED)
 
     def add(self, digest: bytes, recomputing: bool, label: str) -> None:
         """Raise if no first pass had a recomputation's counts. All ranks of a group have the same digests."""
         if not recomputing:
             self._digests.appendleft(hash(digest))
         elif self._digests and hash(digest) not in self._digests:
-            raise RuntimeError(f"{label}: {ROUTING_CHANGED}")
+            raise routing_changed(label)

@@ -61,14 +61,14 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     if attributes.get("_is_expert_parallel"):
         # transformers' own expert parallelism marks other ranks' choices with an id past the end.
         top_k_index = torch.where(top_k_index < len(weights["down_proj"]), top_k_index, -1)
-    dispatcher = attributes.get("dispatcher") or _dispatcher_for(type(module), weights["down_proj"].shape[0])
+    dispatcher = attributes.get("dispatcher") or _dispatcher_for(type(module).__name__, weights["down_proj"].shape[0])
     return run(module, dispatcher, Share(module, weights), hidden_states, top_k_index, top_k_weights)
 
 
 @functools.cache
-def _dispatcher_for(kind: type, _experts: int) -> Dispatcher:
+def _dispatcher_for(class_name: str, _experts: int) -> Dispatcher:
     """Unconverted experts hold none. Alike ones share this, and nobody reads its statistics."""
-    return Dispatcher.over(None, kind.__name__)
+    return Dispatcher.over(None, class_name)
 
 
 def run(

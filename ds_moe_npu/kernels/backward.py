@@ -50,8 +50,8 @@ class ComposedBackward(MLPBackward):
     def __init__(self, backend: Any, saved: Sequence[Saved], mlp: MLP, wanted: Sequence[bool]) -> None:
         self._backend, self._saved, self._mlp = backend, saved, backend.arrange(mlp, saved[0].pre.dtype)
         # A gate and its partner that `arrange` has made one matrix have neither bias nor LoRA.
-        self._halves = wanted[:2] if len(self._mlp.ups) < len(mlp.ups) else None
-        wants = iter([any(self._halves), *wanted[2:]] if self._halves else wanted)
+        self._wanted_halves = wanted[:2] if len(self._mlp.ups) < len(mlp.ups) else None
+        wants = iter([any(self._wanted_halves), *wanted[2:]] if self._wanted_halves else wanted)
         self._wanted: list[list[bool]] = []
         for _, bias, loras in self._mlp.projections:
             self._wanted.append(list(itertools.islice(wants, 1 + (bias is not None) + 2 * len(loras))))
@@ -76,8 +76,10 @@ class ComposedBackward(MLPBackward):
     def weight_grads(self) -> list[Stack | None]:
         down = self._down_grads()  # first, since its terms take the most memory
         ups: Sequence[Any] = self._up_grads()
-        if self._halves:
-            ups = wanted_parts(ups[0].chunk(2, dim=1), self._halves) if any(self._halves) else [None, None]
+        if self._wanted_halves:
+            ups = (
+                wanted_parts(ups[0].chunk(2, dim=1), self._wanted_halves) if any(self._wanted_halves) else [None, None]
+            )
         return [*ups, *down]
 
     def _through_down(

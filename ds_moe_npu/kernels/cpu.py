@@ -17,7 +17,7 @@ from ds_moe_npu.op_builder.cpu import CpuBuilder
 class CpuBackend(Backend):
     """Arguments that do not fit together raise `ValueError`. An activation given as a callable runs in PyTorch.
 
-    The fused kernels read the tokens where they lie, and apply the routing weights at the activation.
+    The fused `mlp_up` reads the tokens where they lie, and goes on to activate and to apply the routing weights.
     """
 
     name = "cpu"
@@ -74,10 +74,10 @@ class CpuBackend(Backend):
         hidden, pre, lora_hidden = self.kernels.mlp_up(tokens, weights, slot_of_row, counts, mlp, keep)
         return hidden, Saved(counts, tokens, expert_ids, weights, None, row_of_slot, slot_of_row, pre, lora_hidden)
 
-    def mlp_down(self, hidden: Tensor, saved: Saved, mlp: MLP) -> Tensor:
+    def mlp_down(self, rows: Tensor, saved: Saved, mlp: MLP) -> Tensor:
         if not _can_fuse(mlp):
-            return super().mlp_down(hidden, saved, mlp)
-        return self.kernels.mlp_down(hidden, saved.weights, saved.slot_of_row, saved.tokens_per_expert, mlp.down)
+            return super().mlp_down(rows, saved, mlp)
+        return self.kernels.mlp_down(rows, saved.weights, saved.slot_of_row, saved.tokens_per_expert, mlp.down)
 
     def mlp_backward(self, saved: Sequence[Saved], mlp: MLP, wanted: Sequence[bool]) -> MLPBackward:
         if not _can_fuse(mlp):

@@ -3,6 +3,9 @@
 Letters: T tokens, K choices per token, H hidden size, F expert width, G groups (local experts), N rows.
 A *slot* is one choice of one token, numbered `t * K + k`. A *row* is a slot's copy of its token. Rows are sorted by
 expert.
+
+A dropped slot has the global id -1. Kernels take local ids, where it has any id of G or more. It has no row, so
+`Permutation` gives it a row number of N or more.
 """
 
 import functools
@@ -56,6 +59,7 @@ def constant_cache(size: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Cache a function that makes constant tensors, which any later pass may read, save or recompute.
 
     Dispatch modes do not see the misses, since selective checkpointing needs the same operators in both passes.
+    The tensors are copied to the device on the stream that is current at the miss.
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:

@@ -130,17 +130,18 @@ class Backend(ABC):
         return mlp.down(hidden, groups, self.grouped_matmul)[0]
 
     def mlp_up(self, chunk: Chunk, mlp: MLP, *, keep: bool) -> tuple[Tensor, Saved]:
-        """Permute, project up and activate. Only with `keep` need the second result serve `mlp_backward`."""
+        """Permute and project up: rows for `mlp_down`, and what to save. Only with `keep` need that serve backward."""
         tokens, expert_ids, weights, tokens_per_expert = chunk
         on_host, on_device = groups = self.groups(tokens_per_expert, tokens.device)
         rows, (_, row_of_slot, slot_of_row) = self.sort_and_permute(tokens, expert_ids, tokens_per_expert)
         pre, lora_hidden = mlp.project_up(rows, groups, self.grouped_matmul)
         del rows
         saved = Saved(on_host, tokens, expert_ids, weights, on_device, row_of_slot, slot_of_row, pre, lora_hidden)
-        return self.activate(pre, mlp.activation), saved
+        return pre, saved
 
-    def mlp_down(self, hidden: Tensor, saved: Saved, mlp: MLP) -> Tensor:
+    def mlp_down(self, rows: Tensor, saved: Saved, mlp: MLP) -> Tensor:
         """From the results of `mlp_up` to each token's weighted sum of its experts' outputs, [T, H]."""
+        hidden = self.activate(rows, mlp.activation)
         rows, _ = mlp.down(hidden, Groups(saved.tokens_per_expert, saved.groups_on_device), self.grouped_matmul)
         return self.unpermute(rows, Permutation(len(rows), saved.row_of_slot, saved.slot_of_row), saved.weights)
 

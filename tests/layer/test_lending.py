@@ -146,7 +146,10 @@ def recompute_selectively():
 
     def call(x):
         results = checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
-        counts.offsets_by_part.cache_clear(), agreement._frame.cache_clear()  # as other layers and lengths would
+        (
+            counts.offsets_by_part.cache_clear(),
+            agreement._header_and_padding.cache_clear(),
+        )  # as other layers and lengths would
         return results
 
     with lending_from(2):

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed._composable import checkpoint as checkpoint_by_hooks
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, set_checkpoint_early_stop
 
 from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.kernels import backend_for
@@ -65,7 +66,7 @@ def _work_of_backward(backend_name, shared, after):
 def test_no_counts_travel_and_only_outputs_that_are_needed_are_computed(ranks, backend_name, shared, after, downs):
     assert ranks(1, _work_of_backward, backend_name, shared, after) == [{"mlp_up": 2, "mlp_down": downs}]
     # Each of two passes has five exchanges in backward, and dispatches its two chunks again. The one message is the
-    # comparison of the routes, at the end.
+    # ranks' agreement on which outputs they need.
     expected = {"gather": 1, "exchange": 2 * (5 + 2) + 2 * downs, "mlp_up": 4, "mlp_down": 2 * downs}
     assert ranks(2, _work_of_backward, backend_name, shared, after) == [expected] * 2
 
@@ -117,11 +118,36 @@ def test_grouped_experts_on_one_rank_recompute_in_step_with_ungrouped_ones_on_an
     ranks(2, _unlike_ranks)
 
 
-def _rerouted_with_equal_counts():
+def _unlike_after_the_layer(expert):
+    layer = make({"shared_intermediate_size": 5}, expert=expert)
+    cases = [
+        (tokens(9), lambda x: layer(x, x[:, 0] > 0 if rank() else None)),
+        (tokens(9 * rank()), lambda x: (F.dropout((results := layer(x))[0], 0.5), *results[1:])),
+        (tokens(9), lambda x: ((torch.sin if rank() else torch.neg)(layer(layer(x)[0].tanh())[0]), 0 * x.sum(), x[0])),
+    ]
+    for x, region in cases:
+        assert_same(step(layer, x, call=functools.partial(recomputed, region)), step(layer, x, call=region), 1e-6)
+
+
+@pytest.mark.parametrize("expert", [Gated, Clamped])
+def test_only_some_ranks_may_save_something_after_the_layer(ranks, expert):
+    ranks(2, _unlike_after_the_layer, expert)
+
+
+def test_a_hook_that_goes_between_the_passes_is_named():
+    layer = build(**PLAIN)
+    with experts_of(layer)[0].register_forward_hook(lambda *_: None):
+        output = recomputed(layer, tokens(5))[0]
+    with pytest.raises(RuntimeError, match="a hook on its experts was added or removed"):
+        output.sum().backward()
+
+
+def _rerouted_with_equal_counts(selective):
     layer, other = make(k=1), make(k=1)
-    first, second = (steer(layer, tokens(4), choices) for choices in ([0, 1, 2, 3], [1, 0, 2, 3]))
+    first, second = (steer(layer, tokens(8), [*two, 2, 3] * 2) for two in ([0, 1], [1, 0]))
+    keywords = {"context_fn": functools.partial(create_selective_checkpoint_contexts, [])} if selective else {}
     shifts = iter([0, second - first if rank() == dist.get_world_size() - 1 else 0])
-    output = recomputed(other, recomputed(lambda x: layer(x + next(shifts))[0], first.requires_grad_()))[0]
+    output = recomputed(other, recomputed(lambda x: layer(x + next(shifts))[0], first.requires_grad_(), **keywords))[0]
     with pytest.raises(
         RuntimeError, match=f"{layer.deepspeed_moe.dispatcher.label}(, rank 1)?: the routing has changed"
     ):
@@ -130,8 +156,9 @@ def _rerouted_with_equal_counts():
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_other_routes_are_noticed_even_if_their_counts_are_the_same(ranks, world):
-    ranks(world, _rerouted_with_equal_counts)
+@pytest.mark.parametrize("selective", [False, True])
+def test_other_routes_are_noticed_even_if_their_counts_are_the_same(ranks, world, selective):
+    ranks(world, _rerouted_with_equal_counts, selective)
 
 
 def _saved_widths(backend_name):

@@ -60,12 +60,10 @@ def test_one_busy_expert_costs_the_memory_and_arithmetic_of_a_balanced_batch():
     assert costs[0] == costs[1]
 
 
-def test_gathered_tokens_are_never_saved_and_fused_kernels_save_only_the_pre_activation(backend_name):
+def test_the_layer_saves_little_more_than_the_input_and_the_pre_activation(backend_name):
     count, hidden, width, k = 64, 128, 96, 4
     layer = build(expert=lambda: Gated(hidden, width), hidden=hidden, section={"backend": backend_name}, k=k, **PLAIN)
     needed = 4 * (count * hidden + count * k * 2 * width)
-    if backend_name != "cpu":
-        needed += 4 * count * k * (width + hidden)  # the hidden rows and the experts' outputs
     assert needed <= saved_bytes(layer, tokens(count).repeat(1, hidden // HIDDEN)) < 1.1 * needed
 
 

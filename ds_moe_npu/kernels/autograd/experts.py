@@ -13,7 +13,7 @@ from ds_moe_npu.kernels.mlp import MLP, Stack, stacked
 class LeafMap(NamedTuple):
     """Where each of `MLP.stacks()` is among a node's inputs, the leaves. It holds none of the stacks."""
 
-    form: MLP  # with empty stacks
+    template: MLP  # with empty stacks
     stacks: tuple[int | Sequence[int], ...]  # the index of a stack that is one tensor, or those of a listed one
     transposed: frozenset[int] = frozenset()  # the leaves that store a weight as [in, out]
     unused: tuple[tuple[int, Tensor], ...] = ()  # the leaves in no stack, such as a bias that is only returned
@@ -23,7 +23,7 @@ class LeafMap(NamedTuple):
         if self.transposed:
             leaves = [leaf.mT if index in self.transposed else leaf for index, leaf in enumerate(leaves)]
         take = leaves.__getitem__
-        return self.form.with_stacks([take(at) if isinstance(at, int) else [*map(take, at)] for at in self.stacks])
+        return self.template.with_stacks([take(at) if isinstance(at, int) else [*map(take, at)] for at in self.stacks])
 
     def wanted(self, wants: Sequence[bool]) -> list[bool]:
         """Which stacks need a gradient, given which leaves do."""

@@ -32,6 +32,7 @@ def _call(bad):
 @computing
 def test_an_id_out_of_range_stops_a_plain_optimizer(bad):
     output, weights = _call(bad)
+    assert not output.detach().cpu().isfinite().any()
     before, optimizer = weights[0].detach().cpu(), torch.optim.SGD(weights, lr=1, foreach=False)
     output.sum().backward()
     with pytest.raises(ValueError, match=OUT_OF_RANGE):

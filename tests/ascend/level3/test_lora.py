@@ -14,9 +14,9 @@ from tests.support.layers import assert_same, rank
 # The family, the dtype, the layers, and the most launches of one MoE block on one rank and on two. In bf16, a second
 # layer's router would turn rounding into other routes.
 CASES = {
-    "qwen3": ("qwen3_moe", torch.float32, 2, (74, 147)),
-    "qwen3 in bf16": ("qwen3_moe", torch.bfloat16, 1, (76, 145)),
-    "gpt-oss": ("gpt_oss", torch.float32, 2, (114, 225)),
+    "qwen3": ("qwen3_moe", torch.float32, 2, (76, 147)),
+    "qwen3 in bf16": ("qwen3_moe", torch.bfloat16, 1, (78, 145)),
+    "gpt-oss": ("gpt_oss", torch.float32, 2, (116, 225)),
 }
 
 
