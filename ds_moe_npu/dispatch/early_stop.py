@@ -49,5 +49,5 @@ class EarlyStop:
         header = Header(operator=OPERATORS.index("the backward pass of a checkpoint"), layer=len(undecided))
         headers, table = gather_counts(ep_group, header, mine)
         agree(ep_group, headers)
-        for each, applies in zip(undecided, table.all(axis=0).tolist(), strict=True):
-            each._on_all_ranks = applies
+        for each, applies in zip(undecided, table.min(axis=0), strict=True):
+            each._on_all_ranks = bool(applies)

@@ -135,4 +135,4 @@ def _jitter(device: torch.device) -> Uniform:
 
 @constant_cache(16)
 def _gumbel(device: torch.device) -> Gumbel:
-    return Gumbel(torch.zeros((), device=device), torch.ones((), device=device))
+    return Gumbel(torch.tensor(0.0, device=device), torch.tensor(1.0, device=device), validate_args=False)

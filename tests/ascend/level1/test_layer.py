@@ -182,6 +182,6 @@ def _watch_a_step(schedule, expert, k, masked):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_host_waits_only_for_counts_that_it_needs_and_never_in_backward(ranks, schedule, expert, k, masked):
     for forward, backward, off_device in ranks(2, _watch_a_step, schedule, expert, k, masked):
-        assert len(forward) == (schedule != "local"), forward  # level 3 shows the wait of experts that run one by one
+        assert len(forward) == (schedule != "local" or expert == "one by one"), forward
         assert backward == []
         assert off_device == []

@@ -48,7 +48,7 @@ CASES = {
     "groups": Case((85, 110, 155), "groups"),
     "capacity and mask": Case((125, 150, 195), "capacity", masked=True),
     "fp32": Case((128, 152, 200), "capacity", dtype=torch.float32, masked=True),
-    "autocast": Case((135, 160, 235), "groups", functools.partial(layers.Gated, bias=True), autocast=True),
+    "autocast": Case((230, 198, 275), "groups", functools.partial(layers.Gated, bias=True), autocast=True),
     "fp16 with GELU": Case((68, 86, 150), "top-1", layers.two_layer, torch.float16),
     "one by one": Case((480, 326, 326), "groups", layers.Clamped, torch.float32),
 }
