@@ -13,7 +13,8 @@ OLDEST := .venv-oldest
 # conda-forge's torch finds its headers through CONDA_PREFIX.
 OLDEST_PYTHON := CONDA_PREFIX='$(abspath $(OLDEST))' DS_ACCELERATOR=cpu $(OLDEST)/bin/python
 OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/layer/test_routing_edges.py tests/engine \
-	tests/layer/test_schedules.py tests/layer/test_lockstep.py tests/layer/test_replay.py tests/kernels tests/ops
+	tests/layer/test_schedules.py tests/layer/test_lockstep.py tests/layer/test_replay.py \
+	tests/layer/test_recomputation.py tests/kernels tests/ops
 ORDINARY := "not builds and not matrix and not tools"
 TORCH27 := .venv-torch27
 TORCH27_PYTHON := CONDA_PREFIX='$(abspath $(TORCH27))' $(TORCH27)/bin/python
