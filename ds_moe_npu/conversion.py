@@ -18,9 +18,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def convert(model: Model, config: ConfigLike) -> Model:
     """Make every `MoE` layer of `model` an `NPUMoE`, in place, and apply the `moe_npu` section to all of them.
 
-    Their modules and Parameters stay the same objects, so hooks and an existing optimizer keep working. Experts that
-    use transformers' experts interface are replaced by this rank's share of them, or under ZeRO-3 with `ep_size` 1
-    run on our kernels as they are. If anything is refused, nothing has been changed.
+    Experts that use transformers' experts interface shrink to this rank's shard. All modules and Parameters stay the
+    same objects, so hooks and an existing optimizer keep working. If anything is refused, nothing has been changed.
 
     Args:
         model: any module, or a layer itself.

@@ -16,6 +16,7 @@ from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
 from ds_moe_npu.engine import join_groups, stages, take_part
 from ds_moe_npu.engine.optimizer import as_groups, moe_groups
+from ds_moe_npu.engine.shards import sharded_weights
 
 _ARGUMENTS = ("deepspeed_config", "deepscale_config")
 
@@ -48,7 +49,10 @@ def initialize_with(
     # Under ZeRO, a function that builds the optimizer is given the finished groups.
     optimizer, parameters = call.get("optimizer"), call.get("model_parameters")
     if ("optimizer" in config) if optimizer is None else callable(optimizer) and _zero_stage(config):
-        parameters = model.parameters() if parameters is None else parameters
+        if parameters is None:
+            # Frozen stacks would decide where the experts' groups are cut, and `reshard` cannot know of them.
+            frozen = {each.parameter for each in sharded_weights(model).values() if not each.parameter.requires_grad}
+            parameters = [each for each in model.parameters() if each not in frozen or not _zero_stage(config)]
         call["model_parameters"] = as_groups(parameters) if _zero_stage(config) == 3 else moe_groups(parameters)
     # DeepSpeed refuses a config in two places. It writes to `args`, so that has to be the user's own object.
     try:
@@ -58,7 +62,7 @@ def initialize_with(
     finally:
         for name, value in in_args.items():
             setattr(args, name, value)
-    take_part(results[0])  # a dense stage, or experts that ZeRO-3 holds whole, may not have told us of the engine
+    take_part(results[0])  # a dense stage has not told us of the engine
     if stage_groups:
         stages.unite(results[0], stage_groups)
     return results

@@ -72,11 +72,12 @@ def best(model: Sizes, job: Job, memory: float) -> Plan | None:
 
 
 def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
-    adapters = job.lora * (model.dense_sides + sum(layer.sides for layer in model.layers))
+    dense_adapters = job.lora * model.dense_sides
+    experts, expert_adapters = model.experts / ep_size, job.lora * sum(layer.sides for layer in model.layers) / ep_size
     # How many weights a rank uses, how many of those it trains, and how many ranks use the same ones.
     kinds = [
-        (model.dense + adapters, adapters or model.dense, job.ranks),
-        (model.experts / ep_size, 0 if job.lora else model.experts / ep_size, job.ranks // ep_size),
+        (model.dense + dense_adapters, dense_adapters if job.lora else model.dense, job.ranks),
+        (experts + expert_adapters, expert_adapters if job.lora else experts, job.ranks // ep_size),
     ]
     weights = sum(2 * used / (holders if stage == 3 else 1) for used, _, holders in kinds)
     share = sum(trained / holders for _, trained, holders in kinds)

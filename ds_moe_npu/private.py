@@ -135,12 +135,12 @@ DEEPSPEED = PrivateNames(
             "_get_zero_param_shapes": "checking that a checkpoint of ZeRO-3 fits",
             "_muon_param_groups": "keeping the settings of the experts' groups under Muon",
             "_save_checkpoint": "raising on all ranks if one cannot save",
-            "_save_moe_checkpoint": "leaving out frozen converted experts, and recording tied weights",
+            "_save_moe_checkpoint": "saving converted experts, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
             "_zero3_consolidated_16bit_state_dict": "refusing to save one rank's experts alone",
             # Public, but wrapped all the same.
             "load_checkpoint": "checking how a checkpoint is loaded",
-            "load_module_state_dict": "resuming frozen experts and shared layers",
+            "load_module_state_dict": "resuming converted experts, frozen experts and shared layers",
             "save_16bit_model": "refusing to save one rank's experts alone",
             "save_checkpoint": "recording what export and reshard read",
             "step": "checking that optimizer steps are seen",
@@ -150,7 +150,6 @@ DEEPSPEED = PrivateNames(
         "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
             "_grad_acc_hooks": "a faster backward pass",
             "_model_parallel_all_reduce": "the gradient norm of a pipeline",
-            "_update_model_bit16_weights": "a faster optimizer step",
             # Public, but wrapped or called out of turn.
             "copy_grads_in_partition": "a faster backward pass",
             "create_gradient_handling_hooks": "a faster backward pass",
@@ -234,12 +233,14 @@ TRANSFORMERS = PrivateNames(
     "transformers",
     ("5.6", "5.27"),
     {
-        "transformers:PreTrainedConfig": {"_experts_implementation": "explain, and converting under ZeRO-3"},
+        "transformers:PreTrainedConfig": {"_experts_implementation": "explain"},
         "transformers:PreTrainedModel": {
             "_hf_peft_config_loaded": "loading and saving converted models",
+            "_init_weights": "initialising a converted model",
             "_is_hf_initialized": "keeping loaded experts from being initialised again",
             "_keys_to_ignore_on_load_unexpected": "hf.from_pretrained",
             "_tied_weights_keys": "hf.from_pretrained",
+            "_weight_conversions": "saving converted models",
         },
         "transformers.conversion_mapping": {"get_model_conversion_mapping": "loading and saving"},
         "transformers.core_model_loading": {
@@ -269,16 +270,8 @@ PEFT = PrivateNames(
     ("0.18", "0.22"),
     {
         "peft.tuners.lora": {"ParamWrapper": "LoRA on converted experts"},
-        "peft.tuners.lora:ParamWrapper": {
-            "_check_forward_args": "LoRA on converted experts",
-            "get_delta_factors": "LoRA on converted experts",
-        },
-        "peft.tuners.tuners_utils": {
-            "BaseTuner": "adding adapters to a converted model",
-            "check_adapters_to_merge": "merging LoRA into converted experts",
-        },
-        "peft.tuners.tuners_utils:BaseTuner": {"inject_adapter": "adding adapters to a converted model"},
+        "peft.tuners.lora:ParamWrapper": {"_check_forward_args": "LoRA on converted experts"},
+        "peft.tuners.tuners_utils": {"check_adapters_to_merge": "merging LoRA into converted experts"},
     },
-    since={"get_delta_factors": "0.22"},
     refuses_older=True,
 )

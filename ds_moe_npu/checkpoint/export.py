@@ -22,22 +22,23 @@ def export(source: Path, output: Path, tag: str | None = None) -> str:
     folder, tag = find_tag(source, tag)
     slices = whole_weights(folder, tag, masters=True)
     weights = [weight for each in slices for weight in each.values()]
+    version = FORMAT if any(weight.is_stack for weight in weights) else 1
     total = sum(weight.values.nbytes for weight in weights)
     with staged(output) as root, tqdm(total=total, desc="export", unit="B", unit_scale=True) as bar:
         for rank, each in enumerate(slices):
             tensors = {name: weight.values for name, weight in each.items()}
-            _write(root / f"tp_rank_{rank:02d}" if len(slices) > 1 else root, tensors, bar.update)
+            _write(root / f"tp_rank_{rank:02d}" if len(slices) > 1 else root, tensors, version, bar.update)
     masters = sum(weight.is_master for weight in weights)
     origin = f"{masters} of them from master weights" if masters else "as saved: there are no master weights"
     folders = f" Each of the {len(slices)} tensor-parallel ranks has a folder." if len(slices) > 1 else ""
     return f"Wrote {len(weights)} tensors of {tag} to {output}, {origin}.{folders}"
 
 
-def _write(folder: Path, tensors: dict[str, Stored], advance: Callable[[int], object]) -> None:
+def _write(folder: Path, tensors: dict[str, Stored], version: int, advance: Callable[[int], object]) -> None:
     folder.mkdir(exist_ok=True)
     shards = _shards(tensors)
     for file, shard in shards.items():
-        write_safetensors(folder / file, shard, {"format": "pt", FORMAT_KEY: str(FORMAT)}, advance)
+        write_safetensors(folder / file, shard, {"format": "pt", FORMAT_KEY: str(version)}, advance)
     if len(shards) > 1:
         weight_map = {name: file for file, shard in shards.items() for name in shard}
         index = {"metadata": {"total_size": sum(each.nbytes for each in tensors.values())}, "weight_map": weight_map}

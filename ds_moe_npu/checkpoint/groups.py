@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import torch
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split_for_optimizer
@@ -13,13 +13,17 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import ExpertKey
 from ds_moe_npu.checkpoint.optimizer import SavedGroup
+from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.log import logger
 
 DEFAULT_LIMIT = inspect.signature(split_for_optimizer).parameters["max_group_size"].default
+_Uncut = tuple[int, dict[str, Any], list[str]]  # the index of a saved group, its options, and names
 
 
-def groups_at(model: SavedModel, groups: list[SavedGroup], ep_size: int) -> list[tuple[int, SavedGroup]]:
+def groups_at(
+    model: SavedModel, groups: list[SavedGroup], ep_size: int, restacked: Restacked
+) -> list[tuple[int, SavedGroup]]:
     """The new groups, each with the index of an old one that has its options."""
     if len({group.ep_size for group in groups if group.options.get("moe")}) > 1:
         raise ValueError(f"{model.folder} has layers of different ep_size, which reshard does not support.")
@@ -30,21 +34,21 @@ def groups_at(model: SavedModel, groups: list[SavedGroup], ep_size: int) -> list
                 "shape. Load it and save it again with this release, which records the shape."
             )
     runs, low, high = _undo_cuts(model, groups)
-    result: list[tuple[int, SavedGroup]] = []
-    is_certain = True
+    uncut = []
     for run in runs:
         first = groups[run[0]]
         joined = [[name for index in run for name in groups[index].names[rank]] for rank in range(first.ep_size)]
-        names = spread(model, joined[0], ep_size)
         check_uniform(model, joined)
-        if not first.options.get("moe"):
-            result.append((run[0], replace(first, names=[names])))
+        uncut.append((run[0], first.options, restacked.names(spread(model, joined[0], ep_size))))
+    result: list[tuple[int, SavedGroup]] = []
+    is_certain = True
+    for origin, options, names in _move_factors(uncut, restacked):
+        if not options.get("moe"):
+            result.append((origin, SavedGroup(options, [names])))
             continue
-        pieces = _cut(model, names, low)
-        is_certain &= pieces == _cut(model, names, high)
-        result += [
-            (run[0], SavedGroup(first.options | {"name": f"ep_size_{ep_size}"}, [cut] * ep_size)) for cut in pieces
-        ]
+        pieces = _cut(restacked.model, names, low)
+        is_certain &= pieces == _cut(restacked.model, names, high)
+        result += [(origin, SavedGroup(options | {"name": f"ep_size_{ep_size}"}, [cut] * ep_size)) for cut in pieces]
     if not is_certain:
         logger.info(
             "The experts' groups were cut at a max_group_size of %d to %d. Resume with max_group_size=%d.",
@@ -53,6 +57,25 @@ def groups_at(model: SavedModel, groups: list[SavedGroup], ep_size: int) -> list
             low,
         )
     return result
+
+
+def _move_factors(groups: list[_Uncut], restacked: Restacked) -> list[_Uncut]:
+    """Format 1 has LoRA's factors for the experts in dense groups. They move to the expert group with equal options."""
+    if not restacked.factors:
+        return groups
+    order = {name: index for index, name in enumerate(restacked.model.stacks)}
+    dense, sparse = [], []
+    waiting = [group for group in groups if group[1].get("moe")]
+    for origin, options, names in (group for group in groups if not group[1].get("moe")):
+        dense.append((origin, options, [name for name in names if name not in restacked.factors]))
+        moved = [name for name in names if name in restacked.factors]
+        if sibling := next(
+            (each for each in waiting if each[1] == options | {"name": each[1]["name"], "moe": True}), None
+        ):
+            waiting.remove(sibling)
+            moved = sorted([*sibling[2], *moved], key=lambda name: order.get(name, -1))
+        sparse.append((origin, options | {"moe": True}, moved))
+    return [group for group in (*dense, *sparse, *waiting) if group[2]]
 
 
 def spread(model: SavedModel, names: Sequence[str], ep_size: int) -> list[str]:

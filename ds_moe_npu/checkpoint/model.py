@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, ExpertKey, expert_file, of_part
+from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, ExpertKey, expert_file, of_part, shard_file, shard_name
 from ds_moe_npu.checkpoint.pending import PENDING, is_half_moved
 from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.record import MisfitError, check_belongs, record_of
+from ds_moe_npu.checkpoint.stacks import Stack, stacks_of
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.dispatch import ExpertPlacement
 
@@ -47,11 +48,12 @@ class SavedModel:
     folder: Path
     tag: str
     state: dict[str, Any]  # what the model file holds
-    weights: dict[str, Stored]  # every expert under its global number
+    weights: dict[str, Stored]  # every expert under its global number, and every shard under its `shard_name`
     num_experts: dict[str, int]  # by the layer's prefix, in module order
     expert_files: list[Path]
     part: int = 0  # the mp_rank in the names of its files
     share: Slice = ALONE
+    stacks: dict[str, Stack] = field(default_factory=dict)
 
     @property
     def is_by_layer(self) -> bool:
@@ -68,7 +70,8 @@ class SavedModel:
             for number in range(self.num_experts[layer])
             for weight, shape in expert.items()
         }
-        saved = {name: weight.shape for name, weight in self.weights.items() if isinstance(weight, Stored)}
+        saved = {name: stack.shard_shape for name, stack in self.stacks.items()}
+        saved |= {name: weight.shape for name, weight in self.weights.items() if isinstance(weight, Stored)}
         return saved if recorded.keys() <= saved.keys() else recorded | saved
 
     def path(self, name: str) -> Path:
@@ -88,6 +91,8 @@ class SavedModel:
 
     def global_name(self, name: str, ep_rank: int, ep_size: int) -> str:
         """The name in `weights` of what that rank calls `name`."""
+        if name in self.stacks:
+            return shard_name(name, self.share.ep_rank(ep_rank))
         key = ExpertKey.parse(name)
         if key is None or key.layer not in self.num_experts:
             return name
@@ -152,8 +157,14 @@ def open_model(
     frozen = state.get("frozen_param_fragments") or {}
     weights = {name: value for name, value in frozen.items() if not ExpertKey.parse(name)} | dense
     num_experts: dict[str, int] = {}
-    files, record = [], record_of(state)
+    files, record, stacks = [], record_of(state), stacks_of(state)
     for index, count in enumerate(state.get("num_experts") or ()):
+        if own := {name: stack for name, stack in stacks.items() if stack.layer == index}:
+            num_experts[f"<layer {index}>"] = count
+            saved = {name: stack for name, stack in own.items() if stack.saved}
+            for rank in range(max((stack.ep_size for stack in saved.values()), default=0)):
+                weights |= _read_shards(_expert_path(folder, shard_file(index, rank), part, share), rank, saved, state)
+            continue
         paths = [_expert_path(folder, expert_file(index, number), part, share) for number in range(count)]
         layer, experts = _read_layer(paths, state)
         if layer is None and record and record.experts:
@@ -163,7 +174,7 @@ def open_model(
         num_experts[f"<layer {index}>" if layer is None else layer] = count
         weights |= experts
         files += paths
-    return SavedModel(folder, tag, state, weights, num_experts, files, part, share)
+    return SavedModel(folder, tag, state, weights, num_experts, files, part, share, stacks)
 
 
 def _flat_module(state: dict[str, Any]) -> dict[str, Any]:
@@ -195,6 +206,11 @@ def _read_own(path: Path, model_state: dict[str, Any], *keys: str) -> dict[str, 
     state = read(path, *keys)
     check_belongs(path, state, model_state)
     return state
+
+
+def _read_shards(path: Path, ep_rank: int, stacks: dict[str, Stack], model_state: dict[str, Any]) -> dict[str, Stored]:
+    shards = _read_own(path, model_state, *stacks)
+    return {shard_name(name, ep_rank): shards[name] for name in stacks}
 
 
 def _read_layer(paths: list[Path], model_state: dict[str, Any]) -> tuple[str | None, dict[str, Stored]]:
@@ -232,7 +248,7 @@ def _locate(root: Path, tag: str | None) -> tuple[Path, str]:
 
 def check_format(folder: Path, state: dict[str, Any]) -> None:
     if state.get(FORMAT_KEY, FORMAT) > FORMAT:
-        raise ValueError(f"{folder} has format {state[FORMAT_KEY]}, but this release reads {FORMAT}. Upgrade.")
+        raise ValueError(f"{folder} has format {state[FORMAT_KEY]}, but this release reads up to {FORMAT}. Upgrade.")
 
 
 def _owner(name: str) -> tuple[str, int] | None:

@@ -6,11 +6,12 @@ from typing import Any
 
 from ds_moe_npu.checkpoint.layer_files import count_slices, read_dense_stages
 from ds_moe_npu.checkpoint.model import ALONE, SavedModel, Slice, check_format, open_model
-from ds_moe_npu.checkpoint.names import MODEL_FILE, expert_file, of_part
+from ds_moe_npu.checkpoint.names import MODEL_FILE, of_part
 from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.record import MisfitError, check_belongs
 
 State = dict[str, Any]
+WITHOUT_US = "DeepSpeed's zero_to_fp32 gives its weights, which a converted model loads to start a new run."
 
 
 def open_parts(folder: Path, tag: str) -> list[list[SavedModel]]:
@@ -45,7 +46,7 @@ def _read_states(folder: Path) -> list[State]:
         if any(state.get(key) != first.get(key) for key in ("global_steps", "dp_world_size", "mp_world_size")):
             raise MisfitError(f"{path} is of another step or job than {MODEL_FILE}. Restore it, or use another tag.")
     if not any(state.get("num_experts") and isinstance(state["num_experts"], list) for state in states):
-        raise ValueError(f"{folder} has no MoE layer. Use DeepSpeed's zero_to_fp32 or ds_to_universal.")
+        raise ValueError(f"{folder} has no MoE layer, or is from a run without ds_moe_npu. {WITHOUT_US}")
     return states
 
 
@@ -60,6 +61,6 @@ def _count_slices(folder: Path, states: list[State]) -> int:
 
 def _experts_are_spread(folder: Path, parts: range) -> bool:
     """Without expert tensor parallelism, experts stay whole, and each is in the files of one of a stage's slices."""
-    pattern = expert_file("*", "*")
+    pattern = f"layer_*_{MODEL_FILE}"  # the files of experts and of shards
     held = [{path.name.partition("_mp_")[0] for path in folder.glob(of_part(pattern, part))} for part in parts]
     return all(held) and sum(map(len, held)) == len(set().union(*held))

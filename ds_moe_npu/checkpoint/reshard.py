@@ -1,9 +1,11 @@
-"""A checkpoint as a job with another `ep_size` and world size would have saved it."""
+"""A checkpoint as a job with another `ep_size` and world size would have saved it, in the present format."""
 
 import itertools
 import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -11,16 +13,28 @@ from ds_moe_npu.checkpoint.groups import groups_at
 from ds_moe_npu.checkpoint.layer_files import layer_files
 from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import SavedModel, find_tag
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, MODEL_FILE, of_part
+from ds_moe_npu.checkpoint.names import FORMAT_KEY, MODEL_FILE, of_part, shard_file, shard_name
 from ds_moe_npu.checkpoint.optimizer import SavedFile, State
 from ds_moe_npu.checkpoint.output import check_output, staged
 from ds_moe_npu.checkpoint.parts import open_parts
-from ds_moe_npu.checkpoint.record import Record, record_of
+from ds_moe_npu.checkpoint.reader import read
+from ds_moe_npu.checkpoint.record import record_of
+from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.checkpoint.writers import write_torch
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
 from ds_moe_npu.schedulers import follow_groups
 
 MAX_WORLD_SIZE = 2**16
+_TRAINER_STATE, _TRAINER_SCHEDULER = "trainer_state.json", "scheduler.pt"
+
+
+class _Plan(NamedTuple):
+    """The files to write for one pipeline stage."""
+
+    files: Iterator[SavedFile]
+    length: int
+    groups_before: int = 0
+    origins: Sequence[int] = ()  # for each new parameter group, the old one that it comes from
 
 
 def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str | None = None) -> str:
@@ -33,21 +47,28 @@ def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str 
     stages, *other_slices = [[stage_3.model]] if stage_3 else open_parts(folder, tag)
     if other_slices:
         raise ValueError(f"{folder} was saved with tensor parallelism, which reshard does not support. Use export.")
+    if not any(model.num_experts for model in stages):
+        raise ValueError(f"{folder} does not list its experts. Load it at ep_size 1, where it fits, and save it again.")
     _check_sizes(stages, ep_size, world_size)
+    targets = [Restacked(model, ep_size) for model in stages]
     if stage_3:
-        planned = [(stage_3.files(ep_size, world_size), 2 * world_size)]
+        planned = [_Plan(stage_3.files(targets[0], ep_size, world_size), 2 * world_size)]
     else:
-        planned = [_files(model, ep_size, world_size // len(stages)) for model in stages]
+        ranks = world_size // len(stages)
+        planned = [_files(model, target, ep_size, ranks) for model, target in zip(stages, targets, strict=True)]
     # Expert files go by global numbers, and layer files by the layer's, whatever the layout.
-    copied = [*(path for model in stages for path in model.expert_files), *layer_files(folder).values()]
-    total = sum(count for _, count in planned) + len(copied)
+    copied = [*(path for target in targets for path in target.model.expert_files), *layer_files(folder).values()]
+    total = sum(plan.length for plan in planned) + len(copied)
+    if is_trainers := (folder.parent / _TRAINER_STATE).is_file():
+        check_output(output, folder.parent)
     with staged(output) as root, tqdm(total=total, desc="reshard", unit="file") as bar:
+        if is_trainers:
+            _copy_trainer_files(folder.parent, root, planned[0])
         folder = root / tag
         folder.mkdir(parents=True, exist_ok=True)
-        for model, (files, _) in zip(stages, planned, strict=True):
-            for file in files:
-                content = _with_record(file, record_of(model.state), ep_size)  # A pipeline's files have none.
-                write_torch(folder / of_part(file.name, model.part), content)
+        for target, plan in zip(targets, planned, strict=True):
+            for file in plan.files:
+                write_torch(folder / of_part(file.name, target.model.part), _with_record(file, target.model, ep_size))
                 bar.update()
         for path in copied:
             shutil.copyfile(path, folder / path.name)
@@ -73,31 +94,64 @@ def _check_sizes(stages: list[SavedModel], ep_size: int, world_size: int) -> Non
         )
 
 
-def _files(model: SavedModel, ep_size: int, world_size: int) -> tuple[Iterator[SavedFile], int]:
-    """Up to ZeRO stage 2, the files of a pipeline stage on that many ranks that are not copied; and their number."""
+def _files(model: SavedModel, target: Restacked, ep_size: int, world_size: int) -> _Plan:
+    """Up to ZeRO stage 2, the files of a pipeline stage on that many ranks that are not copied."""
     if model.is_by_layer and model.state.get("optimizer"):
-        return iter([SavedFile(MODEL_FILE, 0, model.state | {"dp_world_size": world_size, FORMAT_KEY: FORMAT})]), 1
+        return _Plan(iter([SavedFile(MODEL_FILE, 0, {FORMAT_KEY: 1} | model.state | {"dp_world_size": world_size})]), 1)
     optimizer = open_optimizer(model)
     if optimizer is None:
         raise ValueError(
             f"{model.folder} has no optimizer state to reshard. Its weights load at any ep_size with "
             "load_checkpoint(..., load_module_only=True)."
         )
-    origins, groups = map(list, zip(*groups_at(model, optimizer.groups, ep_size), strict=True))
+    origins, groups = map(list, zip(*groups_at(model, optimizer.groups, ep_size, target), strict=True))
+    model = optimizer.model = target.model
+    optimizer.parameters = target.parameters(optimizer.parameters)
     files = optimizer.files(groups, ep_size, world_size)
 
     # Frozen weights are in the state dict too, and DeepSpeed would copy rank 0's over those of all ranks.
-    state = model.state | {"frozen_param_fragments": None, "frozen_param_shapes": None}
+    state = {FORMAT_KEY: 1} | model.state | {"frozen_param_fragments": None, "frozen_param_shapes": None}
     state |= {"dp_world_size": world_size, "param_shapes": optimizer.param_shapes(groups, world_size)}
-    state |= {"optimizer": None, FORMAT_KEY: FORMAT}
+    state["optimizer"] = None
+    for name in model.stacks:
+        state["module"].pop(name, None)
     follow_groups(state.get("lr_scheduler") or {}, len(optimizer.groups), origins)
-    return itertools.chain([SavedFile(MODEL_FILE, 0, state)], files), 1 + optimizer.file_count(ep_size, world_size)
+    first = [SavedFile(MODEL_FILE, 0, state), *_shard_files(model, ep_size)]
+    count = len(first) + optimizer.file_count(ep_size, world_size)
+    return _Plan(itertools.chain(first, files), count, len(optimizer.groups), origins)
 
 
-def _with_record(file: SavedFile, source: Record | None, ep_size: int) -> State:
-    """The expert files are copied, so the others stay of the same save, or stay without a record."""
-    if source is None:
+def _shard_files(model: SavedModel, ep_size: int) -> Iterator[SavedFile]:
+    layers = defaultdict(list)
+    for name, stack in model.stacks.items():
+        if stack.saved:
+            layers[stack.layer].append(name)
+    for (layer, names), rank in itertools.product(layers.items(), range(ep_size)):
+        yield SavedFile(shard_file(layer, rank), rank, {name: model.weights[shard_name(name, rank)] for name in names})
+
+
+def _copy_trainer_files(source: Path, output: Path, plan: _Plan) -> None:
+    """What Trainer keeps beside DeepSpeed's files: its state, its scheduler, the random states and the model."""
+    for path in source.iterdir():
+        if path.name == _TRAINER_SCHEDULER and plan.origins:
+            follow_groups(scheduler := read(path), plan.groups_before, plan.origins)
+            write_torch(output / path.name, scheduler)
+        elif path.is_file() and path.name not in ("latest", "zero_to_fp32.py"):
+            shutil.copyfile(path, output / path.name)
+        elif path.is_dir() and not any(path.glob("*_states.pt")):
+            shutil.copytree(path, output / path.name)
+
+
+def _with_record(file: SavedFile, model: SavedModel, ep_size: int) -> State:
+    """The expert files are copied, so the others stay of the same save, or without a record, as a pipeline's are."""
+    if (source := record_of(model.state)) is None:
         return file.content
-    placement = [place and (ep_size, file.ep_rank) for place in source.placement or ()]
-    record = source._replace(file=file.name, placement=placement)
-    return record._replace(experts=source.experts if file.name.endswith(MODEL_FILE) else None).put_on(file.content)
+    layers = {stack.layer for stack in model.stacks.values()}
+    # Once LoRA's factors are sharded, a layer of frozen experts has optimizer state that depends on its place.
+    adapted = {stack.layer for name, stack in model.stacks.items() if ".lora_" in name}
+    places = enumerate(source.placement or ())
+    placement = [(ep_size, file.ep_rank) if place or index in adapted else None for index, place in places]
+    experts = None
+    if source.experts and file.name.endswith(MODEL_FILE) and not file.name.startswith("layer_"):
+        experts = {name: {} if index in layers else each for index, (name, each) in enumerate(source.experts.items())}
+    return source._replace(file=file.name, placement=placement, experts=experts).put_on(file.content)

@@ -1,7 +1,8 @@
 """Tensors that stay on disk. They can be cut and joined, and their values are read a chunk at a time."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +14,9 @@ CHUNK_BYTES = 8 * 2**20
 
 
 class Span(NamedTuple):
-    """A run of bytes: of a file, of a tensor in row-major order, or zeros (None)."""
+    """A run of bytes: of a file, of a tensor in row-major order, of one that a function makes, or zeros (None)."""
 
-    source: Path | Tensor | None
+    source: Path | Tensor | Callable[[], Tensor] | None
     start: int
     size: int
 
@@ -23,14 +24,20 @@ class Span(NamedTuple):
         start = self.start + offset
         if self.source is None:
             return bytes(size)
-        if isinstance(self.source, Tensor):
-            return self.source.reshape(-1).view(torch.uint8)[start : start + size].numpy().tobytes()
+        if not isinstance(self.source, Path):
+            tensor = self.source if isinstance(self.source, Tensor) else _latest(self.source)
+            return tensor.reshape(-1).view(torch.uint8)[start : start + size].numpy().tobytes()
         with self.source.open("rb") as file:
             file.seek(start)
             data = file.read(size)
         if len(data) != size:
             raise ValueError(f"{self.source} became shorter while it was being read.")
         return data
+
+
+@functools.lru_cache(maxsize=1)
+def _latest(compute: Callable[[], Tensor]) -> Tensor:
+    return compute().contiguous()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +49,11 @@ class Stored:
     @classmethod
     def of(cls, tensor: Tensor) -> "Stored":
         return cls(tensor.dtype, tuple(tensor.shape), (Span(tensor.detach().contiguous(), 0, tensor.nbytes),))
+
+    @classmethod
+    def computed(cls, compute: Callable[[], Tensor], numel: int, dtype: torch.dtype) -> "Stored":
+        """A flat tensor that is made when it is read. Only one such tensor is kept in memory."""
+        return cls(dtype, (numel,), (Span(compute, 0, numel * dtype.itemsize),))
 
     @classmethod
     def zeros(cls, numel: int, dtype: torch.dtype) -> "Stored":

@@ -12,6 +12,7 @@ from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.names import TIED, ExpertKey
 from ds_moe_npu.checkpoint.parts import open_parts
+from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
 
@@ -20,19 +21,25 @@ class Weight(NamedTuple):
     values: Stored
     is_master: bool
     dtype: torch.dtype  # in which the job's model held it
+    is_stack: bool  # of a converted model
 
 
 def whole_weights(folder: Path, tag: str, *, masters: bool) -> list[dict[str, Weight]]:
     """Those of each tensor-parallel rank. Without `masters`, master copies are read only if nothing else is saved."""
     if is_stage_3(folder):
         stage_3 = Stage3(folder, tag)
-        model = _complete(stage_3.model)
+        whole = Restacked(_complete(stage_3.model), 1)
+        model, trained = whole.model, whole.parameters(stage_3.trained)
         return [
-            {name: Weight(each, name in stage_3.trained, _held_as(model, name)) for name, each in model.weights.items()}
+            {
+                name: Weight(each, name in trained, _held_as(model, name), name in model.stacks)
+                for name, each in model.weights.items()
+            }
         ]
     slices = [[_complete(model) for model in stages] for stages in open_parts(folder, tag)]
-    found = {model.part: _masters(model) if masters else {} for stages in slices for model in stages}
-    return [_join_stages(stages, found) for stages in slices]
+    wholes = {model.part: Restacked(model, 1) for stages in slices for model in stages}
+    found = {m.part: wholes[m.part].tensors(_masters(m)) if masters else {} for stages in slices for m in stages}
+    return [_join_stages([wholes[model.part].model for model in stages], found) for stages in slices]
 
 
 def _complete(model: SavedModel) -> SavedModel:
@@ -63,7 +70,8 @@ def _join_stages(stages: list[SavedModel], masters: dict[int, dict[str, Stored]]
                     "a PipelineModule, which numbers its layers throughout."
                 )
             if name not in joined or (name in own and not joined[name].is_master):
-                joined[name] = Weight(own.get(name, weight).shaped(weight.shape), name in own, weight.dtype)
+                values = own.get(name, weight).shaped(weight.shape)
+                joined[name] = Weight(values, name in own, weight.dtype, name in model.stacks)
     return joined
 
 

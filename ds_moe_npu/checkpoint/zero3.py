@@ -6,7 +6,7 @@ Trained weights are only in the optimizer's files, as master copies. There a ran
 import itertools
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +17,9 @@ from ds_moe_npu.checkpoint.groups import check_uniform, spread
 from ds_moe_npu.checkpoint.model import SavedModel, check_format
 from ds_moe_npu.checkpoint.names import (
     DATA_FIRST,
-    FORMAT,
     FORMAT_KEY,
     LAYERS_KEY,
+    NOT_FOR_ZERO_TO_FP32,
     ExpertKey,
     stage_3_model_file,
     zero_file,
@@ -34,8 +34,11 @@ from ds_moe_npu.checkpoint.optimizer import (
     options_of,
     torch_state_dict,
 )
+from ds_moe_npu.checkpoint.parts import WITHOUT_US
 from ds_moe_npu.checkpoint.reader import read
-from ds_moe_npu.checkpoint.record import MisfitError
+from ds_moe_npu.checkpoint.record import MisfitError, record_of
+from ds_moe_npu.checkpoint.restack import Restacked
+from ds_moe_npu.checkpoint.stacks import stacks_of
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.log import warn_once
 
@@ -52,13 +55,18 @@ class _Layout(NamedTuple):
     ep_size: int
     world_size: int
     data_first: bool
+    stacks: Container[str]
+
+    def is_expert(self, name: str) -> bool:
+        """Whether that weight is partitioned over its replicas alone. At `ep_size` 1, a stack is a dense weight."""
+        return ExpertKey.parse(name) is not None or (name in self.stacks and self.ep_size > 1)
 
     def ep_rank(self, rank: int) -> int:
         return rank * self.ep_size // self.world_size if self.data_first else rank % self.ep_size
 
     def holders(self, name: str, rank: int) -> Sequence[int]:
         """The ranks over which that rank's weight of this name is cut."""
-        if not ExpertKey.parse(name):
+        if not self.is_expert(name):
             return range(self.world_size)
         size, own = self.world_size // self.ep_size, self.ep_rank(rank)
         return range(own * size, (own + 1) * size) if self.data_first else range(own, self.world_size, self.ep_size)
@@ -75,15 +83,13 @@ class Stage3:
     def __init__(self, folder: Path, tag: str) -> None:
         state = read(folder / stage_3_model_file(0), "module", "dp_world_size")
         check_format(folder, state)
-        if LAYERS_KEY not in state:
-            raise ValueError(
-                f"{folder} was saved with ZeRO stage 3, and has no experts that ds_moe_npu has shared out. Use "
-                "DeepSpeed's zero_to_fp32 or ds_to_universal."
-            )
-        counts = {layer: count for layer, (count, _, _) in state[LAYERS_KEY].items()}
-        model = self.model = SavedModel(folder, tag, state, {}, counts, [])
+        if LAYERS_KEY not in state and record_of(state) is None:
+            raise ValueError(f"{folder} was saved with ZeRO stage 3, in a run without ds_moe_npu. {WITHOUT_US}")
+        # Format 1 lists no layers for a converted model at ep_size 1.
+        counts = {layer: count for layer, (count, _, _) in state.get(LAYERS_KEY, {}).items()}
+        model = self.model = SavedModel(folder, tag, state, {}, counts, [], stacks=stacks_of(state))
         ranks = range(state["dp_world_size"])
-        self._states = [state, *(model.read(stage_3_model_file(rank), "module", LAYERS_KEY) for rank in ranks[1:])]
+        self._states = [state, *(model.read(stage_3_model_file(rank), "module") for rank in ranks[1:])]
         self._prefix = "bf16_" if (folder / zero_file(0, "bf16_")).exists() else ""
         self._optimizers = [model.read(zero_file(rank, self._prefix), _BASE) for rank in ranks]
 
@@ -109,14 +115,20 @@ class Stage3:
     def _is_placeholder(value: Any) -> bool:
         return isinstance(value, Stored) and value.shape == (0,)
 
+    def _place_of(self, name: str, rank: int) -> tuple[int, int]:
+        """The `ep_size` of that weight's layer, and the rank's place in it. A dense weight has (1, 0)."""
+        layers = self._states[rank].get(LAYERS_KEY, {})
+        if name in self.model.stacks:
+            return list(layers.values())[self.model.stacks[name].layer][1:]
+        key = ExpertKey.parse(name)
+        return layers.get(key and key.layer, (0, 1, 0))[1:]
+
     def _global(self, name: str, rank: int) -> str:
-        key, layers = ExpertKey.parse(name), self._states[rank][LAYERS_KEY]
-        _, ep_size, ep_rank = layers.get(key and key.layer, (0, 1, 0))
+        ep_size, ep_rank = self._place_of(name, rank)
         return self.model.global_name(name, ep_rank, ep_size)
 
     def _holders(self, name: str) -> int:
-        key = ExpertKey.parse(name)
-        return len(self._states) // (self.model.state[LAYERS_KEY][key.layer][1] if key else 1)
+        return len(self._states) // self._place_of(name, 0)[0]
 
     def _trained_pieces(self, rank: int) -> Iterator[tuple[str, int, Parameter]]:
         saved = self._optimizers[rank][_BASE]
@@ -137,25 +149,31 @@ class Stage3:
     def _join(self, pieces_of: Any) -> dict[str, Parameter]:
         """Flat, and without the padding. A weight's pieces are in the order of the ranks."""
         pieces: dict[tuple[str, int], list[Parameter]] = defaultdict(list)
+        holders = {}
         for rank in range(len(self._states)):
-            for name, numel, piece in pieces_of(rank):
-                pieces[self._global(name, rank), numel].append(piece)
+            for local, numel, piece in pieces_of(rank):
+                name = self._global(local, rank)
+                pieces[name, numel].append(piece)
+                holders[name] = self._holders(local)
         for (name, _), parts in pieces.items():
-            if len(parts) != self._holders(name):
-                raise MisfitError(f"{self.model.folder} has {len(parts)} of {self._holders(name)} pieces of {name}.")
+            if len(parts) != holders[name]:
+                raise MisfitError(f"{self.model.folder} has {len(parts)} of {holders[name]} pieces of {name}.")
         return {name: cut_flat(join_flat(parts, [0] * len(parts)), 0, size) for (name, size), parts in pieces.items()}
 
-    def files(self, ep_size: int, world_size: int) -> Iterator[SavedFile]:
+    def files(self, target: Restacked, ep_size: int, world_size: int) -> Iterator[SavedFile]:
         """Those that the same script would have saved at these sizes."""
         if len({size for _, size, _ in self.model.state[LAYERS_KEY].values()}) > 1:
             raise ValueError(f"{self.model.folder} has layers of different ep_size, which reshard does not support.")
         for name, (master, state) in self.trained.items():
             if master and any(is_elementwise(key, each) and each.numel != master.numel for key, each in state.items()):
                 raise ValueError(f"The optimizer's state ({', '.join(state)}) is not one value per weight, at {name}.")
-        layout = _Layout(ep_size, world_size, bool(self.model.state["ds_config"].get(DATA_FIRST)))
-        groups = self._subgroups(layout)
-        frozen = self._renamed([saved["frozen_param_shapes"] or {} for saved in self._states], ep_size)
-        return (file for rank in range(world_size) for file in self._files_of(rank, layout, groups, frozen))
+        data_first = bool(self.model.state["ds_config"].get(DATA_FIRST))
+        layout = _Layout(ep_size, world_size, data_first, target.model.stacks)
+        groups = self._subgroups(target, layout)
+        frozen = target.names(self._renamed([saved["frozen_param_shapes"] or {} for saved in self._states], ep_size))
+        values = target.parameters(self.trained) | target.parameters(self._frozen)
+        ranks = range(world_size)
+        return (file for rank in ranks for file in self._files_of(rank, target.model, values, layout, groups, frozen))
 
     def _renamed(self, by_rank: Sequence[Any], ep_size: int) -> list[str]:
         """From the names that each rank has, those of a rank at `ep_size`."""
@@ -166,40 +184,65 @@ class Stage3:
         check_uniform(self.model, list(firsts.values()))
         return spread(self.model, firsts[0], ep_size)
 
-    def _subgroups(self, layout: _Layout) -> list[tuple[dict[str, Any], list[list[str]]]]:
-        """Each of the optimizer's groups, with the names in its subgroups. ZeRO parts them by kind and then by size."""
-        zero = self.model.state["ds_config"]["zero_optimization"]
-        limit, shapes = float(zero.get("sub_group_size", 1e9)), self.model.state["param_shapes"]
+    def _subgroups(self, target: Restacked, layout: _Layout) -> list[tuple[dict[str, Any], list[list[str]]]]:
+        """Each of the optimizer's groups, with the names in its subgroups.
 
-        def kind(index: int) -> tuple[bool, torch.dtype]:
+        ZeRO splits a group into experts and dense weights, each of those by dtype, and the results by size.
+        """
+        zero, module = self.model.state["ds_config"]["zero_optimization"], target.model.state["module"]
+        limit, shapes = float(zero.get("sub_group_size", 1e9)), self.model.state["param_shapes"]
+        position = {name: index for index, name in enumerate(module)}
+
+        def saved_kind(index: int) -> tuple[bool, torch.dtype]:
             name = next(iter(shapes[index]))
-            return bool(ExpertKey.parse(name)), self.model.state["module"][name].dtype
+            return bool(ExpertKey.parse(name)) or self._place_of(name, 0)[0] > 1, self.model.state["module"][name].dtype
 
         groups = []
         for group in self._optimizers[0][_BASE][_BASE]["param_groups"]:
-            subgroups: list[list[str]] = []
-            for indices in (list(run) for _, run in itertools.groupby(group["params"], kind)):
+            runs = []
+            for kind, run in itertools.groupby(group["params"], saved_kind):
+                indices = list(run)
                 by_rank = [[name for at in indices for name in saved["param_shapes"][at]] for saved in self._states]
+                runs.append((kind, target.names(self._renamed(by_rank, layout.ep_size))))
+            parts = [names for _, names in runs]
+            if any(layout.is_expert(name) != was_expert for (was_expert, _), names in runs for name in names):
+                # Stacks have become dense weights, or the reverse. The files do not say how the runs were mixed in
+                # the group, so the model's order is assumed. `load_checkpoint` refuses the result if that is wrong.
+                names = parts[0] if len(parts) == 1 else sorted(itertools.chain(*parts), key=position.__getitem__)
+                kinds = dict.fromkeys(map(layout.is_expert, names))
+                dtypes = sorted({module[name].dtype for name in names}, key=str)
+                parts = [
+                    [name for name in names if (layout.is_expert(name), module[name].dtype) == wanted]
+                    for wanted in itertools.product(kinds, dtypes)
+                ]
+            subgroups: list[list[str]] = []
+            for names in parts:
                 size = limit
-                for name in self._renamed(by_rank, layout.ep_size):
+                for name in names:
                     if size >= limit:
                         subgroups.append([])
                         size = 0
                     subgroups[-1].append(name)
-                    size += math.ceil(self.model.weights[name].numel / len(layout.holders(name, 0)))
+                    size += math.ceil(target.model.weights[name].numel / len(layout.holders(name, 0)))
             groups.append((options_of(group), subgroups))
         return groups
 
     def _files_of(
-        self, rank: int, layout: _Layout, groups: list[tuple[dict[str, Any], list[list[str]]]], frozen: list[str]
+        self,
+        rank: int,
+        model: SavedModel,
+        values: dict[str, Parameter],
+        layout: _Layout,
+        groups: list[tuple[dict[str, Any], list[list[str]]]],
+        frozen: list[str],
     ) -> Iterator[SavedFile]:
         # A shared layer has its experts under each of its names.
         pairs = ((ExpertKey.parse(name), ExpertKey.parse(first)) for name, first in self.model.ties().items())
         later = {key.layer: self.model.num_experts[first.layer] for key, first in pairs if key and first}
-        model, ep_rank = replace(self.model, num_experts=self.model.num_experts | later), layout.ep_rank(rank)
+        model, ep_rank = replace(model, num_experts=model.num_experts | later), layout.ep_rank(rank)
 
-        def piece(source: dict[str, Parameter], name: str) -> Parameter:
-            whole, holders = source[model.global_name(name, ep_rank, layout.ep_size)], layout.holders(name, rank)
+        def piece(name: str) -> Parameter:
+            whole, holders = values[model.global_name(name, ep_rank, layout.ep_size)], layout.holders(name, rank)
             assert whole.master is not None
             size = math.ceil(whole.master.numel / len(holders))
             start = holders.index(rank) * size
@@ -223,21 +266,26 @@ class Stage3:
             "shared_params": {name: first for name, first in model.ties().items() if name in module},
             "dp_world_size": layout.world_size,
             LAYERS_KEY: {layer: (count, layout.ep_size, ep_rank) for layer, count in self.model.num_experts.items()},
-            FORMAT_KEY: FORMAT,
         }
+        state.setdefault(FORMAT_KEY, 1)
+        state |= NOT_FOR_ZERO_TO_FP32
+        if model.stacks and not any(map(layout.is_expert, [*model.stacks, *module])):
+            state = {key: value for key, value in state.items() if key not in NOT_FOR_ZERO_TO_FP32}
         if frozen:
             state["frozen_param_shapes"] = shapes(frozen)
-            state["frozen_param_fragments"] = {name: piece(self._frozen, name).master for name in frozen}
+            state["frozen_param_fragments"] = {name: piece(name).master for name in frozen}
         yield SavedFile(stage_3_model_file(rank), ep_rank, state)
 
-        flats = [join_flat([piece(self.trained, name) for name in names], [0] * len(names)) for names in subgroups]
+        flats = [join_flat([piece(name) for name in names], [0] * len(names)) for names in subgroups]
         states, saved = (flat.state for flat in flats), self._optimizers[0][_BASE]
         saved = saved | {
             _BASE: torch_state_dict([(options, [next(states) for _ in each]) for options, each in groups]),
             _MASTERS: [flat.master for flat in flats],
             "partition_count": layout.world_size,
         }
-        if _PLACES in saved:
+        if not any(layout.is_expert(names[0]) for names in subgroups):
+            saved.pop(_PLACES, None)
+        elif _PLACES in saved:
             places = (_place(index, names[0], rank, layout) for index, names in enumerate(subgroups))
             saved[_PLACES] = [{key: place[key] for key in saved[_PLACES][0]} for place in places]
         yield SavedFile(zero_file(rank, self._prefix), ep_rank, self._optimizers[0] | {_BASE: saved})
@@ -245,7 +293,7 @@ class Stage3:
 
 def _place(index: int, name: str, rank: int, layout: _Layout) -> State:
     """ZeRO's note on the subgroup that has this weight. It refuses a file in which that differs from its own."""
-    holders, is_expert = layout.holders(name, rank), ExpertKey.parse(name) is not None
+    holders, is_expert = layout.holders(name, rank), layout.is_expert(name)
     return {
         "sub_group": index,
         "partition_count": len(holders),

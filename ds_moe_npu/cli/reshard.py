@@ -1,4 +1,7 @@
-"""Rewrite a DeepSpeed MoE checkpoint for another ep_size and world size, optimizer state included."""
+"""Rewrite a DeepSpeed MoE checkpoint for another ep_size and world size, optimizer state included.
+
+This also migrates a converted model's checkpoint from format 1 to format 2.
+"""
 
 import argparse
 

@@ -33,7 +33,7 @@ def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwa
 
 def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
     from ds_moe_npu.callback import MoECallback, ds_config_of
-    from ds_moe_npu.huggingface.trainer import refuse_partly_frozen, refuse_unsavable, refuse_vllm
+    from ds_moe_npu.huggingface.trainer import refuse_unsavable, refuse_vllm
 
     stock(self, *args, **kwargs)
     if not is_convertible(self.model):
@@ -47,7 +47,6 @@ def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, *
     _report(self.model)
     if not any(isinstance(callback, MoECallback) for callback in self.callback_handler.callbacks):
         refuse_unsavable(self.model)
-        refuse_partly_frozen(self.model)
         refuse_vllm(self.model, self.args)
         self.add_callback(MoECallback())
 

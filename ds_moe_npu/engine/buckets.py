@@ -14,7 +14,6 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
-from ds_moe_npu.engine.sparing import most_joined
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import DEEPSPEED
 
@@ -81,10 +80,15 @@ def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
 
 @torch.no_grad()
 def _divide(optimizer: Any, weights: Sequence[Any], divisor: float) -> None:
-    """Into new memory: autograd's gradients may overlap, and the optimizer step is faster if they lie side by side."""
+    """Into new memory, since autograd's gradients may overlap."""
     flat = optimizer.flatten([weight.grad for weight in weights]) / divisor
     for weight, gradient in zip(weights, optimizer.unflatten(flat, weights), strict=True):
         weight.grad = gradient.detach()  # a view would hold on to `flat` after `offload_states` has moved it
+
+
+def most_joined(like: Tensor) -> int:
+    """How many elements are divided in one go. On a CPU they should stay in the cache."""
+    return 2**18 if like.is_cpu else 2**24
 
 
 def _runs(weights: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:

@@ -8,26 +8,25 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.sharded_moe import MOELayer
 from deepspeed.utils import groups
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_model_parallel_world_size
-from torch import nn
 
 from ds_moe_npu.config import divisors_in_words
 from ds_moe_npu.dispatch import cores
 from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
-from ds_moe_npu.engine import optimizer, ownership, refusals, saving, steps, ties, zero3
+from ds_moe_npu.engine import optimizer, ownership, refusals, saving, shards, steps, ties, zero3
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
-from ds_moe_npu.experts.tags import tag
+from ds_moe_npu.experts.tags import tag_weights
 from ds_moe_npu.intercept import calling
 from ds_moe_npu.log import inform_once
 from ds_moe_npu.private import DEEPSPEED
 
 
-def attach(layer: nn.Module, data_first: bool = False) -> dist.ProcessGroup | None:
+def attach(layer: MoE, data_first: bool = False) -> dist.ProcessGroup | None:
     """All that a layer's `set_deepspeed_parallelism` has to do. Returns its expert-parallel group.
 
     That is the one call that a module gets from its engine, which does not pass itself.
 
     Args:
-        layer: an `MoE` that holds a core. Or, under ZeRO-3, any other module that does: it has no group.
+        layer: an `MoE` that holds a core. It gets no group if ZeRO-3 treats its experts as dense weights.
         data_first: the engine's `use_data_before_expert_parallelism`.
     """
     if (engine := calling(DeepSpeedEngine)) is not None:
@@ -37,11 +36,16 @@ def attach(layer: nn.Module, data_first: bool = False) -> dist.ProcessGroup | No
             "set_deepspeed_parallelism was called, but not by a DeepSpeedEngine. The layers have their process groups, "
             "but only an engine that calls it gets our optimizer groups, checkpoint corrections and balancing."
         )
-    if not isinstance(layer, MoE):
+    model = layer if engine is None else engine.module
+    weights = shards.expert_weights(model, layer)
+    if engine is not None and zero3.is_dense(engine, layer):
+        for weight in weights:
+            weight.allreduce = True
         return None
     group = join_groups(layer, data_first)
+    tag_weights(weights, layer.expert_group_name)
     if engine is not None and engine.zero_optimization_partition_weights():
-        zero3.place(layer)
+        zero3.place(model, layer)
     return group
 
 
@@ -50,8 +54,8 @@ def take_part(engine: Any) -> None:
     if is_wrapped(engine):
         return
     layers = [module for module in engine.module.modules() if isinstance(module, MoE)]
-    if layers:
-        refusals.check(engine, layers)
+    if parallel := [layer for layer in layers if not zero3.is_dense(engine, layer)]:
+        refusals.check(engine, parallel)
         ties.check(engine.module)
     if not engine.zero_optimization_partition_weights():
         if layers:
@@ -81,13 +85,14 @@ def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
             f"moe_npu.ep_size is {layer.ep_size}, which does not divide the {ranks} ranks {whose}. "
             f"Use {divisors_in_words(ranks)}."
         )
-    tag(layer.deepspeed_moe.experts, layer.expert_group_name)
+    tag_weights(shards.expert_weights(layer, layer), layer.expert_group_name)
     with for_new_groups():
         MoE.set_deepspeed_parallelism(layer, data_first)
     group = DEEPSPEED.get("_get_expert_parallel_group_dict")()[layer.expert_group_name]
     inherit_timeout(group)
     inherit_timeout(DEEPSPEED.get("_get_expert_data_parallel_group_dict")()[layer.expert_group_name])
-    ownership.settle(layer, dist.get_rank(group))
+    if not shards.is_converted(layer):
+        ownership.settle(layer, dist.get_rank(group))
     return group
 
 

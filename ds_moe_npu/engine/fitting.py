@@ -1,20 +1,24 @@
 """Refusing a checkpoint that does not fit the job, on all ranks and before anything is loaded."""
 
 import contextlib
+import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
-from deepspeed.moe.utils import is_moe_param
 
 from ds_moe_npu.checkpoint import pending
 from ds_moe_npu.checkpoint.layouts import check_by_contents
-from ds_moe_npu.checkpoint.names import LAYERS_KEY, expert_file, unpartitioned_file, zero_file
+from ds_moe_npu.checkpoint.model import check_format
+from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, STACKS_KEY, expert_file, unpartitioned_file, zero_file
 from ds_moe_npu.checkpoint.record import MisfitError, Place, check_archive_name, check_belongs, record_of
 from ds_moe_npu.checkpoint.together import together
 from ds_moe_npu.dispatch import ExpertPlacement
+from ds_moe_npu.engine import shard_files, zero3
+from ds_moe_npu.engine.shards import expert_weights, is_converted, sharded_weights
 from ds_moe_npu.private import DEEPSPEED
 
 State = dict[str, Any]
@@ -41,7 +45,7 @@ def placement_of(engine: Any) -> list[Place | None]:
     """Frozen experts have no optimizer state, so their placement does not matter."""
     return [
         (layer.ep_size, _ep_rank(layer))
-        if any(is_moe_param(weight) and weight.requires_grad for weight in layer.parameters())
+        if any(weight.requires_grad for weight in expert_weights(engine.module, layer))
         else None
         for layer in layers_of(engine).values()
     ]
@@ -53,12 +57,13 @@ def places(engine: Any) -> dict[str, tuple[int, int, int]]:
     return {f"{path}.".removeprefix("."): (each.num_experts, each.ep_size, _ep_rank(each)) for path, each in layers}
 
 
-def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool) -> None:
+def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool, module_only: bool) -> None:
     """Each rank looks into the files that it is about to load. With `masters`, this is a collective.
 
     Args:
         masters: whether the optimizer's files will be read.
         moments: whether all of their state will be used.
+        module_only: the caller's `load_module_only`.
     """
     # DeepSpeed lets a single rank load the weights alone.
     with together(f"load a checkpoint from {root}", alone=not (masters or engine.use_node_local_storage())) as meet:
@@ -78,12 +83,16 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool)
             raise MisfitError(f"The ranks find different checkpoints in {root}. Rank by rank, the steps are {steps}.")
         if isinstance(files.model.get("num_experts"), int):
             return  # DeepSpeed's old expert files, without layer numbers
+        check_format(files.folder, files.model)
+        check_stacks(engine, files.folder, files.model, module_only)
         if engine.zero_optimization_partition_weights():
             _check_stage_3(engine, files)
         else:
             for index, layer in enumerate(layers_of(engine).values()):
-                for number in ExpertPlacement(layer.num_experts, layer.ep_size).held_by(_ep_rank(layer)):
-                    files.open(expert_file(index, number))
+                held = ExpertPlacement(layer.num_experts, layer.ep_size).held_by(_ep_rank(layer))
+                names = [expert_file(index, number) for number in held]
+                for name in shard_files.files_needed(files.model, index, layer) if is_converted(layer) else names:
+                    files.open(name)
         partitioned = None
         if masters and engine.optimizer is not None:
             partitioned = hasattr(engine.optimizer, "dp_process_group")
@@ -92,6 +101,30 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool)
         if record is None and engine.has_moe_layers and engine.global_rank == 0:
             data_first = DEEPSPEED.get("_config", engine).use_data_before_expert_parallel_
             check_by_contents(files.folder, partitioned, bool(data_first))
+
+
+def check_stacks(engine: Any, folder: Path, model_state: State, module_only: bool) -> None:
+    """Refuse, for a converted model, a checkpoint of a run without us, and optimizer state of format 1."""
+    layers = shard_files.converted_layers(engine).values()
+    if not layers or STACKS_KEY in model_state:
+        return
+    is_stage_3 = engine.zero_optimization_partition_weights()
+    if LAYERS_KEY not in model_state and (not model_state.get("num_experts") or model_state.get("ds_autoep_layers")):
+        if all(zero3.is_dense(engine, layer) for layer in layers):
+            return
+        origin = "at ep_size 1" if record_of(model_state) else "without ds_moe_npu"
+        raise MisfitError(
+            f"{folder} is from a run {origin}, so its optimizer state does not fit sharded experts. Start a new run "
+            "from its weights. Trainer's checkpoint folder holds them as a model or an adapter. Otherwise DeepSpeed's "
+            "zero_to_fp32.py writes a state dict, which the converted model loads."
+        )
+    trains_stacks = any(weight.parameter.requires_grad for weight in sharded_weights(engine.module).values())
+    if is_stage_3 or (trains_stacks and not module_only):
+        sizes = f"--ep-size {max(layer.ep_size for layer in layers)} --world-size {dist.get_world_size()}"
+        raise MisfitError(
+            f"{folder} has format 1, whose optimizer state is laid out expert by expert. Run `ds_moe_npu reshard "
+            f"{folder.parent} NEW_DIR --tag {folder.name} {sizes}`, and resume from NEW_DIR."
+        )
 
 
 def check_split(engine: Any, partition: State) -> None:
@@ -114,14 +147,11 @@ class _Files:
     def __init__(self, engine: Any, root: Path, tag: str) -> None:
         self._load, self.folder = engine.checkpoint_engine.load, root / tag
         name = Path(DEEPSPEED.get("_get_ckpt_name", engine)(str(root), tag)).name
-        self._slice = name[name.index("mp_rank_") :].removesuffix("_model_states.pt")
+        self.path = functools.partial(shard_files.path_of, engine, root, tag)
         advice = "The tag is wrong, or its save was cut short, or was by fewer ranks or at another ZeRO stage."
         advice = NODE_LOCAL if engine.use_node_local_storage() and engine.has_moe_layers else advice
         self.model = self._read(self.folder / name, advice)
         check_belongs(self.folder / name, self.model, self.model)
-
-    def path(self, name: str) -> Path:
-        return self.folder / name.replace("mp_rank_00", self._slice)
 
     def open(self, name: str, advice: str = "Restore it, or use another tag.") -> State:
         state = self._read(path := self.path(name), advice)
@@ -144,14 +174,10 @@ class _Files:
 def _check_stage_3(engine: Any, files: _Files) -> None:
     """Even the weights are in pieces, which ZeRO would copy by position."""
     saved, own = files.model.get(LAYERS_KEY, {}), places(engine)
-    if not saved and not own:
+    if not saved and all(zero3.is_dense(engine, layer) for layer in layers_of(engine).values()):
         return
     if not saved or not own:
-        raise MisfitError(
-            f"Only {'this job' if own else files.folder} has shared-out experts: at ep_size 1, ZeRO-3 keeps the stacks "
-            "of a transformers model whole. Load the checkpoint as it was trained, call hf.save_pretrained, and start "
-            "from that folder."
-        )
+        raise MisfitError(f"Only {'this job' if own else files.folder} has MoE layers of ds_moe_npu.")
 
     def describe(layers: State, ranks: int) -> str:
         shares = dict.fromkeys(f"rank {index} of ep_size {size}" for _, size, index in layers.values())
@@ -203,6 +229,8 @@ def _open_partition(engine: Any, files: _Files, moments: bool) -> tuple[str, Sta
     state = files.open(name, _NO_OPTIMIZER)
     if saved_world == world:
         check_split(engine, state["optimizer_state_dict"])
+    if engine.zero_optimization() and files.model.get("param_shapes"):
+        _check_order(engine, files, files.model["param_shapes"], DEEPSPEED.get("_get_zero_param_shapes", engine)())
     return name, state
 
 
@@ -215,7 +243,25 @@ def _open_whole(engine: Any, files: _Files, ep_rank: int) -> tuple[str, State]:
             f"The parameter groups of {files.path(name)} have {_sizes(groups)}, but this job's {needed}. "
             f"{_for_other_groups(engine)}"
         )
+    if groups and all(NAMES_KEY in group for group in groups):
+        held = getattr(engine.optimizer, "fp16_groups", [group["params"] for group in engine.optimizer.param_groups])
+        own = [[engine.param_names.get(weight) for weight in weights] for weights in held]
+        _check_order(engine, files, [group[NAMES_KEY] for group in groups], own)
     return name, state
+
+
+def _check_order(engine: Any, files: _Files, saved: list[Any], own: list[Any]) -> None:
+    """Optimizer state is loaded by position, so each group must have the same stacks in the same order."""
+    stacks = sharded_weights(engine.module)
+    theirs, ours = (
+        [(n, name) for n, group in enumerate(each) for name in group if name in stacks] for each in (saved, own)
+    )
+    for one, other in itertools.zip_longest(theirs, ours):
+        if one != other:
+            raise MisfitError(
+                f"The optimizer's groups in {files.folder} differ from this job's at {(one or other)[1]}. Train the "
+                "same weights, in the same groups and order, and give the optimizer no frozen ones."
+            )
 
 
 def _sizes(groups: list[State]) -> list[str]:
@@ -228,4 +274,6 @@ def _sizes(groups: list[State]) -> list[str]:
 
 
 def _ep_rank(layer: Any) -> int:
+    if is_converted(layer):
+        return layer.shard.ep_rank
     return dist.get_rank(DEEPSPEED.get("_get_expert_parallel_group_dict")()[layer.expert_group_name])

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ds_moe_npu.engine import stages
 from ds_moe_npu.engine.parallelism import is_pipeline, tensor_parallel_size
+from ds_moe_npu.engine.shards import expert_weights
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
@@ -66,7 +67,7 @@ def _under_zero(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
     if tensor_parallel_size(engine.mpu) > 1:
         for layer in layers:
             if not layer.enable_expert_tensor_parallelism:
-                yield from ((weight, "model_parallel", True) for weight in layer.deepspeed_moe.experts.parameters())
+                yield from ((weight, "model_parallel", True) for weight in expert_weights(layer, layer))
 
 
 def _at_stage_0(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:

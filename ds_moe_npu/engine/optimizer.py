@@ -9,21 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
-from torch import nn
 
 from ds_moe_npu.engine import buckets, zero3
+from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import inform_once
 from ds_moe_npu.schedulers import replace_groups
 
 ParamGroup = dict[str, Any]
-
-
-def is_converted(module: nn.Module) -> bool:
-    """Whether these are the shared-out experts of a transformers model."""
-    return isinstance(module, MoE) and "core" in vars(module)
 
 
 def moe_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
@@ -36,13 +30,13 @@ def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, para
     # converted models have always had it.
     always_split = any(map(is_converted, engine.module.modules()))
     if isinstance(optimizer, torch.optim.Optimizer):
-        groups = _swap_stacks(engine, _unstepped_groups(optimizer))
+        groups = _unstepped_groups(optimizer)
         trains_experts = any(is_moe_param(p) and p.requires_grad for group in groups for p in group["params"])
         pairs = _split(groups) if always_split or (engine.zero_optimization() and trains_experts) else enumerate(groups)
         # The engine would drop the empty groups, and tell no scheduler.
         replace_groups(optimizer, [pair for pair in pairs if pair[1]["params"]], engine.client_lr_scheduler)
     elif always_split:
-        parameters = moe_groups(_swap_stacks(engine, as_groups(parameters)))
+        parameters = moe_groups(parameters)
     elif optimizer is None:  # the engine splits these itself, if they have names
         parameters = [{"name": f"dense-params-{index}"} | group for index, group in enumerate(as_groups(parameters))]
     configure(optimizer, parameters)
@@ -51,10 +45,10 @@ def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, para
 def _configure_stage_3(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
     """This stage parts the groups itself."""
     if isinstance(optimizer, torch.optim.Optimizer):
-        groups = _swap_stacks(engine, _unstepped_groups(optimizer))
+        groups = _unstepped_groups(optimizer)
         replace_groups(optimizer, [pair for pair in enumerate(groups) if pair[1]["params"]], engine.client_lr_scheduler)
     else:
-        parameters = _swap_stacks(engine, as_groups(parameters))
+        parameters = as_groups(parameters)
     configure(optimizer, parameters)
 
 
@@ -69,7 +63,14 @@ def _halve_for_muon(_engine: Any, halve: Callable[..., list[ParamGroup]], *args:
 
 
 def _unstepped_groups(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
-    if any(hasattr(parameter, "_moe_npu_slices") for parameter in optimizer.state):
+    states = ((weight, value) for weight, state in optimizer.state.items() for value in state.values())
+    if any(
+        is_moe_param(weight)
+        and torch.is_tensor(value)
+        and value.numel() > weight.numel() > 0
+        and value.dim() == weight.dim()
+        for weight, value in states
+    ):
         raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
     return optimizer.param_groups
 
@@ -101,18 +102,6 @@ def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> An
         partitioned = partition(optimizer)
     buckets.bypass(partitioned)
     return partitioned
-
-
-def _swap_stacks(engine: Any, groups: list[ParamGroup]) -> list[ParamGroup]:
-    """For parameters listed before a conversion: this rank's slices for each stack, in the order of the model."""
-    order = {parameter: (index, name) for index, (name, parameter) in enumerate(engine.module.named_parameters())}
-    for group in groups:
-        if any(hasattr(parameter, "_moe_npu_slices") for parameter in group["params"]):
-            slices = [new for old in group["params"] for new in getattr(old, "_moe_npu_slices", [old])]
-            group["params"] = sorted(slices, key=lambda parameter: order.get(parameter, (len(order), "")))
-            if "param_names" in group:
-                group["param_names"] = [order.get(parameter, (0, ""))[1] for parameter in group["params"]]
-    return groups
 
 
 def as_groups(parameters: Iterable[Any]) -> list[ParamGroup]:

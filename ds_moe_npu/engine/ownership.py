@@ -1,4 +1,4 @@
-"""Noticing when a rank loads the experts of another.
+"""Noticing when an `NPUMoE` loads another rank's experts.
 
 Every rank's `state_dict()` has the same keys. So each expert tensor in it carries, as an attribute, the global number
 of the rank's first expert. `torch.save` keeps that. The engine's expert files hold clones, which do not have it.

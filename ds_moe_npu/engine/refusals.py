@@ -10,8 +10,8 @@ from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 from ds_moe_npu.checkpoint.names import DATA_FIRST
 from ds_moe_npu.dispatch import cores
 from ds_moe_npu.engine import zero3
-from ds_moe_npu.engine.optimizer import is_converted
 from ds_moe_npu.engine.parallelism import is_ulysses, tensor_parallel_size
+from ds_moe_npu.engine.shards import expert_weights, is_converted
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
 
@@ -84,14 +84,14 @@ def _conflicts_at_stage_3(engine: Any) -> Iterator[str]:
 
 
 def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, str]]:
-    shared_out = any(layer.ep_size > 1 for layer in layers)
-    if engine.autotp_size() > 1 and (shared_out or any(map(is_converted, layers))):
+    is_sharded = any(layer.ep_size > 1 for layer in layers)
+    if engine.autotp_size() > 1 and (is_sharded or any(map(is_converted, layers))):
         yield (
             "AutoTP (tensor_parallel.autotp_size)",
             "the gradient norm would be too large, and saving would write rank 0's slices",
-            "Remove it, and share out the experts with moe_npu.ep_size",
+            "Remove it, and shard the experts with moe_npu.ep_size",
         )
-    trained = [layer for layer in layers if any(w.requires_grad for w in layer.deepspeed_moe.experts.parameters())]
+    trained = [layer for layer in layers if any(w.requires_grad for w in expert_weights(engine.module, layer))]
     if tensor_parallel_size(engine.mpu) > 1 and any(map(is_converted, trained)):
         yield (
             "a tensor-parallel mpu",
@@ -126,7 +126,7 @@ def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, s
             "Turn elastic_checkpoint off: `ds_moe_npu reshard` does its job",
         )
     writer = (config.get("checkpoint") or {}).get("writer") or {}
-    if shared_out and str(writer.get("data_parallel")).lower() in ("machine", "socket"):
+    if is_sharded and str(writer.get("data_parallel")).lower() in ("machine", "socket"):
         yield (
             f"checkpoint.writer.data_parallel {writer['data_parallel']!r}",
             "DeepSpeed cannot divide the experts' files that way",

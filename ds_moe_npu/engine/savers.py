@@ -1,26 +1,34 @@
 """Keeping other libraries from saving one rank's experts as the whole model.
 
 Their functions write whatever `state_dict()` gives, and have no hook. So each is wrapped in its class, for the whole
-process, and does as before for any other model. No library is imported for that.
+process, and does as before for any other model. No library is imported for that. LoRA's sharded factors are gathered
+for them, and anything else that is sharded is refused.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import deepspeed
+import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from torch import nn
 
 from ds_moe_npu.checkpoint.names import ExpertKey
+from ds_moe_npu.checkpoint.together import together
 from ds_moe_npu.dispatch import cores
-from ds_moe_npu.engine.optimizer import is_converted
+from ds_moe_npu.engine import shards
+from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
-from ds_moe_npu.private import TRANSFORMERS
+from ds_moe_npu.private import TORCH, TRANSFORMERS
 
 Arguments = dict[str, Any]
+ROLL_CALL_S = 20.0
 _GUARDED = "_moe_npu_guarded"
 _WHOLE = "call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
 _CURE = (
@@ -42,12 +50,33 @@ def refuse_share(saver: str, model: nn.Module, keys: Iterable[str] | None = None
         raise RuntimeError(f"{saver} would write {share}. {_CURE} Nothing has been written.")
 
 
+def roll_call(saver: str, cure: str) -> None:
+    """Raise on rank 0 unless the other ranks call this too. Scripts often save on rank 0 alone, which would hang."""
+    deepspeed.init_distributed(verbose=False)
+    store, key, others = TORCH.get("_get_default_store")(), "ds_moe_npu/save_model", dist.get_world_size() - 1
+    if dist.get_rank() > 0:
+        store.add(key, 1)
+        return
+    deadline = time.monotonic() + ROLL_CALL_S
+    while store.add(key, 0) < others:
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"{saver} needs the other ranks' experts, but they have not called it within {ROLL_CALL_S:g} s. "
+                f"{cure}. Nothing has been written."
+            )
+        time.sleep(0.05)
+    store.add(key, -others)
+
+
 def _share(model: nn.Module, keys: Iterable[str] | None = None) -> str | None:
     layers = {f"{path}.".removeprefix("."): layer for path, layer in model.named_modules() if isinstance(layer, MoE)}
     if not (split := [layer.num_experts for layer in layers.values() if layer.ep_size > 1]):
         return None
+    keys = model.state_dict() if keys is None else keys
+    if found := _stack_shards(model, keys):
+        return f"only rank 0's {len(found[0].shard.held)} of {found[0].shard.experts} experts"
     numbers = defaultdict(set)
-    for key in filter(None, map(ExpertKey.parse, model.state_dict() if keys is None else keys)):
+    for key in filter(None, map(ExpertKey.parse, keys)):
         numbers[key.layer].add(key.number)
     for prefix, present in numbers.items():
         # Wrappers change a layer's name.
@@ -58,13 +87,23 @@ def _share(model: nn.Module, keys: Iterable[str] | None = None) -> str | None:
     return None
 
 
-def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[[], Any], Arguments], Any]) -> Callable[..., Any]:
+def _stack_shards(model: nn.Module, keys: Iterable[str]) -> list[shards.ShardedWeight]:
+    """The sharded weights among `keys`. If that is a state dict, those that it has whole do not count."""
+    state = keys if isinstance(keys, Mapping) else dict.fromkeys(keys)
+    return [
+        weight
+        for name, weight in shards.sharded_weights(model).items()
+        if weight.shard.ep_size > 1 and name in state and getattr(state[name], "shape", None) != weight.whole_shape
+    ]
+
+
+def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[..., Any], Arguments], Any]) -> Callable[..., Any]:
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = kwargs | signature.bind(*args, **kwargs).arguments
-        return wrapper(lambda: stock(*args, **kwargs), given)
+        return wrapper(lambda **changes: stock(*args, **kwargs | changes), given)
 
     setattr(call, _GUARDED, True)
     return call
@@ -82,38 +121,44 @@ def _adapter_keys(model: Any) -> list[str] | None:
     return [key for name in adapters for key in select(adapter_name=name)]
 
 
-def _save_pretrained(save: Callable[[], Any], given: Arguments, *, adapters: bool = False) -> Any:
+def _save_pretrained(save: Callable[..., Any], given: Arguments, *, adapters: bool = False) -> Any:
     model, state = given["self"], given.get("state_dict")
-    if _is_ours(model) and _share(model, state):
+    if not _is_ours(model):
+        return save()
+    if adapters and shards.has_sharded_adapters(model):
+        if state is None or any(weight.is_factor for weight in _stack_shards(model, state)):
+            return _save_gathered_adapters(save, model, state)
+    elif _share(model, state):
         refuse_share("save_pretrained", model, _adapter_keys(model) if adapters else state)
     return save()
 
 
-def _save_transformer(save: Callable[[], Any], given: Arguments) -> Any:
-    """Even with all experts on each rank, transformers would not find converted ones under their present names."""
-    model, state = given["self"], given.get("state_dict")
-    if not _is_ours(model):
-        return save()
-    adapters = TRANSFORMERS.get("_hf_peft_config_loaded", model)
-    converted = tuple(f"{path}." for path, module in model.named_modules() if is_converted(module))
-    keys = () if adapters or not converted else model.state_dict() if state is None else state
-    if any(key.startswith(converted) and ExpertKey.parse(key) for key in keys):
-        raise RuntimeError(f"save_pretrained cannot write converted experts, so {_WHOLE}. Nothing has been written.")
-    return _save_pretrained(save, given, adapters=adapters)
+def _save_gathered_adapters(save: Callable[..., Any], model: nn.Module, state: Any) -> None:
+    """All ranks call this, and rank 0 writes."""
+    roll_call("Saving an adapter", "Call model.save_pretrained(path) on all ranks, and rank 0 will write it")
+    whole = shards.whole_adapters(model, state)
+    with together("save the adapter"):
+        if dist.get_rank() == 0:
+            save(state_dict=whole)
 
 
-def _save_accelerated(save: Callable[[], Any], given: Arguments) -> Any:
+def _save_transformer(save: Callable[..., Any], given: Arguments) -> Any:
+    model = given["self"]
+    return _save_pretrained(save, given, adapters=_is_ours(model) and TRANSFORMERS.get("_hf_peft_config_loaded", model))
+
+
+def _save_accelerated(save: Callable[..., Any], given: Arguments) -> Any:
     if _is_ours(model := given["model"]):
         refuse_share("accelerator.save_model", model)
-        if any(map(is_converted, model.modules())):
-            warn_once(f"transformers cannot open the experts that accelerator.save_model writes. For that, {_WHOLE}.")
     return save()
 
 
 def _save_trained(save: Callable[[], Any], given: Arguments) -> Any:
-    """Without `MoECallback`. A periodic checkpoint can do without the model, as it has DeepSpeed's files too."""
+    """Without `MoECallback`, a periodic checkpoint can do without the model, as it has DeepSpeed's files too."""
     trainer = given["self"]
     model = trainer.model
+    if _is_ours(model) and shards.has_sharded_adapters(model) and hasattr(model, "save_pretrained"):
+        return _save_trained_adapters(save, trainer, bool(given.get("_internal_call")))
     # A converted model's own method decides for itself.
     if not _is_ours(model) or "save_pretrained" in vars(model) or not _share(model):
         return save()
@@ -123,6 +168,20 @@ def _save_trained(save: Callable[[], Any], given: Arguments) -> Any:
         return warn_once(f"Trainer's checkpoints get only DeepSpeed's files: its own would have {share}. {_CURE}")
     refuse_share("trainer.save_model", model, keys)
     return save()
+
+
+def _save_trained_adapters(save: Callable[[], Any], trainer: Any, is_periodic: bool) -> Any:
+    """All ranks gather the adapters, in place of the state dict that Trainer would take from the engine."""
+    if not is_periodic:
+        roll_call("trainer.save_model", "Call it on all ranks")
+    whole = shards.whole_adapters(trainer.model)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(trainer.accelerator, "get_state_dict", lambda *_, **__: whole))
+        if engine := getattr(trainer, "deepspeed", None):
+            stack.enter_context(replaced(engine, "_zero3_consolidated_16bit_state_dict", lambda *_, **__: whole))
+        if dist.get_rank() > 0:  # Under save_on_each_node, other ranks would write too.
+            stack.enter_context(replaced(trainer.model, "save_pretrained", lambda *_, **__: None))
+        return save()
 
 
 _SAVERS: dict[tuple[str, str, str], Callable[..., Any]] = {

@@ -10,10 +10,9 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 from deepspeed.moe.utils import is_moe_param
 
-from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, ExpertKey
-from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import fitting, ties
-from ds_moe_npu.engine.optimizer import is_converted
+from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey
+from ds_moe_npu.checkpoint.stacks import stacks_of
+from ds_moe_npu.engine import fitting, shard_files, shards, ties, zero3
 from ds_moe_npu.engine.parallelism import is_pipeline
 from ds_moe_npu.engine.refusals import obstacle_to_saving
 from ds_moe_npu.engine.savers import refuse_share
@@ -25,6 +24,7 @@ from ds_moe_npu.private import DEEPSPEED
 
 State = dict[str, Any]
 _LATE_CHECK = "_moe_npu_late_check"
+_LOADING = "_moe_npu_loading"  # on the engine, inside `load_checkpoint`: its arguments
 
 
 def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -33,12 +33,13 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
         raise ValueError(obstacle)
     optimizer = engine.optimizer
     at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
+    has_stacks = bool(shard_files.converted_layers(engine))
     if at_risk and engine.has_moe_layers:
         DEEPSPEED.get("_get_non_moe_state_dict", engine)  # before anything is written
 
     def verify() -> None:
         if engine.has_moe_layers:
-            confirm(engine, "_save_moe_checkpoint", vital=False)
+            confirm(engine, "_save_moe_checkpoint", vital=has_stacks)
             if engine.global_rank == 0:
                 confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
 
@@ -69,28 +70,18 @@ def _arguments(method: Callable[..., Any], args: tuple[Any, ...], kwargs: State)
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
-def _save_experts(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
-    """Record all ties, and leave out frozen converted experts if asked. Loading opens every file, so all are written.
+def _save_experts(
+    engine: Any, save: Callable[..., None], root: str, tag: str, *, client_state: State, **kwargs: Any
+) -> None:
+    """Write the converted layers' shards, and record all ties.
 
-    Converted experts come from a pretrained folder. Those of `NPUMoE` may exist nowhere else, and `MoE` saves them too.
+    Frozen converted experts are left out if that is asked for, since they come from a pretrained folder. Those of
+    `NPUMoE` may exist nowhere else, and `MoE` saves them too.
     """
-    write = engine.checkpoint_engine.save
-
-    def is_frozen(name: str) -> bool:
-        if (key := ExpertKey.parse(name)) is None:
-            return False
-        layer = engine.module.get_submodule(key.layer.rstrip("."))
-        number = ExpertPlacement(layer.num_experts, layer.ep_size).local_id(key.number)
-        expert = layer.deepspeed_moe.experts.deepspeed_experts[number]
-        parameter = dict(expert.named_parameters(remove_duplicate=False)).get(key.weight)
-        return is_converted(layer) and parameter is not None and not parameter.requires_grad
-
-    def write_trained(state: State, path: str) -> None:
-        write({name: value for name, value in state.items() if not is_frozen(str(name))}, path)
-
-    with replaced(engine.checkpoint_engine, "save", write_trained if kwargs["exclude_frozen_parameters"] else write):
-        # The engine's own list exists only under ZeRO, and misses a module that one parent holds twice.
-        save(*args, client_state={"shared_params": ties.weights(engine.module)} | client_state, **kwargs)
+    described = shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
+    shard_files.save(engine, Path(root), tag, stacks_of(described))
+    # The engine's own list exists only under ZeRO, and misses a module that one parent holds twice.
+    save(root, tag, client_state={"shared_params": ties.weights(engine.module)} | client_state | described, **kwargs)
 
 
 def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
@@ -98,13 +89,20 @@ def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_
     trained = {weight for group in getattr(engine.optimizer, "fp16_groups", ()) for weight in group}
     if lost := [name for name, each in engine.module.named_parameters() if each.requires_grad and each not in trained]:
         warn_once(f"ZeRO-3 does not save {', '.join(lost)}, which are not in the optimizer. Set requires_grad=False.")
-    ours = {
-        LAYERS_KEY: fitting.places(engine),
-        "shared_params": ties.weights(engine.module),
-        # By this, zero_to_fp32 knows that it would join the pieces of different experts.
-        "ds_autoep_layers": [{"checkpoint_format": "zero3_partitioned"}],
-    }
-    save(*args, client_state=client_state | ours, **kwargs)
+    ours = {LAYERS_KEY: fitting.places(engine), "shared_params": ties.weights(engine.module)}
+    ours |= shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
+    if not all(zero3.is_dense(engine, layer) for layer in fitting.layers_of(engine).values()):
+        ours |= NOT_FOR_ZERO_TO_FP32
+    module_state, marks = engine.module_state_dict, shards.marks(engine.module)
+
+    def without_marks(**options: Any) -> State:
+        state = module_state(**options)
+        for name in marks:
+            del state[name]
+        return state
+
+    with replaced(engine, "module_state_dict", without_marks):
+        save(*args, client_state=client_state | ours, **kwargs)
 
 
 def _consolidate(engine: Any, gather: Callable[..., Any], exclude_frozen_parameters: bool = False) -> Any:
@@ -114,9 +112,10 @@ def _consolidate(engine: Any, gather: Callable[..., Any], exclude_frozen_paramet
     return gather(exclude_frozen_parameters=exclude_frozen_parameters)
 
 
-def _dense_state(_engine: Any, _stock: Callable[..., State], full_state_dict: State) -> State:
-    """The engine drops other keys with "expert" in them too: a shared expert's, or those of the experts' adapters."""
-    for name in [name for name in full_state_dict if ExpertKey.parse(name)]:
+def _dense_state(engine: Any, _stock: Callable[..., State], full_state_dict: State) -> State:
+    """Drop the routed experts alone. The engine drops other keys with "expert" in them too, as of a shared expert."""
+    sharded = {*shards.sharded_weights(engine.module), *shards.marks(engine.module)}
+    for name in [name for name in full_state_dict if name in sharded or ExpertKey.parse(name)]:
         del full_state_dict[name]
     return full_state_dict
 
@@ -132,22 +131,38 @@ def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs
         return load(*args, **kwargs)
     given = _arguments(DeepSpeedEngine.load_checkpoint, args, kwargs)
     moments = given["load_optimizer_states"] and not given["load_module_only"]
-    check = functools.partial(fitting.check, engine, Path(given["load_dir"]), given["tag"], moments=moments)
+    check = functools.partial(
+        fitting.check,
+        engine,
+        Path(given["load_dir"]),
+        given["tag"],
+        moments=moments,
+        module_only=given["load_module_only"],
+    )
     late = None
     if not is_pipeline(engine):
         check(masters=moments)
         # Whether ZeRO's master weights are loaded without the moments depends on the release.
         late = None if moments else functools.partial(check, masters=True)
-    with replaced(engine, _LATE_CHECK, late):
+    with (
+        replaced(engine, _LATE_CHECK, late),
+        replaced(engine, _LOADING, given),
+        shard_files.without_expert_files(engine),
+    ):
         result = load(*args, **kwargs)
     if result[0] is not None and engine.has_moe_layers:
         frozen = any(is_moe_param(weight) and not weight.requires_grad for weight in engine.module.parameters())
-        confirm(engine, "load_module_state_dict", vital=frozen or bool(ties.layers(engine.module)))
+        confirm(
+            engine,
+            "load_module_state_dict",
+            vital=frozen or bool(ties.layers(engine.module) or shard_files.converted_layers(engine)),
+        )
     return result
 
 
 def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any) -> Any:
-    """Each rank's experts have been read. Rank 0's would follow: under a layer's later names, or as frozen weights."""
+    """Give each rank its own experts. The engine would load rank 0's: under a layer's later names, or if frozen."""
+    checkpoint = _with_shards(engine, checkpoint)
     if state := checkpoint.get("module"):
         keys = list(filter(None, map(ExpertKey.parse, state)))
         for later, first in ties.layers(engine.module).items():
@@ -158,6 +173,32 @@ def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args
         own = {name: weight for name, weight in engine.module.named_parameters() if is_moe_param(weight)}
         checkpoint = checkpoint | {"frozen_param_fragments": frozen | own}
     return load(checkpoint, *args, **kwargs)
+
+
+def _load_partitioned_module(
+    engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any
+) -> Any:
+    return load(_with_shards(engine, checkpoint), *args, **kwargs)
+
+
+def _with_shards(engine: Any, checkpoint: State) -> State:
+    """The model file's contents, with this rank's shards of the stacks and their marks."""
+    given = vars(engine).get(_LOADING)
+    if given is None or not shard_files.converted_layers(engine):
+        return checkpoint
+    root = Path(given["load_dir"])
+    tag = (root / "latest").read_text().strip() if given["tag"] is None else str(given["tag"])
+    fitting.check_stacks(engine, root / tag, checkpoint, given["load_module_only"])  # A pipeline has had no check yet.
+    own = shards.marks(engine.module)
+    if not engine.zero_optimization_partition_weights():
+
+        def open_file(name: str) -> State:
+            path = shard_files.path_of(engine, root, tag, name)
+            return engine.checkpoint_engine.load(str(path), map_location="cpu")
+
+        own |= shard_files.read(engine, checkpoint, open_file)
+    checkpoint["module"].update(own)
+    return checkpoint
 
 
 def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) -> Any:
@@ -178,6 +219,7 @@ WHOLE_WRAPPERS: dict[str, Callable[..., Any]] = {
 STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = WHOLE_WRAPPERS | {
     "_save_checkpoint": _save_partitions,
     "_zero3_consolidated_16bit_state_dict": _consolidate,
+    "load_module_state_dict": _load_partitioned_module,
 }
 WRAPPERS: dict[str, Callable[..., Any]] = WHOLE_WRAPPERS | {
     "_save_moe_checkpoint": _save_experts,

@@ -12,8 +12,7 @@ from deepspeed.utils.timer import FORWARD_GLOBAL_TIMER
 
 from ds_moe_npu.engine import stages
 from ds_moe_npu.engine.gradients import seen_whole, skips_so_far
-from ds_moe_npu.engine.optimizer import is_converted
-from ds_moe_npu.engine.sparing import sparing
+from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.engine.stats import monitor_events, read_stats
 from ds_moe_npu.engine.wrapping import confirm, wrap
 from ds_moe_npu.log import warn_once
@@ -58,7 +57,7 @@ def watch(engine: Any) -> None:
 def _take_step(engine: Any, take_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     watched, group = of(engine), engine.seq_data_parallel_group
     skips = skips_so_far(engine) if watched.routers else None
-    with sparing(engine), seen_whole(engine, watched.layers):
+    with seen_whole(engine, watched.layers):
         take_step(*args, **kwargs)
     if skips is not None and skips_so_far(engine) <= skips:
         _move_biases(watched.routers, group)

@@ -15,6 +15,7 @@ from ds_moe_npu.checkpoint.output import flush
 from ds_moe_npu.checkpoint.record import Record
 from ds_moe_npu.checkpoint.together import Meet, together
 from ds_moe_npu.engine.fitting import NODE_LOCAL, layers_of, placement_of
+from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
 
@@ -101,14 +102,14 @@ def _record(engine: Any, token: str, name: str) -> Record:
     record = record._replace(placement=placement_of(engine))
     if name.endswith("_optim_states.pt"):
         return record
-    firsts = {path: layer.deepspeed_moe.experts.deepspeed_experts[0] for path, layer in layers_of(engine).items()}
-    experts = {
-        f"{path}.".removeprefix("."): {
-            key: tuple(getattr(weight, "ds_shape", weight.shape)) for key, weight in expert.named_parameters()
-        }
-        for path, expert in firsts.items()
-    }
+    experts = {f"{path}.".removeprefix("."): _expert_shapes(layer) for path, layer in layers_of(engine).items()}
     return record._replace(experts=experts)
+
+
+def _expert_shapes(layer: Any) -> dict[str, tuple[int, ...]]:
+    """Those of one expert's weights. A converted layer has stacks instead, which the model file lists."""
+    weights = () if is_converted(layer) else layer.deepspeed_moe.experts.deepspeed_experts[0].named_parameters()
+    return {name: tuple(getattr(weight, "ds_shape", weight.shape)) for name, weight in weights}
 
 
 def _write_latest(root: Path, tag: str, rank: int) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from torch import nn
 
+from ds_moe_npu.engine.shards import expert_weights, is_converted
 from ds_moe_npu.experts.hf_interface import outermost_path
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import DEEPSPEED
@@ -22,14 +23,19 @@ OLDEST = "0.19.3"
 def refuse_older() -> None:
     if DEEPSPEED.is_before(OLDEST):
         raise ValueError(
-            f"Under ZeRO-3, shared-out experts need DeepSpeed {OLDEST} or later: {DEEPSPEED.version} would mix up "
+            f"Under ZeRO-3, sharded experts need DeepSpeed {OLDEST} or later: {DEEPSPEED.version} would mix up "
             "different experts. Upgrade it, or use stage 2. A transformers model also runs with moe_npu.ep_size 1."
         )
 
 
-def place(layer: MoE) -> None:
-    """Tell ZeRO over which ranks to partition the layer's experts. Its groups must exist."""
-    for weight in layer.deepspeed_moe.experts.parameters():
+def is_dense(engine: Any, layer: MoE) -> bool:
+    """Whether the layer's stacks are ordinary weights to ZeRO-3, which then needs no particular release or setting."""
+    return engine.zero_optimization_partition_weights() and is_converted(layer) and layer.ep_size == 1
+
+
+def place(model: nn.Module, layer: MoE) -> None:
+    """Tell ZeRO over which ranks to partition the experts of this layer of `model`. Its groups must exist."""
+    for weight in expert_weights(model, layer):
         weight.ds_zero_placement_family = "autoep_expert"
         weight.ds_zero_partition_group_name = layer.expert_group_name
         weight.ds_zero_partition_process_group = _replicas(layer)
@@ -37,9 +43,11 @@ def place(layer: MoE) -> None:
 
 def prepare(engine: Any) -> None:
     """For an engine that is being built, and has found our layers."""
+    engine.has_moe_layers = False  # which would refuse the stage, and save the experts to files of their own
+    if DEEPSPEED.is_before(OLDEST):
+        return
     from deepspeed.runtime.zero.leaf_module_config import DEFAULT_LEAF_MODULE_CLASSES
 
-    engine.has_moe_layers = False  # which would refuse the stage, and save the experts to files of their own
     for path in _units(engine.module):
         # These are leaves because their experts used to run as the routing had it. A leaf cannot train them alone.
         block = engine.module.get_submodule(path.rpartition(".")[0])
@@ -74,8 +82,10 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
             stack.enter_context(replaced(unit, "children", lambda: iter(())))
         result = configure(optimizer)
     for path, layer in _layers(engine.module):
+        if is_dense(engine, layer):
+            continue
         due = dist.get_process_group_ranks(_replicas(layer))
-        for group in {weight.ds_process_group for weight in layer.deepspeed_moe.experts.parameters()}:
+        for group in {weight.ds_process_group for weight in expert_weights(engine.module, layer)}:
             if (found := dist.get_process_group_ranks(group)) != due:
                 raise ValueError(
                     f"ZeRO-3 has partitioned the experts of {path!r} over the ranks {found}, but only {due} hold the "

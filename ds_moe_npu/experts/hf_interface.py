@@ -3,16 +3,11 @@
 from torch import nn
 
 
-def has_interface(module: nn.Module) -> bool:
-    """Whether these are experts with transformers' experts interface, and their weights are still stacked."""
+def is_from_transformers(module: nn.Module) -> bool:
+    """Whether these are experts with transformers' experts interface, converted or not."""
     return {"is_transposed", "has_gate", "has_bias"} <= vars(module).keys()
 
 
 def outermost_path(path: str) -> str:
     """That of the experts at `path`, together with any wrappers that PEFT has put around them."""
     return f"{path}.".partition(".base_layer.")[0].removesuffix(".")
-
-
-def is_from_transformers(module: nn.Module) -> bool:
-    """Whether these are such experts, or the block that has replaced them in a converted model."""
-    return has_interface(module) or hasattr(type(module), "from_transformers")

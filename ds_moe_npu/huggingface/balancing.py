@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ds_moe_npu.backends.values import count_ids
 from ds_moe_npu.config import RouterConfig
 from ds_moe_npu.engine import zero3
+from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.experts.hf_interface import is_from_transformers, outermost_path
 from ds_moe_npu.routing.bias import Balancer, apply_keeping_fp32
 
@@ -117,6 +118,8 @@ def _only_bias(block: nn.Module) -> tuple[nn.Module, str]:
 
 
 def _count(experts: Any) -> int:
+    if is_converted(experts):
+        return experts.num_experts
     return getattr(experts.down_proj, "ds_shape", experts.down_proj.shape)[0]
 
 

@@ -3,24 +3,21 @@
 import functools
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
-from ds_moe_npu.dispatch import ExpertParallel
-from ds_moe_npu.engine import attach, zero3
+from ds_moe_npu.engine import shards, zero3
 from ds_moe_npu.experts.hf_interface import is_from_transformers
-from ds_moe_npu.experts.recognise import has_hooks
+from ds_moe_npu.experts.tags import tag_weights
 from ds_moe_npu.huggingface import balancing, lora, patches
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.huggingface.compute import IMPLEMENTATION, weight_names
+from ds_moe_npu.huggingface.compute import weight_names
 from ds_moe_npu.huggingface.generation import keep_in_step
-from ds_moe_npu.huggingface.request import Request
+from ds_moe_npu.huggingface.initialise import initialise_whole_stacks
+from ds_moe_npu.huggingface.request import Request, expected_group
 from ds_moe_npu.huggingface.save import guard_saving
-from ds_moe_npu.huggingface.stand_in import LOADED
 from ds_moe_npu.huggingface.ties import refuse_ties
-from ds_moe_npu.private import TRANSFORMERS
 
 
 def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> None:
@@ -33,35 +30,24 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
     found: dict[str, Any] = {path: module for path, module in model.named_modules() if is_from_transformers(module)}
     check_request(request, alone=alone)
     balancing.check_model(model, request.section.router, alone=alone)
-    if not request.keeps_stacks:
+    if not request.experts_are_dense:
         refuse_ties(model)
-    planned: dict[str, Any] = {}
+    planned = {}
     for path, module in found.items():
         if isinstance(module, ParallelExperts):
-            _check_forward(path, module.form)  # Its class may have been patched since.
+            _check_forward(path, module.unconverted())  # Its class may have been patched since.
             planned[path] = _new_settings(path, module, request)
-        elif request.keeps_stacks:
-            _check_forward(path, module)
-            TRANSFORMERS.get("_experts_implementation", module.config)
-            planned[path] = _settings(path, module, request.section)
         elif not path:
-            raise ValueError("convert replaces the experts module, so give it the model or the block that holds it.")
+            raise ValueError("convert takes the model, or the block that holds the experts and their router.")
         else:
             lora.check_wrappers(model, path)
-            planned[path] = empty_block(path, module, request)
-    # One at a time, so that each layer's stacks are freed before the next is sliced.
-    for path, plan in planned.items():
-        module = found.pop(path)
-        if isinstance(plan, ParallelExperts):
-            _slice(module, plan)
-            model.set_submodule(path, plan)
-        elif isinstance(module, ParallelExperts):
-            module.core.settings, module.core.outcome = plan, None
+            planned[path] = checked_settings(path, module, request)
+    for path, settings in planned.items():
+        if isinstance(module := found[path], ParallelExperts):
+            module.core.settings, module.core.outcome = settings, None
+            module.is_dense |= request.zero3 and module.ep_size == 1
         else:
-            module.config._experts_implementation = IMPLEMENTATION
-            patches.override(module)
-            module.core = ExpertParallel(plan, f"MoE layer {path!r}")
-            module.set_deepspeed_parallelism = functools.partial(attach, module)
+            _shard(ParallelExperts.adopt(module, settings, request))
     finish(model, request)
 
 
@@ -78,38 +64,38 @@ def check_request(request: Request, *, alone: bool = True) -> None:
         balancing.check_keys(request.section.router)
 
 
-def empty_block(path: str, module: nn.Module, request: Request) -> ParallelExperts:
+def checked_settings(path: str, module: nn.Module, request: Request) -> MoEConfig:
+    """The settings for converting these experts. Raises if they cannot be converted."""
     _check_forward(path, module)
     _check_weights(path, module, request)
     settings = _settings(path, module, request.section)
-    return ParallelExperts(module, settings, request.data_first)
+    expected_group(settings.ep_size, request.data_first)
+    return settings
 
 
 def finish(model: nn.Module, request: Request) -> None:
-    """What remains once the blocks are in place."""
+    """What remains once the blocks have their weights."""
     for path, block in blocks(model).items():
         block.core.label = f"MoE layer {path!r}"
     for module in model.modules():
-        if isinstance(module, PreTrainedModel) and blocks(module):
+        if isinstance(module, PreTrainedModel) and any(block.ep_size > 1 for block in blocks(module).values()):
             guard_saving(module)
             keep_in_step(module)
+            initialise_whole_stacks(module)
+            lora.shard_after_loading(module)
     lora.adopt_wrappers(model)
+    for weight in shards.sharded_weights(model).values():
+        tag_weights([weight.parameter], weight.shard.group_name)
     balancing.apply_rules(model, request.section.router)
 
 
-def _slice(original: Any, block: ParallelExperts) -> None:
-    with zero3.gathered(original):
-        block.fill(
-            lambda name, number: getattr(original, name).detach()[number].clone(memory_format=torch.contiguous_format),
-            lambda name: getattr(getattr(original, name), LOADED, False),
-        )
-    if zero3.is_partitioned(original):  # as under zero.Init
+def _shard(block: ParallelExperts) -> None:
+    was_partitioned = zero3.is_partitioned(block)  # as under zero.Init
+    shards.cut_to_shards(block)
+    if was_partitioned and block.ep_size > 1:
         block.join()
-        zero3.place(block)
-        original.down_proj.convert_to_zero_parameters(param_list=list(block.parameters()))
-    for name, slices in block.weights().items():
-        # For an optimizer, or a list of parameters, that was made before the conversion.
-        getattr(original, name)._moe_npu_slices = slices
+        zero3.place(block, block)
+        block.down_proj.convert_to_zero_parameters(param_list=list(block.parameters()))
 
 
 def _settings(path: str, module: Any, section: MoEConfig) -> MoEConfig:
@@ -127,7 +113,7 @@ def _new_settings(path: str, block: ParallelExperts, request: Request) -> MoECon
     given = request.section.given()
     if given.get("ep_size", block.ep_size) != block.ep_size:
         raise ValueError(
-            f"The experts {path!r} are already shared out with ep_size {block.ep_size}, but moe_npu.ep_size is "
+            f"The experts {path!r} are already sharded with ep_size {block.ep_size}, but moe_npu.ep_size is "
             f"{given['ep_size']}. Load the model with the ds_config that it is to be trained with."
         )
     return MoEConfig.parse(block.core.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given})
@@ -146,12 +132,11 @@ def _check_forward(path: str, module: Any) -> None:
 
 def _check_weights(path: str, module: Any, request: Request) -> None:
     refuse, names = functools.partial(_refusal, path, module), weight_names(module)
-    if others := [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in names]:
+    others = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in names]
+    if others and not request.experts_are_dense:
         raise refuse(f"besides their projections they have {others[0]}")
     if getattr(module, "has_post_expert_norm", False) and not hasattr(module, "_apply_post_expert_norm"):
         raise refuse("they have a norm after each expert, but no _apply_post_expert_norm")
-    if has_hooks(module):
-        raise refuse("they have a hook, which would be lost")
     weights = [getattr(module, name) for name in names]
     if getattr(module, "_is_expert_parallel", False) or (zero3.is_partitioned(module) and not request.zero3):
         raise refuse("they are sharded already")

@@ -22,6 +22,6 @@ def explain_experts(model: nn.Module, experts: Any) -> str:
             f"not on ds_moe_npu: experts_implementation is {implementation!r}. Call ds_moe_npu.convert, or load the "
             f'model with ds_moe_npu.hf.from_pretrained or with experts_implementation="{compute.IMPLEMENTATION}".'
         )
-    core = vars(experts).get("core") or ExpertParallel.over(None, type(experts).__name__)
+    core = ExpertParallel.over(None, type(experts).__name__)
     weights = {name: getattr(experts, name) for name in compute.weight_names(experts)}
     return compute.explain(core, compute.Share(experts, weights))

@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ from tqdm import tqdm
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from ds_moe_npu.checkpoint.model import find_tag
-from ds_moe_npu.checkpoint.names import ExpertKey
 from ds_moe_npu.checkpoint.output import check_output, staged
 from ds_moe_npu.checkpoint.whole import Weight, whole_weights
+from ds_moe_npu.experts.hf_interface import is_from_transformers
+from ds_moe_npu.huggingface.compute import weight_names
 from ds_moe_npu.huggingface.folder import write_in_pieces, write_index
-from ds_moe_npu.huggingface.layout import layout_of
+from ds_moe_npu.huggingface.layout import layouts_for
 
-Stacks = dict[str, dict[int, Weight]]  # by the stacked weight's name, and the expert's number
 Shapes = dict[str, tuple[int, ...]]
 # The files of a model's tokenizer, processors and generation settings.
 _COMPANIONS = (
@@ -40,23 +40,18 @@ def export_folder(source: Path, output: Path, original: str, tag: str | None = N
     weights, *other_slices = whole_weights(folder, tag, masters=False)
     if other_slices:
         raise ValueError(f"{folder} was saved with tensor parallelism, whose slices --hf cannot join. Leave --hf out.")
-    dense: dict[str, Weight] = {}
-    stacks: Stacks = defaultdict(dict)
-    for name, weight in weights.items():
-        if key := ExpertKey.parse(name):
-            stacks[key.layer + key.weight][key.number] = weight
-        else:
-            dense[name] = weight
-    shapes = {name: weight.values.shape for name, weight in dense.items()}
-    shapes |= {name: (len(experts), *experts[0].values.shape) for name, experts in stacks.items()}
+    shapes = {name: weight.values.shape for name, weight in weights.items()}
     model, companions = _outline(original, shapes), _companions(original)
-    model.to(next(iter(stacks.values()))[0].dtype)  # which the config records
+    experts = ((at, module) for at, module in model.named_modules() if is_from_transformers(module))
+    stacks = {name: weights.pop(name) for at, each in experts for name in map(f"{at}.".__add__, weight_names(each))}
+    model.to(next(iter((stacks or weights).values())).dtype)  # which the config records
+    layout_of = layouts_for(model)
 
     with staged(output) as root:
-        model.save_pretrained(str(root), state_dict=_dense_state(model, dense), max_shard_size="5GB")
-        for number, (name, experts) in enumerate(tqdm(stacks.items(), desc="export", unit="stack")):
-            layout = layout_of(model, name, torch.empty(shapes[name], dtype=experts[0].dtype, device="meta"))
-            pieces = (piece for expert, weight in experts.items() for piece in layout.pieces(expert, _load(weight)))
+        model.save_pretrained(str(root), state_dict=_dense_state(model, weights), max_shard_size="5GB")
+        for number, (name, stack) in enumerate(tqdm(stacks.items(), desc="export", unit="stack")):
+            layout = layout_of(name, torch.empty(shapes[name], dtype=stack.dtype, device="meta"))
+            pieces = (piece for expert, weight in enumerate(_experts(stack)) for piece in layout.pieces(expert, weight))
             write_in_pieces(root / f"routed-{number:05}.safetensors", layout.tensors, pieces)
         write_index(root)
         for name, path in companions.items():
@@ -113,6 +108,14 @@ def _dense_state(model: Any, dense: dict[str, Weight]) -> dict[str, Tensor]:
 
 def _load(weight: Weight) -> Tensor:
     return weight.values.load().to(weight.dtype)
+
+
+def _experts(stack: Weight) -> Iterator[Tensor]:
+    """Reads a stack one expert at a time."""
+    count, *shape = stack.values.shape
+    size = stack.values.numel // count
+    for start in range(0, stack.values.numel, size):
+        yield stack.values.cut(start, start + size).shaped(shape).load().to(stack.dtype)
 
 
 def _companions(original: str) -> dict[str, Path]:

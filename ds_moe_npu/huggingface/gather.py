@@ -29,11 +29,11 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
         meet()
         yield own_experts(model, block) if is_rank_0() else iter(())
         return
-    device, weights = get_accelerator().current_device_name(), block.weights()
-    buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in weights.items()}
-    peers = ranks[1:] if block.ep_rank == 0 else [0]
-    pending = deque((buffers[name], peer) for name, own in weights.items() for _ in own for peer in peers)
-    move: Any = dist.recv if block.ep_rank == 0 else dist.send
+    device, weights = get_accelerator().current_device_name(), block.stacks()
+    buffers = {name: torch.empty(own.shape[1:], dtype=own.dtype, device=device) for name, own in weights.items()}
+    peers = ranks[1:] if block.shard.ep_rank == 0 else [0]
+    pending = deque((buffers[name], peer) for name, own in weights.items() for _ in block.held for peer in peers)
+    move: Any = dist.recv if block.shard.ep_rank == 0 else dist.send
 
     def move_next() -> None:
         move(*pending[0], block.core.group)
@@ -41,14 +41,14 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
 
     def arrivals() -> Iterator[Arrival]:
         for name, number, weight in own_experts(model, block):
-            if block.ep_rank > 0:
+            if block.shard.ep_rank > 0:
                 buffers[name].copy_(weight)
                 move_next()
                 continue
             yield name, number, weight
             for index in range(1, len(ranks)):
                 move_next()
-                yield name, block.placement.held_by(index)[block.placement.local_id(number)], buffers[name]
+                yield name, number + index * block.num_local_experts, buffers[name]
 
     meet()
     try:
@@ -65,11 +65,12 @@ def is_rank_0() -> bool:
 
 
 def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
+    """This rank's experts, with the adapters that `model` has around the block merged in."""
     updates = lora.pending_updates(model, block)
-    for name in block.weights():
-        for number, weight in block.local_weights(name).items():
+    for name, stack in block.stacks().items():
+        for index, weight in enumerate(stack.detach()):
             for update in updates:
                 if update.name == name:
                     with torch.autocast(weight.device.type, enabled=False):
-                        weight = weight.addmm(update.left[number], update.right[number], alpha=update.scale)
-            yield name, number, weight.detach()
+                        weight = weight.addmm(update.left[index], update.right[index], alpha=update.scale)
+            yield name, block.held[index], weight.detach()

@@ -25,7 +25,7 @@ def keep_in_step(model: Any) -> None:
     """Give the model its own version of the methods that every loop of `generate` calls."""
     layers = list(blocks(model).values())
     block = max(layers, key=lambda each: each.ep_size)
-    if block.ep_size == 1 or not model.can_generate():
+    if not model.can_generate():
         return
     for name, method in (("_has_unfinished_sequences", _goes_on), ("_prefill", _prefill)):
         if not hasattr(model, name):

@@ -5,6 +5,7 @@ rules for both; they are applied here to stacks of one expert, so that no whole 
 """
 
 import copy
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -115,9 +116,19 @@ class StackLayout(NamedTuple):
     pieces: Callable[[int, Tensor], list[tuple[str, int, Tensor]]]
 
 
-def layout_of(model: Any, name: str, stack: Tensor) -> StackLayout:
-    """As transformers would store the meta tensor `stack`; or as it is in memory, which transformers opens too."""
-    together = _stored_together(name, TRANSFORMERS.get("get_model_conversion_mapping")(model))
+def layouts_for(model: Any) -> Callable[[str, Tensor], StackLayout]:
+    """Gives the layout of a stack of this model, from its name and a meta tensor of its whole shape."""
+    find_rules, view = TRANSFORMERS.get("get_model_conversion_mapping"), copy.copy(model)
+    # A model that was built from a config has no rules yet, and transformers would search it for each expert.
+    if getattr(model, "_weight_conversions", None) is None:
+        rules = find_rules(model, add_legacy=False)
+        view._weight_conversions = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
+    return functools.partial(_layout_of, view, find_rules(model))
+
+
+def _layout_of(model: Any, rules: list[Any], name: str, stack: Tensor) -> StackLayout:
+    """As transformers would store the stack; or as it is in memory, which transformers opens too."""
+    together = _stored_together(name, rules)
     first = together.index(name) * len(stack)
 
     def revert(weights: Tensor) -> dict[str, Tensor]:

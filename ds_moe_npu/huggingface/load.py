@@ -21,10 +21,11 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from ds_moe_npu.config import ConfigLike
 from ds_moe_npu.engine import zero3
-from ds_moe_npu.experts.hf_interface import has_interface, is_from_transformers
+from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.huggingface import balancing
-from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.huggingface.convert import check_request, convert_experts, empty_block, finish
+from ds_moe_npu.huggingface.block import LOADED, ParallelExperts, blocks
+from ds_moe_npu.huggingface.compute import outline
+from ds_moe_npu.huggingface.convert import check_request, checked_settings, convert_experts, finish
 from ds_moe_npu.huggingface.layout import ExpertReader
 from ds_moe_npu.huggingface.request import Request
 from ds_moe_npu.huggingface.ties import refuse_declared_ties, refuse_ties
@@ -80,7 +81,7 @@ def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mappin
     """
     if _loading.get():  # `hf.from_pretrained` under `hf.enable`, whose own config counts
         return stock()
-    replacements: dict[nn.Module, ParallelExperts] = {}
+    left_out: dict[nn.Module, list[str]] = {}  # for each block, the names of its stacks
 
     @functools.cache
     def request() -> Request:
@@ -88,23 +89,23 @@ def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mappin
         check_request(asked := Request.read(config))
         if refused := [key for key in _REFUSED if kwargs.get(key)]:
             raise ValueError(
-                f"Experts cannot be shared out while loading with {refused[0]}. Leave it out; or load without "
+                f"Experts cannot be sharded while loading with {refused[0]}. Leave it out; or load without "
                 "hf.from_pretrained or hf.enable, and then call convert."
             )
         if is_deepspeed_zero3_enabled() and not asked.zero3:
             raise ValueError("Trainer's ds_config has ZeRO-3, but ds_moe_npu's has not. Give both the same one.")
         return asked
 
-    def leave_experts_out(parent: nn.Module, name: str, child: nn.Module | None) -> Any:
+    def leave_experts_out(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if child is None:
-            return None
-        if has_interface(child) and child not in replacements and not request().keeps_stacks:
+            return
+        if is_from_transformers(child) and child not in left_out and not request().experts_are_dense:
             if is_deepspeed_zero3_enabled():
                 raise _StartAgain
-            replacements[child] = empty_block(f"{type(parent).__name__}.{name}", child, request())
-        if replacements and isinstance(parent, PreTrainedModel):
-            _prepare_for_blocks(parent, name, replacements.get(child, child))
-        return replacements.get(child)
+            settings = checked_settings(f"{type(parent).__name__}.{name}", child, request())
+            left_out[child] = _hide_stacks(ParallelExperts.adopt(child, settings, request()))
+        if left_out and isinstance(parent, PreTrainedModel):
+            _prepare_for_blocks(parent, name, child)
 
     # transformers builds the model on the meta device, and reads only the weights for which it then has a Parameter.
     token, partitions = _loading.set(True), False
@@ -125,11 +126,11 @@ def load(stock: Callable[[], Any], path: Any, config: ConfigLike, kwargs: Mappin
         vars(module).pop("post_init", None)  # if it has not been called
     if blocks(model):
         balancing.check_model(model, request().section.router, alone=True)
-        _read_experts(model, path, kwargs)
+        _read_experts(model, left_out, path, kwargs)
         finish(model, request())
         if partitions:
             _partition(model)
-    elif any(map(is_from_transformers, model.modules())):  # ZeRO-3 has partitioned them
+    elif any(map(is_from_transformers, model.modules())):  # transformers has loaded them as dense weights
         convert_experts(model, config, alone=True)
     return result
 
@@ -142,7 +143,7 @@ def _partition(model: nn.Module) -> None:
     """Leave the model as transformers would have under ZeRO-3. A collective."""
     for block in blocks(model).values():
         block.join()
-        zero3.place(block)
+        zero3.place(block, block)
     dtype = deepspeed.zero.Init(config_dict_or_path=deepspeed_config()).dtype
     for weight in model.parameters():
         if weight.is_floating_point():
@@ -150,24 +151,44 @@ def _partition(model: nn.Module) -> None:
     deepspeed.zero.Init(model, config_dict_or_path=deepspeed_config())
 
 
-def _read_experts(model: PreTrainedModel, path: Any, kwargs: Mapping[str, Any]) -> None:
+def _hide_stacks(block: ParallelExperts) -> list[str]:
+    """Turn the Parameters into plain meta tensors, which transformers neither loads nor moves. Returns their names."""
+    names = list(block._parameters)
+    for name in names:
+        stack = vars(block)[name] = outline(block.get_parameter(name))
+        setattr(stack, LOADED, True)
+        del block._parameters[name]
+    return names
+
+
+def _read_experts(
+    model: PreTrainedModel, left_out: Mapping[nn.Module, list[str]], path: Any, kwargs: Mapping[str, Any]
+) -> None:
     if TRANSFORMERS.get("_hf_peft_config_loaded", model):
         raise ValueError(f"{path} holds an adapter. Load its base model, then call peft.PeftModel.from_pretrained.")
+    # All the room first: between the temporaries of reading, it would leave the heap a quarter holes.
+    allocated: dict[Tensor, nn.Parameter] = {}  # by outline, so that a tie is still there to be refused
+    for at, block in blocks(model).items():
+        device = next(model.get_submodule(at.rpartition(".")[0]).parameters(), model).device
+        if device.type == "meta":
+            raise ValueError(f"device_map offloads the layer of {at!r}, which converted experts do not support.")
+        for name in left_out[block]:
+            if (whole := vars(block).pop(name)) not in allocated:
+                allocated[whole] = nn.Parameter(whole.new_empty(len(block.held), *whole.shape[1:], device=device))
+                setattr(allocated[whole], LOADED, True)
+            block.register_parameter(name, allocated[whole])
     refuse_ties(model)
     reader = ExpertReader(model, _weight_files(path, kwargs), _stacks(model), kwargs.get("key_mapping"))
-    # All the room first: between the temporaries of reading, it would leave the heap a quarter holes.
     for at, block in blocks(model).items():
-        _allocate(model, at, block)
-    for at, block in blocks(model).items():
-        for name in block.weights():
-            for number, weight in block.local_weights(name).items():
-                weight.detach().copy_(reader.read(f"{at}.{name}", number))
+        for name, stack in block.stacks().items():
+            for number, weight in zip(block.held, stack.detach(), strict=True):
+                weight.copy_(reader.read(f"{at}.{name}", number))
 
 
 def _stacks(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
-    """A meta tensor for each stacked weight that the module's blocks stand for, by its name."""
+    """A meta tensor for each whole stacked weight of the module's blocks, by its name."""
     found = ((at, part) for at, part in module.named_modules(prefix=prefix) if isinstance(part, ParallelExperts))
-    return {name: stack for at, block in found for name, stack in block.form.named_parameters(at)}
+    return {f"{at}.{name}": stack for at, block in found for name, stack in block.outlines().items()}
 
 
 def _prepare_for_blocks(model: PreTrainedModel, name: str, child: nn.Module) -> None:
@@ -192,14 +213,6 @@ def _ignore_when_unused(model: PreTrainedModel, stacks: Iterable[str]) -> None:
     ignored = TRANSFORMERS.get("_keys_to_ignore_on_load_unexpected", model)
     kind = set if isinstance(ignored, set) else list  # Later releases make a set of it once the model is built.
     model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *paths])
-
-
-def _allocate(model: PreTrainedModel, at: str, block: ParallelExperts) -> None:
-    device = next(model.get_submodule(at.rpartition(".")[0]).parameters(), model).device
-    if device.type == "meta":
-        raise ValueError(f"device_map offloads the layer of {at!r}, which converted experts do not support.")
-    stacks = dict(block.form.named_parameters())
-    block.fill(lambda name, _: stacks[name].new_empty(stacks[name].shape[1:], device=device), loaded=lambda _: True)
 
 
 def _hub_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """All that we know of PEFT: LoRA on converted experts, and merging adapters. It imports where PEFT is not installed.
 
-PEFT wraps the experts once for each of its `target_parameters`, with factors for all E experts. They stay PEFT's own
-Parameters, whole on every rank, so PEFT saves and loads them as ever. A rank uses its experts' part and gives the
-rest a zero gradient; the engine's average over the ranks is then the gradient of the unconverted model.
+PEFT wraps the experts once for each of its `target_parameters`. It makes the factors for all E experts, so that they
+start as in the unconverted model. They then shrink to those of this rank's experts, and stay PEFT's own Parameters.
 """
 
-import contextlib
+import contextvars
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,24 +13,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.huggingface.compute import LowRank, matrix_names, weight_names
-from ds_moe_npu.intercept import replaced
-from ds_moe_npu.private import PEFT, MissingNameError
+from ds_moe_npu.engine import savers, shards
+from ds_moe_npu.experts.tags import tag
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks, expert_parallel_blocks
+from ds_moe_npu.huggingface.compute import LowRank, matrix_names
+from ds_moe_npu.private import PEFT
 
 _COPIED_EXPERTS = (
     "PEFT's modules_to_save covers routed experts, of which its adapter file would hold one rank's only. "
     "Name them in target_parameters instead."
 )
+_loading_whole = contextvars.ContextVar("loading_whole", default=False)
 
 
 class _OnBlock:
-    """Overrides those methods of PEFT's `ParamWrapper` that need a stacked weight to add to."""
+    """Overrides those methods of PEFT's `ParamWrapper` that need the whole stack."""
 
     def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
-        """Only by now does every release's wrapper know its weight."""
+        """Adds an adapter. Only by now does every release's wrapper know its weight."""
         _check_wrapper(self, next(iter(blocks(self).values())))
+        self.num_experts = self.get_base_layer().num_experts
         PEFT.get("ParamWrapper").update_layer(self, *args, **kwargs)
+        if not _loading_whole.get():
+            self.shard_factors()
+
+    def shard_factors(self: Any) -> None:
+        """Cut the factors that are still whole down to this rank's experts."""
+        shard = self.get_base_layer().shard
+        self.num_experts = len(shard.held)
+        for factors, interleaved in ((self.lora_A, False), (self.lora_B, True)):
+            for factor in factors.values():
+                if not shards.is_registered(factor):
+                    shards.register(factor, shard, ["weight"], interleaved=interleaved)
+                    shards.cut_to_shards(factor)
+                    factor.out_features, factor.in_features = getattr(factor.weight, "ds_shape", factor.weight.shape)
+                    tag(factor, shard.group_name)
+        savers.guard()
+
+    def get_param(self: Any) -> Tensor:
+        """Older releases take the stack's shape from this, which a weight that ZeRO-3 has partitioned lacks."""
+        stack = getattr(self.get_base_layer(), self.parameter_name)
+        return stack.new_empty(()).expand(stack.ds_shape) if hasattr(stack, "ds_shape") and not stack.numel() else stack
 
     def forward(self: Any, x: Tensor, *args: Any, updates: Sequence[LowRank] = (), **kwargs: Any) -> Tensor:
         PEFT.get("_check_forward_args", self)(x, *args, **kwargs)
@@ -60,11 +82,10 @@ class _OnBlock:
             self._add(self._updates([self.merged_adapters.pop()])[0], -1)
 
     def _updates(self: Any, adapters: Iterable[str]) -> list[LowRank]:
-        factors = PEFT.get("get_delta_factors", self) if PEFT.offers("get_delta_factors") else self._older_factors
-        return [LowRank(self.parameter_name, *factors(name)) for name in adapters if name in self.lora_A]
+        return [LowRank(self.parameter_name, *self._factors(name)) for name in adapters if name in self.lora_A]
 
-    def _older_factors(self: Any, adapter: str) -> tuple[Tensor, Tensor, float]:
-        """For releases that give only the product. A's rows go expert by expert, and B's columns rank by rank."""
+    def _factors(self: Any, adapter: str) -> tuple[Tensor, Tensor, float]:
+        """[e, rows, r], [e, r, columns] and the scale. A's rows go expert by expert, and B's columns rank by rank."""
         dtype, count = self.get_param().dtype, self.num_experts
         a = self.lora_A[adapter].weight.to(dtype).unflatten(0, (count, -1))
         b = self.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, count)).permute(2, 0, 1)
@@ -74,8 +95,8 @@ class _OnBlock:
 
     @torch.no_grad()
     def _add(self: Any, update: LowRank, sign: int) -> None:
-        for number, weight in self.get_base_layer().local_weights(update.name).items():
-            weight.addmm_(update.left[number], update.right[number], alpha=sign * update.scale)
+        stack = getattr(self.get_base_layer(), update.name)
+        stack.baddbmm_(update.left, update.right, alpha=sign * update.scale)
 
 
 @functools.cache
@@ -91,34 +112,29 @@ def __getattr__(name: str) -> type:
 
 
 def on_registration(parent: Any, name: str, child: nn.Module | None) -> None:
-    """Torch's hook for all modules. It shows when PEFT takes hold of a converted model, or wraps a part of one."""
+    """Torch's hook for all modules. It shows when PEFT wraps a part of a converted model."""
     if child is None or not any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__):
         return
-    if name == "model" and blocks(child):
-        _wrap_injection()
-    elif name == "original_module" and blocks(child):
+    if name == "original_module" and blocks(child):
         raise ValueError(_COPIED_EXPERTS)
-    elif name == "base_layer" and blocks(child):
+    if name == "base_layer" and blocks(child):
         if type(parent) is not PEFT.get("ParamWrapper"):
             _check_wrapper(parent, next(iter(blocks(child).values())))
         parent.__class__ = _wrapper_class()
 
 
-@functools.cache
-def _wrap_injection() -> None:
-    """PEFT finds its targets by the names of a model's parameters. While it does, blocks show the original's."""
-    stock = PEFT.get("inject_adapter")
+def shard_after_loading(model: Any) -> None:
+    """transformers' `load_adapter` bypasses `load_state_dict`. So it gets whole factors to fill."""
+    model.load_adapter = functools.partial(_load_adapter, model)
 
-    @functools.wraps(stock)
-    def inject_adapter(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for block in blocks(model).values():
-                stand_ins = {name: getattr(block, name) for name in weight_names(block.form)}
-                stack.enter_context(replaced(block, "_parameters", stand_ins))
-                stack.enter_context(replaced(block, "_modules", {}))
-            return stock(self, model, *args, **kwargs)
 
-    PEFT.get("BaseTuner").inject_adapter = inject_adapter
+def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _loading_whole.set(True)
+    try:
+        return type(model).load_adapter(model, *args, **kwargs)
+    finally:
+        _loading_whole.reset(token)
+        adopt_wrappers(model)
 
 
 def check_wrappers(model: nn.Module, path: str) -> None:
@@ -137,12 +153,11 @@ def _check_wrapper(wrapper: Any, experts: nn.Module) -> None:
 
 
 def adopt_wrappers(model: nn.Module) -> None:
-    """For a model that PEFT has adapted before its conversion."""
+    """Take over the wrappers that PEFT has put around the experts, and shard their factors."""
     for _, wrapper in _outermost_wrappers(model):
-        with contextlib.suppress(MissingNameError):  # Only a further adapter needs it.
-            _wrap_injection()
         while blocks(wrapper) and not isinstance(wrapper, ParallelExperts):
             wrapper.__class__ = _wrapper_class()
+            wrapper.shard_factors()
             wrapper = wrapper.base_layer
 
 
@@ -174,7 +189,7 @@ def pending_updates(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
 
 def pending_outlines(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
     """The same without the factors, which ZeRO-3 may not have gathered."""
-    factor = torch.empty(block.num_experts, 0, 0, device="meta")
+    factor = torch.empty(block.num_local_experts, 0, 0, device="meta")
     names = (wrapper.parameter_name for wrapper in _wrappers_on(model, block) for _ in wrapper.pending_adapters())
     return [LowRank(name, factor, factor, 1) for name in names]
 
@@ -194,12 +209,12 @@ def merged_dense_state(model: nn.Module) -> dict[str, Tensor]:
 
 def plain_state(model: nn.Module) -> dict[str, Tensor]:
     """The Parameters and buffers that are neither in converted experts nor in PEFT's wrappers."""
-    left_out = tuple(f"{path}." for path in (*dict(_outermost_wrappers(model)), *blocks(model)))
+    left_out = tuple(f"{path}." for path in (*dict(_outermost_wrappers(model)), *expert_parallel_blocks(model)))
     return {key: value for key, value in model.state_dict(keep_vars=True).items() if not key.startswith(left_out)}
 
 
 def dense_wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not blocks(wrapper)]
+    return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not expert_parallel_blocks(wrapper)]
 
 
 def merged_state(path: str, wrapper: nn.Module) -> dict[str, Tensor]:

@@ -1,7 +1,6 @@
 """Experts whose `forward` has been replaced. Ours may take its place only if it computes the same."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.integrations import moe
 
-from ds_moe_npu.huggingface.compute import experts_forward, matrix_names, weight_names
+from ds_moe_npu.huggingface.compute import matrix_names, weight_names
 from ds_moe_npu.log import inform_once
 from ds_moe_npu.private import TRANSFORMERS
 
@@ -24,16 +23,10 @@ _SCALES = (1, 64)  # the larger shows a clamp
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether the experts bypass transformers' choice of an implementation, and not for ours."""
+    """Whether the experts bypass transformers' choice of an implementation."""
     if "forward" in vars(module):
-        return getattr(module.forward, "func", None) is not experts_forward
+        return True
     return getattr(type(module).forward, "__globals__", None) is not vars(moe)
-
-
-def override(module: nn.Module) -> None:
-    """Run our kernels in place of a patch that `objection` has passed, on experts that stay whole."""
-    if has_own_forward(module):
-        vars(module)["forward"] = functools.partial(experts_forward, module)
 
 
 def objection(module: Any) -> str | None:

@@ -35,8 +35,8 @@ class Request(NamedTuple):
     data_first: bool
 
     @property
-    def keeps_stacks(self) -> bool:
-        """Whether ZeRO-3 is to gather all experts on every rank, so that the modules stay as they are."""
+    def experts_are_dense(self) -> bool:
+        """Whether ZeRO-3 is to partition the stacks over all ranks and gather them whole, like any dense weight."""
         return self.zero3 and self.section.ep_size == 1
 
     @classmethod
@@ -45,9 +45,7 @@ class Request(NamedTuple):
             return cls(config, False, False)
         whole = read_ds_config(config)
         if isinstance(autoep := whole.get("expert_parallel"), dict) and autoep.get("enabled"):
-            raise ValueError(
-                "AutoEP (expert_parallel.enabled) would share out the experts too. Use moe_npu.ep_size alone."
-            )
+            raise ValueError("AutoEP (expert_parallel.enabled) would shard the experts too. Use moe_npu.ep_size alone.")
         zero = whole.get("zero_optimization")
         zero3 = isinstance(zero, dict) and zero.get("stage") in (3, "3")
         return cls(MoEConfig.load(whole), zero3, bool(whole.get(DATA_FIRST)))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ from ds_moe_npu.checkpoint.together import Meet, together
 from ds_moe_npu.engine.zero3 import gathered, is_partitioned
 from ds_moe_npu.experts.hf_interface import outermost_path
 from ds_moe_npu.huggingface import lora
-from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.huggingface.block import ParallelExperts, blocks, expert_parallel_blocks
 from ds_moe_npu.huggingface.folder import WEIGHT_FILE, write_in_pieces, write_index
-from ds_moe_npu.huggingface.gather import Arrival, experts_on_rank_0, is_rank_0, own_experts
-from ds_moe_npu.huggingface.layout import layout_of
+from ds_moe_npu.huggingface.gather import Arrival, experts_on_rank_0, is_rank_0
+from ds_moe_npu.huggingface.layout import StackLayout, layouts_for
 from ds_moe_npu.huggingface.ties import refuse_ties
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
@@ -47,22 +47,21 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     with together(f"save the model to {path}") as meet:
         state = _gathered_state(model, meet) if partitioned else None
         with _new_model(model, Path(path), state) if is_rank_0() else contextlib.nullcontext() as staging:
-            for number, (at, block) in enumerate(blocks(model).items()):
+            layout_of = layouts_for(model)
+            for number, (at, block) in enumerate(expert_parallel_blocks(model).items()):
                 if partitioned:
                     meet()
-                with (
-                    gathered(model.get_submodule(outermost_path(at))),
-                    experts_on_rank_0(model, block, meet) as arrivals,
-                ):
+                wrapped = model.get_submodule(outermost_path(at))
+                with gathered(wrapped), experts_on_rank_0(wrapped, block, meet) as arrivals:
                     if staging:
-                        _write_layer(model, at, arrivals, staging, number)
+                        _write_layer(layout_of, at, block, arrivals, staging / f"routed-{number:05}.safetensors")
                     for _ in arrivals:  # the other ranks send here
                         pass
             meet()
 
 
 def guard_saving(model: Any) -> None:
-    """The model's own `save_pretrained` runs on one rank, so it can work only if that rank has all the experts."""
+    """The model's own `save_pretrained` runs on one rank, which does not have all the experts."""
     # What a tool has put around that method, as ms-swift does to name its classifiers, still writes the dense weights.
     vars(model).setdefault(_OWN_SAVER, vars(model).get("save_pretrained"))
     model.save_pretrained = functools.partial(_save_alone, model)
@@ -71,21 +70,15 @@ def guard_saving(model: Any) -> None:
 def _save_alone(
     model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
 ) -> None:
-    writes = is_main_process and is_rank_0()
-    if TRANSFORMERS.get("_hf_peft_config_loaded", model):  # Only the adapters are written, and every rank has them.
-        with contextlib.ExitStack() as stack:
-            if writes and not kwargs.get("push_to_hub"):
-                save_directory = stack.enter_context(replacing(Path(save_directory), ADAPTER_SAFE_WEIGHTS_NAME.__eq__))
-            type(model).save_pretrained(model, save_directory, is_main_process, **kwargs)
-    elif any(block.ep_size > 1 or is_partitioned(block) for block in blocks(model).values()) or any(kwargs.values()):
+    if not TRANSFORMERS.get("_hf_peft_config_loaded", model):
         raise RuntimeError(
             f"model.save_pretrained cannot write a converted model's experts. {ADVICE}, or give Trainer a "
             "ds_moe_npu.hf.MoECallback. Nothing has been written."
         )
-    elif writes:
-        with _new_model(model, Path(save_directory), None) as staging:
-            for number, (at, block) in enumerate(blocks(model).items()):
-                _write_layer(model, at, own_experts(model, block), staging, number)
+    with contextlib.ExitStack() as stack:  # Only the adapters are written.
+        if is_main_process and is_rank_0() and not kwargs.get("push_to_hub"):
+            save_directory = stack.enter_context(replacing(Path(save_directory), ADAPTER_SAFE_WEIGHTS_NAME.__eq__))
+        type(model).save_pretrained(model, save_directory, is_main_process, **kwargs)
 
 
 def unwrap(model: Any, caller: str) -> PreTrainedModel:
@@ -118,25 +111,28 @@ def _gathered_state(model: nn.Module, meet: Meet) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def _new_model(model: Any, folder: Path, state: dict[str, Tensor] | None) -> Iterator[Path]:
     """A hidden folder that lacks only the converted experts. If the block ends well, it replaces the model."""
-    if blocks(model):
+    if expert_parallel_blocks(model):
         refuse_ties(model)
     if (folder / ADAPTER_CONFIG_NAME).exists():
         warn_once(f"{folder} also holds an adapter, which transformers will add to the saved model. Keep them apart.")
     with replacing(folder, WEIGHT_FILE.fullmatch) as staging:
         state = state or lora.merged_dense_state(model)
-        save = vars(model).get(_OWN_SAVER) or functools.partial(type(model).save_pretrained, model)
+        own = vars(model).get(_OWN_SAVER, vars(model).get("save_pretrained"))
+        save = own or functools.partial(type(model).save_pretrained, model)
         with replaced(model, "_hf_peft_config_loaded", False):
             save(str(staging), state_dict=state, max_shard_size="5GB")
         yield staging
         write_index(staging)
 
 
-def _write_layer(model: Any, at: str, arrivals: Iterator[Arrival], folder: Path, number: int) -> None:
-    block = model.get_submodule(at)
-    layouts = {
-        name: layout_of(model, f"{lora.plain_path(at)}.{name}", stack.detach().to(weights[0].dtype))
-        for (name, weights), stack in zip(block.weights().items(), block.form.parameters(), strict=True)
-    }
+def _write_layer(
+    layout_of: Callable[[str, Tensor], StackLayout],
+    at: str,
+    block: ParallelExperts,
+    arrivals: Iterator[Arrival],
+    file: Path,
+) -> None:
+    layouts = {name: layout_of(f"{lora.plain_path(at)}.{name}", stack) for name, stack in block.outlines().items()}
     tensors = {key: tensor for layout in layouts.values() for key, tensor in layout.tensors.items()}
     pieces = (piece for name, expert, weight in arrivals for piece in layouts[name].pieces(expert, weight.cpu()))
-    write_in_pieces(folder / f"routed-{number:05}.safetensors", tensors, pieces)
+    write_in_pieces(file, tensors, pieces)

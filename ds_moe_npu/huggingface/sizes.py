@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ds_moe_npu.experts.hf_interface import has_interface
+from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.huggingface.compute import matrix_names
 from ds_moe_npu.planning import Layer, Sizes
 
@@ -22,7 +22,7 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config) if own is None else own(config)
     text = config.get_text_config()
-    if not (stacks := [module for module in model.modules() if has_interface(module)]):
+    if not (stacks := [module for module in model.modules() if is_from_transformers(module)]):
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface.")
     layers = [_layer(module, text) for module in stacks]
     linears = [

@@ -1,4 +1,4 @@
-"""Refusing experts that several layers share. We slice, load and save each layer by itself, which would untie them."""
+"""Refusing experts that several layers share. We shard, load and save each layer by itself, which would untie them."""
 
 import re
 from collections import defaultdict

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import deepspeed
 import torch
-import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
+from ds_moe_npu.engine.shards import sharded_weights
 from ds_moe_npu.engine.zero3 import gathered
 from ds_moe_npu.huggingface import lora
-from ds_moe_npu.huggingface.block import ParallelExperts, blocks
+from ds_moe_npu.huggingface.block import ParallelExperts, expert_parallel_blocks
 from ds_moe_npu.huggingface.gather import own_experts
 from ds_moe_npu.huggingface.save import unwrap
 from ds_moe_npu.log import warn_once
@@ -43,8 +42,8 @@ def _moved_biases(model: nn.Module) -> Named:
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> Named:
-    if isinstance(module, ParallelExperts) or lora.is_wrapper(module):
-        held = list(blocks(module).values())
+    if (isinstance(module, ParallelExperts) and not module.is_dense) or lora.is_wrapper(module):
+        held = list(expert_parallel_blocks(module).values())
         for name, weight in _stacks(module, held[0]) if held else _merged(module):
             yield prefix + name, weight
         return
@@ -75,10 +74,5 @@ def _stacks(wrapped: nn.Module, block: ParallelExperts) -> Named:
     with gathered(wrapped):
         by_name = itertools.groupby(own_experts(wrapped, block), lambda arrival: arrival[0])
         stacks = {name: torch.stack([weight for _, _, weight in experts]) for name, experts in by_name}
-    for name, stack in stacks.items():
-        if block.ep_size > 1:
-            own = stack.to(get_accelerator().current_device_name())
-            stack = own.new_empty(block.num_experts, *own.shape[1:])
-            shares = (block.placement.held_by(rank) for rank in range(block.ep_size))
-            dist.all_gather([stack[share.start : share.stop] for share in shares], own, block.core.group)
-        yield name, stack
+    for name, weight in sharded_weights(block).items():
+        yield name, weight.gather(stacks.pop(name))

@@ -55,6 +55,9 @@ JOBS = {
     "converted-zero0-stock": Job("mixtral", 0, "config", stock_initialize=True),
     "lora-zero2": Job("qwen3_moe", 2, "config", lora=True),
     "lora-zero1-ready": Job("mixtral", 1, "ready", lora=True, adapters_only=True),
+    "converted-zero3": Job("gpt_oss", 3, "ready"),
+    "lora-zero0": Job("mixtral", 0, "ready", lora=True),
+    "lora-zero3": Job("mixtral", 3, "config", lora=True),
     "balanced-zero2-factory": Job("balanced", 2, "factory"),
     "balanced-zero1-ready": Job("balanced", 1, "ready"),
     "balanced-zero0": Job("balanced", 0, "config"),
@@ -107,12 +110,12 @@ def _model(job, config, seed):
     model = pretrained(job.model, 0 if job.adapters_only else seed)
     if job.lora or job.stock_initialize:
         model = ds_moe_npu.convert(model, config)
-    if job.lora:
-        experts = ["experts.gate_up_proj", "experts.down_proj"]
-        model = get_peft_model(
-            model, LoraConfig(r=2, lora_alpha=5, target_modules=["q_proj"], target_parameters=experts)
-        )
-    return model
+    return adapted(model) if job.lora else model
+
+
+def adapted(model):
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    return get_peft_model(model, LoraConfig(r=2, lora_alpha=5, target_modules=["q_proj"], target_parameters=experts))
 
 
 def start(job, seed):

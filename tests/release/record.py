@@ -5,7 +5,8 @@ their files and keep their promises, so never replace them. Add a folder instead
 
 Without names, every job is stored. Name only those whose files have something that no earlier folder has. In
 `21a2af0` that is the record in each file: without ZeRO, with it, and with frozen weights left out. A checkpoint of its
-ZeRO-3 is in `tests/zero3/fixture`. Where a release stores nothing new, as `73a971e`, keep its `interface.txt` alone.
+ZeRO-3 is in `tests/zero3/fixture`. `b687dc3` has the last of format 1 for converted models: at stage 3, and with LoRA
+at stage 0. Where a release stores nothing new, as `73a971e`, keep its `interface.txt` alone.
 """
 
 import json
@@ -16,8 +17,6 @@ from pathlib import Path
 
 
 def _run(release, folder, name):
-    import torch.distributed as dist
-
     import ds_moe_npu
     from tests.release import interface, jobs
 
@@ -31,8 +30,7 @@ def _run(release, folder, name):
     expected = {"losses": jobs.train(engine, jobs.SAVED_AT, jobs.FOLLOWING)}
     if job.adapters_only:
         expected["logits"] = jobs.logits(engine.module)
-        if dist.get_rank() == 0:
-            engine.module.save_pretrained(folder / name / "adapter")
+        engine.module.save_pretrained(folder / name / "adapter")
     return expected
 
 

@@ -1,0 +1,186 @@
+"""A converted model's sharded weights: the experts' stacks, and LoRA's factors for them.
+
+A module that has such weights is registered here. Above `ep_size` 1, its state dict then has one more key, `shard`,
+which says whose shards they are. It loads whole weights, or shards that come with this rank's mark.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.moe.layer import MoE
+from torch import Tensor, nn
+
+from ds_moe_npu.checkpoint.stacks import join_shards, take_shard
+from ds_moe_npu.dispatch import ExpertPlacement
+from ds_moe_npu.private import DEEPSPEED
+
+MARK = "shard"
+_REGISTERED = "_moe_npu_sharded"
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """This rank's part of one layer. The layer and its adapters hold the same object."""
+
+    experts: int
+    ep_size: int
+    ep_rank: int
+
+    @property
+    def held(self) -> range:
+        """The global ids of this rank's experts."""
+        return ExpertPlacement(self.experts, self.ep_size).held_by(self.ep_rank)
+
+    @property
+    def group_name(self) -> str:
+        return f"ep_size_{self.ep_size}"
+
+    def mark(self) -> Tensor:
+        return torch.tensor([self.ep_rank, self.ep_size], device="cpu")
+
+
+class ShardedWeight(NamedTuple):
+    parameter: Any
+    shard: Shard
+    interleaved: bool  # as for `take_shard`
+    is_factor: bool  # of LoRA
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of this rank's shard, also while ZeRO-3 has partitioned it."""
+        return tuple(getattr(self.parameter, "ds_shape", self.parameter.shape))
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        shape, axis = list(self.shape), -1 if self.interleaved else 0
+        shape[axis] *= self.shard.ep_size
+        return tuple(shape)
+
+    def take(self, whole: Tensor) -> Tensor:
+        """This rank's shard, in new memory, since a view would keep the whole tensor alive."""
+        view = take_shard(whole, self.shard.experts, self.shard.held, self.interleaved)
+        return view.clone(memory_format=torch.contiguous_format)
+
+    def gather(self, own: Tensor) -> Tensor:
+        """The whole tensor, from each rank's `own` shard. A collective of the expert-parallel group."""
+        if self.shard.ep_size == 1:
+            return own
+        own = own.to(get_accelerator().current_device_name()).contiguous()
+        shards = [torch.empty_like(own) for _ in range(self.shard.ep_size)]
+        dist.all_gather(shards, own, DEEPSPEED.get("_get_expert_parallel_group_dict")()[self.shard.group_name])
+        return join_shards(shards, len(self.shard.held), self.interleaved)
+
+
+def is_converted(module: nn.Module) -> bool:
+    """Whether these are the converted experts of a transformers model."""
+    return isinstance(module, MoE) and _REGISTERED in vars(module)
+
+
+def register(module: nn.Module, shard: Shard, names: Sequence[str], *, interleaved: bool = False) -> None:
+    """Declare that the module's Parameters with these names are sharded."""
+    vars(module)[_REGISTERED] = shard, tuple(names), interleaved
+    if shard.ep_size > 1:
+        module.register_state_dict_post_hook(_add_mark)
+        module.register_load_state_dict_pre_hook(_take_own)
+
+
+def is_registered(module: nn.Module) -> bool:
+    return _REGISTERED in vars(module)
+
+
+def sharded_weights(model: nn.Module) -> dict[str, ShardedWeight]:
+    """By their names in the model, and in its order."""
+    found = {}
+    for path, module in model.named_modules():
+        if is_registered(module):
+            shard, names, interleaved = vars(module)[_REGISTERED]
+            for name, parameter in module.named_parameters():
+                if any(each in name for each in names):  # A parametrization renames its Parameter.
+                    weight = ShardedWeight(parameter, shard, interleaved, not isinstance(module, MoE))
+                    found[f"{path}.{name}".removeprefix(".")] = weight
+    return found
+
+
+def marks(model: nn.Module) -> dict[str, Tensor]:
+    """The entries that the model's state dict has besides its weights."""
+    found = ((path, vars(each)[_REGISTERED][0]) for path, each in model.named_modules() if is_registered(each))
+    return {f"{path}.{MARK}".removeprefix("."): shard.mark() for path, shard in found if shard.ep_size > 1}
+
+
+def expert_weights(model: nn.Module, layer: Any) -> list[Any]:
+    """The Parameters that only the holders of this layer's experts have. `model` contains any adapters on them."""
+    if not is_converted(layer):
+        return list(layer.deepspeed_moe.experts.parameters())
+    return [weight.parameter for weight in sharded_weights(model).values() if weight.shard is layer.shard]
+
+
+def cut_to_shards(module: nn.Module) -> None:
+    """Shrink a newly registered module's whole weights to this rank's shards. They stay the same Parameters."""
+    for weight in sharded_weights(module).values():
+        parameter = weight.parameter
+        if weight.shard.ep_size == 1:
+            continue
+        with deepspeed.zero.GatheredParameters([parameter]):
+            values = weight.take(parameter.detach())
+        if hasattr(parameter, "ds_id"):  # It becomes an ordinary Parameter, which ZeRO-3 can partition anew.
+            for name in [name for name in vars(parameter) if name.startswith("ds_") or name == "item"]:
+                delattr(parameter, name)
+        # Autograd remembers the shape of a leaf in a live graph, until its dtype changes.
+        parameter.data = values.new_empty(0, dtype=torch.half if values.dtype == torch.float else torch.float)
+        parameter.data, parameter.grad = values, None
+
+
+def has_sharded_adapters(model: nn.Module) -> bool:
+    return any(weight.is_factor and weight.shard.ep_size > 1 for weight in sharded_weights(model).values())
+
+
+def whole_adapters(model: nn.Module, given: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """On rank 0, a state dict for PEFT's `save_pretrained`: with whole factors, and without the stacks. A collective.
+
+    Args:
+        given: this rank's state dict, if it is not to be the model's own.
+    """
+    for layer in filter(is_converted, model.modules()):
+        layer.join()  # type: ignore[operator]
+    sharded, left_out, state = sharded_weights(model), marks(model), {}
+    for name, value in (model.state_dict(keep_vars=True) if given is None else given).items():
+        weight, is_partitioned = sharded.get(name), hasattr(value, "ds_id")
+        is_adapter = ".lora_" in name or ".modules_to_save." in name or value.requires_grad
+        if name in left_out or (weight and not weight.is_factor) or (is_partitioned and not is_adapter):
+            continue
+        with deepspeed.zero.GatheredParameters([value]) if is_partitioned else contextlib.nullcontext():
+            whole = weight.gather(value.detach()) if weight else value.detach()
+            if dist.get_rank() == 0:
+                state[name] = whole.to("cpu", copy=True) if is_adapter else whole
+    return state
+
+
+def _add_mark(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    state[prefix + MARK] = vars(module)[_REGISTERED][0].mark()
+
+
+def _take_own(module: nn.Module, state: dict[str, Any], prefix: str, *more: Any) -> None:
+    """Before `load_state_dict` copies anything into the module: shard whole weights, and refuse others' shards."""
+    mark, errors = state.pop(prefix + MARK, None), more[-1]
+    for name, weight in sharded_weights(module).items():
+        if (value := state.get(key := prefix + name)) is None:
+            continue
+        if value.shape == weight.whole_shape:
+            state[key] = weight.take(value)
+        elif mark is None or mark.tolist() != weight.shard.mark().tolist():
+            del state[key]
+            held = weight.shard.held
+            found = (
+                "without the mark of a rank" if mark is None else "from rank {} of ep_size {}".format(*mark.tolist())
+            )
+            errors.append(
+                f"{key} has shape {list(value.shape)} and comes {found}. This is expert-parallel rank "
+                f"{weight.shard.ep_rank}, with experts {held[0]} to {held[-1]}. Load the whole weight, of shape "
+                f"{list(weight.whole_shape)}, or this rank's own state_dict() with its key {prefix + MARK!r}."
+            )
