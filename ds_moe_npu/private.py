@@ -240,7 +240,6 @@ TRANSFORMERS = PrivateNames(
             "_is_hf_initialized": "keeping loaded experts from being initialised again",
             "_keys_to_ignore_on_load_unexpected": "hf.from_pretrained",
             "_tied_weights_keys": "hf.from_pretrained",
-            "_weight_conversions": "saving converted models",
         },
         "transformers.conversion_mapping": {"get_model_conversion_mapping": "loading and saving"},
         "transformers.core_model_loading": {

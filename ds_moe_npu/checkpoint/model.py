@@ -67,6 +67,7 @@ class SavedModel:
         recorded = {
             str(ExpertKey(layer, number, weight)): shape
             for layer, expert in ((record and record.experts) or {}).items()
+            if expert
             for number in range(self.num_experts[layer])
             for weight, shape in expert.items()
         }

@@ -63,15 +63,11 @@ def _halve_for_muon(_engine: Any, halve: Callable[..., list[ParamGroup]], *args:
 
 
 def _unstepped_groups(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
-    states = ((weight, value) for weight, state in optimizer.state.items() for value in state.values())
-    if any(
-        is_moe_param(weight)
-        and torch.is_tensor(value)
-        and value.numel() > weight.numel() > 0
-        and value.dim() == weight.dim()
-        for weight, value in states
-    ):
-        raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
+    """The optimizer's groups, unless it has state for stacks that have since been sharded."""
+    for weight, state in optimizer.state.items():
+        sizes = [value.numel() for value in state.values() if torch.is_tensor(value) and value.dim() == weight.dim()]
+        if is_moe_param(weight) and any(size > weight.numel() for size in sizes):
+            raise ValueError("The optimizer has state for the experts as they were. Convert the model before it steps.")
     return optimizer.param_groups
 
 

@@ -162,7 +162,8 @@ def whole_adapters(model: nn.Module, given: Mapping[str, Tensor] | None = None) 
 
 
 def _add_mark(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    state[prefix + MARK] = vars(module)[_REGISTERED][0].mark()
+    if any(True for _ in module.parameters()):  # It has none while transformers loads the model.
+        state[prefix + MARK] = vars(module)[_REGISTERED][0].mark()
 
 
 def _take_own(module: nn.Module, state: dict[str, Any], prefix: str, *more: Any) -> None:

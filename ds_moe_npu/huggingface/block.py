@@ -118,7 +118,8 @@ class ParallelExperts(MoE):
         return _blank, (type(self).__bases__[1],), self.__getstate__()
 
     def extra_repr(self) -> str:
-        return f"experts {self.held[0]} to {self.held[-1]} of {self.num_experts}"
+        """The same on all ranks: lending compares the ranks' activations by their repr, which may contain this."""
+        return f"{self.num_local_experts} of {self.num_experts} experts"
 
 
 def blocks(model: nn.Module) -> dict[str, ParallelExperts]:

@@ -14,6 +14,7 @@ from tests.checkpoint.test_commands import refusal
 from tests.support.training import start
 
 models = pytest.importorskip("tests.hf.models")
+lora = importlib.import_module("tests.hf.test_lora")
 hf = importlib.import_module("ds_moe_npu.hf")
 
 
@@ -41,6 +42,68 @@ def test_converted_model_is_exported_and_resharded(ranks, tmp_path):
     succeed("export", tmp_path / "saved", tmp_path / "exported")
     succeed("reshard", tmp_path / "saved", tmp_path / "resharded", "--ep-size", 1, "--world-size", 2)
     torch.testing.assert_close(ranks(2, resume_and_load, tmp_path), expected, rtol=1e-4, atol=1e-5)
+
+
+def launch_adapted(ep_size, stage, dtype, seed):
+    model = lora.with_lora(models.build("gpt_oss"), init_lora_weights=False)
+    for weight in model.parameters():
+        weight.data += seed * weight.requires_grad
+    config = models.section(ep_size, stage, gradient_clipping=0.0, **DTYPES[dtype])
+    return start(model, config, ds_moe_npu.initialize)
+
+
+def save_adapted(folder, *job):
+    engine = launch_adapted(2, *job, seed=0)
+    models.train(engine, steps=2)
+    engine.save_checkpoint(folder / "saved", exclude_frozen_parameters=True)
+    engine.module.save_pretrained(folder / "adapter")
+    return models.train(engine, first=2)
+
+
+def resume_adapted(folder, ep_size, *job, **options):
+    engine = launch_adapted(ep_size, *job, seed=1)
+    engine.load_checkpoint(folder, load_module_strict=False, **options)
+    return models.train(engine, first=2)
+
+
+@pytest.mark.parametrize("job", [(0, "fp32"), (0, "bf16"), (1, "fp32"), (2, "bf16")], ids=str)
+def test_sharded_adapters_are_resharded_and_exported_whole(ranks, tmp_path, job):
+    expected = ranks(2, save_adapted, tmp_path, *job)
+    tolerance = dict.fromkeys(("atol", "rtol"), 1e-4 if job[1] == "fp32" else 5e-2)
+    for source, target, ep_size, world in [("saved", "four", 4, 4), ("four", "one", 1, 2), ("one", "back", 2, 2)]:
+        succeed("reshard", tmp_path / source, tmp_path / target, "--ep-size", ep_size, "--world-size", world)
+    assert ranks(2, resume_adapted, tmp_path / "back", 2, *job) == expected
+    torch.testing.assert_close(ranks(2, resume_adapted, tmp_path / "one", 1, *job), expected, **tolerance)
+    for source, ep_size in [("four", 2), ("one", 2)]:
+        losses = ranks(2, resume_adapted, tmp_path / source, ep_size, *job, load_module_only=True)
+        assert [each[0] for each in losses] == [each[0] for each in expected]
+
+    succeed("export", tmp_path / "four", tmp_path / "exported")
+    exported = {name.replace(".default", ""): value for name, value in stored(tmp_path / "exported").items()}
+    adapter = stored(tmp_path / "adapter")
+    torch.testing.assert_close({name: exported[name].to(value.dtype) for name, value in adapter.items()}, adapter)
+
+
+def load_misfits(folder, stage):
+    config = models.section(2, stage)
+    with models.restoring_linear():
+        start(models.build(), config).save_checkpoint(folder / "without")
+        with pytest.raises(ValueError, match=r"from a run without ds_moe_npu.*Start a new run from its weights"):
+            start(models.build(), config, ds_moe_npu.initialize).load_checkpoint(folder / "without")
+
+        def engine(order):
+            model = models.build()
+            return start(model, config, ds_moe_npu.initialize, model_parameters=list(model.parameters())[::order])
+
+        engine(1).save_checkpoint(folder / "ours")
+        with pytest.raises(ValueError, match="groups"):
+            engine(-1).load_checkpoint(folder / "ours")
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_run_without_us_and_stacks_in_another_order_are_refused(ranks, tmp_path, stage):
+    ranks(2, load_misfits, tmp_path, stage)
+    assert "a run without ds_moe_npu" in refusal(("export",), tmp_path / "without")
 
 
 def save_both_ways(folder, family, stage, dtype):

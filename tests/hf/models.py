@@ -68,6 +68,15 @@ def reopen(folder):
     return model.to(accelerator.device())
 
 
+def own_shard(name, whole):
+    """What this one of two ranks holds of a weight, in a model with 8 experts."""
+    if ".experts." not in name:
+        return whole
+    if ".lora_B." in name:  # Column j belongs to expert j % 8.
+        return whole[:, [j for j in range(whole.shape[1]) if j % 8 // 4 == dist.get_rank()]]
+    return whole.chunk(2)[dist.get_rank()]
+
+
 def restoring_linear():
     """ZeRO-3 replaces `linear` for the whole process, and these ranks go on to serve other tests."""
     return mock.patch.object(torch.nn.functional, "linear", torch.nn.functional.linear)

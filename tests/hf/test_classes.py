@@ -43,9 +43,9 @@ def _reward_model(folder):
         folder / "causal", experts_implementation="eager", output_loading_info=True, **_REWARD
     )
     assert report == due
-    assert list(model.model.layers[0].mlp.experts.local_weights("down_proj")) == [
-        4 * dist.get_rank() + number for number in range(4)
-    ]
+    assert torch.equal(
+        *(each.model.layers[0].mlp.experts.down_proj[at] for each, at in [(model, 0), (plain, 4 * dist.get_rank())])
+    )
     assert 0.1 < model.score.weight.std() < 0.6  # The new head is initialised.
 
     # Each rank has drawn a head of its own, and the engine gives them all rank 0's.

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from ds_moe_npu import convert, explain, routing_stats
 from ds_moe_npu.dispatch import cores
-from tests.hf.models import batch, build, close
+from tests.hf.models import batch, build, close, own_shard
 from tests.support.layers import cut, lending_from, rank
 
 
@@ -22,15 +22,17 @@ def _with_lora(model):
 
 def _adapter_grads(model):
     model(**batch(0, rank())).loss.backward()
-    grads = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
-    torch.distributed.all_reduce(grads)
-    return grads
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def _pipelined_lora(family, own_first):
     ours = convert(_with_lora(build(family)), {"moe_npu": {"ep_size": 2, "chunks": 2}})
+    expected = _adapter_grads(_with_lora(build(family)))
+    for name, gradient in expected.items():
+        torch.distributed.all_reduce(gradient)
+        expected[name] = own_shard(name, gradient)
     with cut(own_first):
-        close(_adapter_grads(ours), _adapter_grads(_with_lora(build(family))))
+        close(_adapter_grads(ours), expected)
     return explain(ours)
 
 
@@ -60,9 +62,9 @@ def _gradient_order(family, hooked):
     model, order = convert(build(family), {"moe_npu": {"ep_size": 1}}).train(), []
     for _, block, _ in cores(model):
         if hooked:
-            block.form.watched = torch.nn.Identity()
-            block.form.watched.register_forward_hook(lambda *_: None)
-            getattr(block.form, "act_fn", block.form.watched).register_forward_hook(lambda *_: None)
+            block.watched = torch.nn.Identity()
+            block.watched.register_forward_hook(lambda *_: None)
+            getattr(block, "act_fn", block.watched).register_forward_hook(lambda *_: None)
     for name, parameter in model.named_parameters():
         parameter.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
     model(**batch(0, 0)).loss.backward()

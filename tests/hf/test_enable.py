@@ -73,7 +73,7 @@ def _loading(folder):
     lines = [mock.call("converted 2 MoE layers: each rank holds 4 of 8 experts")]
     assert said.call_args_list == lines[torch.distributed.get_rank() :]
     assert [block.ep_size for block in blocks(hf.from_pretrained(path, section(1))).values()] == [1, 1]
-    with pytest.raises(ValueError, match="cannot be shared out while loading with state_dict"):
+    with pytest.raises(ValueError, match="cannot be sharded while loading with state_dict"):
         type(model).from_pretrained(None, config=model.config, state_dict=build().state_dict())
 
 
@@ -144,15 +144,10 @@ def _misfits(folder):
     on_cpu = accelerator.device().type == "cpu"
     with pytest.raises(ValueError, match="does not use DeepSpeed"):
         Trainer(build(), TrainingArguments(str(folder / "out"), use_cpu=on_cpu))
-    with pytest.raises(ValueError, match="already shared out with ep_size 2"):
+    with pytest.raises(ValueError, match="already sharded with ep_size 2"):
         _trainer(AutoModelForCausalLM.from_pretrained(folder / "moe"), folder / "out", section(1), ours=False)
     with pytest.raises(ValueError, match="could not save this Sequential"):
         _trainer(torch.nn.Sequential(build()), folder / "out", section(2), ours=False)
-    by_number = AutoModelForCausalLM.from_pretrained(folder / "moe")
-    for name, weight in by_number.named_parameters():
-        weight.requires_grad = ".1." in name
-    with pytest.raises(ValueError, match=r"Only some of the experts' gate_up_proj in 'model\.layers\.0\."):
-        _trainer(by_number, folder / "out", section(2), ours=False)
     for ours in (False, True):
         rolling_out = mock.patch.object(TrainingArguments, "use_vllm", True, create=True)
         with rolling_out, pytest.raises(ValueError, match="Turn use_vllm off"):

@@ -63,7 +63,7 @@ def _saving(folder):
     close(reopen(folder).state_dict(), {key: 2 * value for key, value in build().state_dict().items()}, atol=0, rtol=0)
     first = [model.state_dict()]
     dist.broadcast_object_list(first)
-    with pytest.warns(RuntimeWarning, match="those of expert-parallel rank 0") if dist.get_rank() else nullcontext():
+    with pytest.raises(RuntimeError, match="from rank 0 of ep_size 2") if dist.get_rank() else nullcontext():
         model.load_state_dict(first[0])
     with pytest.raises(RuntimeError, match=r"hf\.save_pretrained"):
         start(model, section(2), initialize).save_16bit_model(folder / "partial")

@@ -29,7 +29,8 @@ def _save(kind, folder, width):
     model = build(num_hidden_layers=1, moe_intermediate_size=width, eos_token_id=width)
     if kind == "transformers":
         return lambda: model.save_pretrained(folder)
-    convert(model, section(1))
+    with mock.patch.dict(os.environ, WORLD_SIZE="2"):  # An adapter on dense weights is saved by one rank alone.
+        convert(model, section(2 if kind == "adapter" else 1))
     if kind == "adapter":
         model.add_adapter(LoraConfig(r=width, target_modules=["q_proj"]))
         return lambda: model.save_pretrained(folder)

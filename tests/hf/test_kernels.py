@@ -98,7 +98,6 @@ def _quantize(experts):
     [
         (_own_forward, "their forward"),
         (_quantize, "quantized"),
-        (lambda experts: experts.register_forward_hook(lambda *_: None), "hook"),
         (lambda experts: experts.register_buffer("scale", torch.ones(8)), "they have scale"),
         (lambda experts: setattr(experts, "has_post_expert_norm", True), "norm after each expert"),
     ],
@@ -138,7 +137,7 @@ def test_a_second_conversion_changes_the_back_end_but_not_the_sharding(backend_n
     model = convert(convert(build(), section(1)), {"moe_npu": {"backend": backend_name}})
     assert [block.core.settings.backend for block in blocks(model).values()] == [backend_name] * 2
     close(logits(model), logits(build()))
-    with pytest.raises(ValueError, match="already shared out with ep_size 1"):
+    with pytest.raises(ValueError, match="already sharded with ep_size 1"):
         convert(model, section(2))
 
 

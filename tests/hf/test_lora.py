@@ -1,14 +1,17 @@
 """PEFT's LoRA on converted experts, against PEFT on the unconverted model."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors.torch import load_file
 
 from ds_moe_npu import convert, hf, initialize
-from tests.hf.models import build, close, logits, reopen, section, train, train_plainly
+from ds_moe_npu.engine import savers
+from tests.hf.models import build, close, logits, own_shard, reopen, section, train, train_plainly
 from tests.support.training import start
 
 
@@ -32,7 +35,9 @@ def _life_cycle(folder, family, adapters_first):
     engine.save_checkpoint(str(folder / "checkpoint"), tag="t", exclude_frozen_parameters=True)
     losses += train(engine, 2, first=2)
     close(losses, train_plainly(plain, 4))
-    assert torch.load(folder / "checkpoint" / "t" / "layer_0_expert_5_mp_rank_00_model_states.pt") == {}
+    files = list((folder / "checkpoint" / "t").glob("layer_*"))
+    assert len(files) == 2 * 2  # layers times ep_size
+    assert all(".lora_" in name for file in files for name in torch.load(file))
 
     trained = logits(engine.module)
     hf.save_pretrained(engine, folder / "merged")
@@ -43,8 +48,14 @@ def _life_cycle(folder, family, adapters_first):
         close(logits(engine.module), logits(build(family)))
 
     if dist.get_rank() == 0:
-        engine.module.save_pretrained(folder / "adapter")
+        with (
+            mock.patch.object(savers, "ROLL_CALL_S", 0.1),
+            pytest.raises(RuntimeError, match=r"save_pretrained\(path\) on all ranks"),
+        ):
+            engine.module.save_pretrained(folder / "adapter")
+        assert not (folder / "adapter").exists()
     dist.barrier()
+    engine.module.save_pretrained(folder / "adapter")
     close(logits(PeftModel.from_pretrained(build(family), folder / "adapter")), trained)
     again = PeftModel.from_pretrained(convert(build(family), config), folder / "adapter")
     again.merge_adapter()
@@ -103,17 +114,34 @@ def test_a_second_adapter_reaches_the_experts(converted_at):
     close(logits(adapted(True)), logits(adapted(False)))
 
 
-def test_transformers_loads_an_adapter_into_a_converted_model(tmp_path):
-    plain, ours = with_lora(build(), init_lora_weights=False), convert(build(), section(1))
-    plain.save_pretrained(tmp_path)
-    ours.load_adapter(str(tmp_path))
+def _sharded_factors():
+    plain = with_lora(build(), init_lora_weights=False)
+    ours = with_lora(convert(build(), section(2)), init_lora_weights=False)
+    close(_adapters(ours), {name: own_shard(name, each) for name, each in _adapters(plain).items()}, atol=0, rtol=0)
+
+    states = [None, None]
+    dist.all_gather_object(states, get_peft_model_state_dict(ours))
+    with pytest.raises(RuntimeError, match=r"lora_A.*Load the whole weight"):
+        set_peft_model_state_dict(ours, states[1 - dist.get_rank()])
     close(logits(ours), logits(plain))
 
 
-def test_peft_sees_the_parameters_that_everyone_else_sees():
-    block = convert(build(), section(1)).model.layers[0].mlp.experts
-    listing = "[name for part in block.modules() for name, _ in part.named_parameters(recurse=False)]"
-    assert eval(listing, {"__name__": "peft.tuners", "block": block}) == ["gate_up_proj", "down_proj"] * 8
+def test_a_rank_holds_its_own_experts_factors_and_refuses_anothers(ranks):
+    ranks(2, _sharded_factors)
+
+
+def _through_transformers(folder):
+    ours, expected = convert(build(), section(2)), logits(PeftModel.from_pretrained(build(), folder))
+    ours.load_adapter(str(folder))
+    close(logits(ours), expected)
+    ours.save_pretrained(folder / "again")
+    dist.barrier()
+    close(*(load_file(each / "adapter_model.safetensors") for each in (folder / "again", folder)), atol=0, rtol=0)
+
+
+def test_transformers_loads_an_adapter_into_a_converted_model_and_saves_it_whole(ranks, tmp_path):
+    with_lora(build(), init_lora_weights=False).save_pretrained(tmp_path)
+    ranks(2, _through_transformers, tmp_path)
 
 
 def test_adapted_experts_survive_pickling():

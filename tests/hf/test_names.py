@@ -6,14 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch import nn
+from safetensors.torch import load, save
 from transformers import AutoConfig, Qwen3MoeForCausalLM
 from transformers.initialization import normal_
 
 from ds_moe_npu import convert, hf
-from tests.hf.models import build, close, logits, section
-
-SHARED_OUT = r"shared these experts out.*local_weights.*hf\.save_pretrained"
+from tests.hf.models import FAMILIES, build, close, logits, own_shard, section
 
 
 def _experts(model, layer=0):
@@ -39,15 +37,13 @@ def _load_by_assignment(model):
     assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in model.parameters())
 
 
-@torch.no_grad()
-def _write_in_place(model):
-    stack = model.get_parameter("model.layers.0.mlp.experts.gate_up_proj")
-    stack.copy_(torch.randn(stack.shape, dtype=stack.dtype, device=stack.device))
-    stack[5] = 0.5
-    stack.data *= 0.5
-    _experts(model).down_proj.data = torch.randn(8, 12, 16, device=stack.device)
-    nn.init.kaiming_uniform_(_experts(model, 1).down_proj)
-    nn.init.xavier_normal_(_experts(model, 1).gate_up_proj)
+def _load_an_export_of_format_1(model):
+    state = {key: 0.9 * value for key, value in build("gpt_oss").state_dict().items()}
+    for key in [key for key in state if ".experts." in key and hasattr(_experts(model), "held")]:
+        layer, _, name = key.rpartition(".")
+        experts = enumerate(state.pop(key))
+        state |= {f"{layer}.deepspeed_moe.experts.deepspeed_experts.{n}.{name}": weight for n, weight in experts}
+    model.load_state_dict(state)
 
 
 def _initialise(model):
@@ -59,7 +55,14 @@ def _change_the_gating(model):
 
 
 def _same_effect():
-    for change in (_load_whole, _load_one_stack, _load_by_assignment, _write_in_place, _initialise, _change_the_gating):
+    for change in (
+        _load_whole,
+        _load_one_stack,
+        _load_by_assignment,
+        _load_an_export_of_format_1,
+        _initialise,
+        _change_the_gating,
+    ):
         plain, ours = _pair("gpt_oss", 2)
         before = logits(plain)
         for model in (plain, ours):
@@ -68,30 +71,64 @@ def _same_effect():
         assert not torch.allclose(logits(plain), before, atol=1e-2), change.__name__
         close(logits(ours), logits(plain), msg=change.__name__)
 
-    held = _experts(ours).local_weights("down_proj")
-    assert list(held) == [4 * dist.get_rank() + local_id for local_id in range(4)]
-    assert all(torch.equal(weight, _experts(plain).down_proj[number]) for number, weight in held.items())
 
-
-def test_loading_writing_and_initialising_reach_each_ranks_experts(ranks):
+def test_loading_and_initialising_reach_each_ranks_experts(ranks):
     ranks(2, _same_effect)
+
+
+def _own_names():
+    for family in FAMILIES:
+        plain, ours = (dict(model.named_parameters()) for model in _pair(family, 2))
+        assert list(ours) == list(plain)
+        close(ours, {name: own_shard(name, weight) for name, weight in plain.items()}, atol=0, rtol=0)
+        assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in ours.values())
+
+
+def test_a_rank_has_its_shard_of_each_stack_under_the_same_name(ranks):
+    ranks(2, _own_names)
+
+
+def _state_dicts():
+    plain, ours = _pair(ep_size=2)
+    files = [None, None]
+    dist.all_gather_object(files, save(ours.state_dict()))
+    own, other = (load(files[index]) for index in (dist.get_rank(), 1 - dist.get_rank()))
+    ours.load_state_dict(own)
+    with pytest.raises(RuntimeError, match=f"from rank {1 - dist.get_rank()} of ep_size 2.*with experts"):
+        ours.load_state_dict(other, strict=False)
+    with pytest.raises(RuntimeError, match="without the mark of a rank"):
+        ours.load_state_dict({name: other[name] for name in plain.state_dict()}, strict=False)
+    close(logits(ours), logits(plain))
+    for whole in _pair():
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            whole.load_state_dict(own, strict=False)
+
+
+def test_a_shard_is_never_taken_for_anothers_or_for_the_whole(ranks):
+    ranks(2, _state_dicts)
 
 
 class _UsersModel(Qwen3MoeForCausalLM):
     """transformers initialises a class from outside its package by other rules."""
 
 
-@pytest.mark.parametrize("kind", [Qwen3MoeForCausalLM, _UsersModel])
-def test_experts_converted_on_the_meta_device_are_initialised(kind, device):
-    config = build().config
+def _from_meta(kind):
+    config, device = build().config, build().device
     with torch.device("meta"):
         model = kind(config)
-    model = convert(model, section(1)).to_empty(device=device)
+    model = convert(model, section(2)).to_empty(device=device)
     for weight in model.parameters():
         weight.data.fill_(torch.nan)
+    torch.manual_seed(0)
     model.init_weights()
-    weights = torch.stack(list(_experts(model).local_weights("gate_up_proj").values()))
-    assert weights.std().item() == pytest.approx(config.initializer_range, rel=0.1)
+    assert _experts(model).gate_up_proj.std().item() == pytest.approx(config.initializer_range, rel=0.1)
+    return _experts(model).gate_up_proj[:, 0, 0].tolist()
+
+
+@pytest.mark.parametrize("kind", [Qwen3MoeForCausalLM, _UsersModel])
+def test_experts_converted_on_the_meta_device_each_get_values_of_their_own(ranks, kind):
+    first, second = ranks(2, _from_meta, kind)
+    assert len({*first, *second}) == 8
 
 
 def test_loaded_experts_are_not_initialised_again(tmp_path, device):
@@ -139,35 +176,13 @@ def test_a_model_may_initialise_its_experts_from_the_module_around_them(tmp_path
     close(logits(hf.from_pretrained(tmp_path, section(1)).to(device)), logits(build()))
 
 
-def test_a_stack_describes_itself_and_can_be_frozen():
-    plain, ours = (_experts(model.bfloat16()) for model in _pair())
-    for field in ("shape", "dtype", "device", "ndim", "requires_grad"):
-        assert getattr(ours.gate_up_proj, field) == getattr(plain.gate_up_proj, field)
-    assert isinstance(ours, type(plain))
-    assert ours.intermediate_dim == plain.intermediate_dim
-    ours.down_proj.requires_grad_(False)
-    assert all(weight.requires_grad == ("gate_up" in name) for name, weight in ours.named_parameters())
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda experts: experts.gate_up_proj[0],
-        lambda experts: experts.gate_up_proj.data.norm(),
-        lambda experts: experts.down_proj.grad,
-        lambda experts: torch.cat([experts.down_proj]),
-        lambda experts: torch.ones(8, 1, 16) @ experts.down_proj,
-        lambda experts: setattr(experts, "down_proj", nn.Parameter(torch.ones(8, 16, 12))),
-    ],
-)
-def test_reading_or_replacing_a_stack_is_told_what_to_call(use):
-    with pytest.raises(RuntimeError, match=SHARED_OUT):
-        use(_experts(convert(build(), section(1))))
-
-
-def test_a_stack_of_another_shape_does_not_load():
-    with pytest.raises(RuntimeError, match=r"experts\.down_proj has shape \[4, 16, 12\], but it should be \[8, 16"):
-        _pair()[1].load_state_dict(build(num_experts=4).state_dict(), strict=False)
+def test_the_experts_stay_the_same_module_with_their_hooks():
+    model, calls = build(), []
+    experts = _experts(model)
+    experts.register_forward_hook(lambda *_: calls.append(1))
+    close(logits(convert(model, section(1))), logits(build()))
+    assert _experts(model) is experts
+    assert calls == [1]
 
 
 def test_a_block_survives_pickling():

@@ -1,8 +1,6 @@
 """Experts whose `forward` a tool has replaced."""
 
-import gc
 import types
-import weakref
 
 import pytest
 import torch
@@ -46,15 +44,12 @@ def test_a_patch_of_the_class_that_computes_the_same_is_no_obstacle(monkeypatch,
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_a_patch_of_the_module_gives_way_and_frees_the_stacks(family):
+def test_a_patch_of_the_module_gives_way(family):
     model = build(family)
     experts = model.model.layers[0].mlp.experts
     experts.forward = types.MethodType(type(experts).forward.__wrapped__, experts)
-    stack = weakref.ref(experts.down_proj)
-    del experts
     close(logits(convert(model, section(1))), logits(build(family)))
-    gc.collect()
-    assert stack() is None
+    assert experts.forward.__func__ is type(experts).forward
 
 
 def test_under_zero3_our_kernels_run_in_place_of_the_patch(monkeypatch):

@@ -3,7 +3,6 @@
 import ast
 import copy
 import importlib
-import pkgutil
 from pathlib import Path
 
 import pytest
@@ -63,8 +62,8 @@ def test_an_older_release_gets_a_message_with_the_versions(monkeypatch, table, v
 
 
 def test_without_a_name_for_the_experts_adapters_others_still_run(monkeypatch):
-    monkeypatch.delattr(pkgutil.resolve_name(PEFT.names["get_delta_factors"][0]), "get_delta_factors")
+    _remove(monkeypatch, PEFT, "ParamWrapper")
     options = {"target_parameters": None, "init_lora_weights": False}
     close(logits(with_lora(convert(build(), section(1)), **options)), logits(with_lora(build(), **options)))
-    with pytest.raises(RuntimeError, match=r"peft .* has no .*get_delta_factors.*LoRA on converted experts.*0\.22"):
+    with pytest.raises(RuntimeError, match=r"peft .* has no .*ParamWrapper.*LoRA on converted experts.*0\.22"):
         logits(with_lora(convert(build(), section(1))))

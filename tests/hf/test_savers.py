@@ -72,14 +72,13 @@ def _whole_on_each_rank(folder):
     own.save_pretrained(folder / "own")
     close(load_file(folder / "own/model.safetensors"), own.state_dict(), check_device=False)
     converted = convert(build(), section(1))
-    with pytest.raises(RuntimeError, match=CURE):
-        Outer(converted).save_pretrained(folder / "outer")
-    with pytest.warns(RuntimeWarning, match="transformers cannot open"):
-        Accelerator(cpu=True).save_model(converted, folder / "accelerate")
-    converted.load_state_dict(load_file(folder / "accelerate/model.safetensors"))
+    converted.save_pretrained(folder / "plain", max_shard_size="8KB")
+    close(reopen(folder / "plain").state_dict(), build().state_dict(), atol=0, rtol=0)
+    Accelerator(cpu=True).save_model(converted, folder / "accelerate")
+    close(load_file(folder / "accelerate/model.safetensors"), build().state_dict(), check_device=False)
 
 
-def test_at_ep_size_1_only_names_that_transformers_would_miss_matter(ranks, tmp_path):
+def test_at_ep_size_1_every_saver_writes_the_whole_model(ranks, tmp_path):
     ranks(1, _isolated, _whole_on_each_rank, tmp_path)
 
 

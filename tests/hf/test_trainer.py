@@ -13,6 +13,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ds_moe_npu import hf
+from ds_moe_npu.checkpoint.reshard import reshard
 from tests.hf.models import VOCABULARY, build, close, logits, reopen, restoring_linear, section
 from tests.hf.test_lora import with_lora
 from tests.support import accelerator
@@ -79,7 +80,7 @@ def _whole_model(folder, own_optimizer):
     assert all(1 < float(imbalance) <= 4 for _, imbalance in rows)
 
     if dist.get_rank() == 0:
-        with mock.patch("ds_moe_npu.huggingface.trainer.ROLL_CALL_S", 0.1):  # noqa: SIM117
+        with mock.patch("ds_moe_npu.engine.savers.ROLL_CALL_S", 0.1):  # noqa: SIM117
             with pytest.raises(RuntimeError, match=r"hf\.save_pretrained"):
                 trainer.save_model(str(folder / "alone"))
         assert not (folder / "alone").exists()
@@ -108,6 +109,27 @@ def _lora(folder):
 
 def test_trainer_with_lora_saves_only_adapters_and_resumes(ranks, tmp_path):
     ranks(2, _isolated, _lora, tmp_path)
+
+
+def _resharded(folder, lora):
+    def model():
+        return with_lora(build()) if lora else build()
+
+    def config(ep_size):
+        return {key: value for key, value in section(ep_size).items() if key != "optimizer"}
+
+    losses = _losses(_trainer(model(), folder / "first", config(2)))
+    if dist.get_rank() == 0:
+        reshard(folder / "first" / "checkpoint-2", folder / "moved", ep_size=1, world_size=2)
+    dist.barrier()
+    names = [{path.name for path in (folder / name).iterdir()} for name in ("first/checkpoint-2", "moved")]
+    assert names[0] - names[1] == {"zero_to_fp32.py"}
+    close(_losses(_trainer(model(), folder / "on", config(1)), resume_from_checkpoint=str(folder / "moved")), losses)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_trainer_resumes_its_checkpoint_after_reshard(ranks, tmp_path, lora):
+    ranks(2, _isolated, _resharded, tmp_path, lora)
 
 
 def _zero3(folder):

@@ -13,7 +13,19 @@ from safetensors.torch import load_file
 
 from ds_moe_npu import convert, explain, hf, initialize, routing_stats
 from ds_moe_npu.checkpoint.reshard import reshard
-from tests.hf.models import FAMILIES, build, close, logits, reopen, restoring_linear, section, train, train_plainly
+from tests.hf.models import (
+    FAMILIES,
+    batch,
+    build,
+    close,
+    logits,
+    own_shard,
+    reopen,
+    restoring_linear,
+    section,
+    train,
+    train_plainly,
+)
 from tests.support.ranks import forget_groups
 from tests.support.training import start
 
@@ -67,6 +79,44 @@ def _optimizers():
 
 def test_an_optimizer_made_before_the_conversion_trains_the_experts(ranks):
     ranks(2, _optimizers)
+
+
+def _used_before():
+    model = build()
+    kept = model(**batch(0, 0)).loss  # Its graph remembers the whole stacks' shapes.
+    close(train(start(model, section(2), initialize)), train_plainly(build()))
+    assert kept.grad_fn is not None
+
+    model, config = build(), section(2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(**batch(0, 0)).loss.backward()
+    optimizer.step()
+    del config["optimizer"]
+    with pytest.raises(ValueError, match="Convert the model before it steps"):
+        start(model, config, initialize, optimizer=optimizer)
+
+
+def test_a_model_may_have_run_before_its_conversion_but_not_stepped(ranks):
+    ranks(2, _used_before)
+
+
+def _gradients_inside_a_step():
+    plain, engine, seen = build(), start(build(), section(2), initialize), []
+    sum(plain(**batch(0, rank)).loss / 2 for rank in range(2)).backward()
+    name = "model.layers.1.mlp.experts.down_proj"
+    norm = engine.optimizer.scaled_global_norm
+
+    def look(*args, **kwargs):
+        seen.append(deepspeed.utils.safe_get_full_grad(engine.module.get_parameter(name)).clone())
+        return norm(*args, **kwargs)
+
+    with mock.patch.object(engine.optimizer, "scaled_global_norm", look):
+        train(engine, 1)
+    close(seen, [own_shard(name, plain.get_parameter(name).grad)])
+
+
+def test_safe_get_full_grad_works_inside_a_step(ranks):
+    ranks(2, _gradients_inside_a_step)
 
 
 def _copies_and_recomputation():
@@ -147,9 +197,9 @@ def _older_deepspeed(folder):
     dist.barrier()
     saved = torch.load(folder / "t" / "mp_rank_00_model_states.pt", weights_only=False)["module"]
     assert saved.keys() == {key for key in build("deepseek_v3").state_dict() if ".experts." not in key}
-    key = "model.layers.1.mlp.experts.deepspeed_moe.experts.deepspeed_experts.7.down_proj"
-    expert = torch.load(folder / "t" / "layer_1_expert_7_mp_rank_00_model_states.pt")
-    assert torch.equal(expert[key], build("deepseek_v3").model.layers[1].mlp.experts.down_proj[7])
+    shard = torch.load(folder / "t" / "layer_1_shard_1_mp_rank_00_model_states.pt")
+    whole = build("deepseek_v3").model.layers[1].mlp.experts.down_proj
+    assert torch.equal(shard["model.layers.1.mlp.experts.down_proj"], whole[4:].cpu())
 
 
 def test_checkpoints_keep_shared_experts_under_the_rule_of_older_deepspeed(ranks, tmp_path):

@@ -30,7 +30,9 @@ def expected(name, key):
 
 def first_losses(name):
     """These depend on the stored weights alone."""
-    return pytest.approx([rank["losses"][0] for rank in json.loads((HERE / name / "expected.json").read_text())], abs=5e-5)
+    return pytest.approx(
+        [rank["losses"][0] for rank in json.loads((HERE / name / "expected.json").read_text())], abs=5e-5
+    )
 
 
 def _resume(name, folder=None, **options):

@@ -65,7 +65,7 @@ def test_full_tuning_matches_resumes_and_saves(tool, model, tmp_path):
     plain, ours = _compare(tool, model, tmp_path, tool.full)
     for expected, found in zip(_results(plain, "config.json"), _results(ours, "config.json"), strict=True):
         close(reopen(found).state_dict(), reopen(expected).state_dict())
-    assert len(list(ours.glob("global_step4/*_expert_*"))) == 2 * 8
+    assert len(list(ours.glob("global_step4/layer_*_shard_*"))) == 2 * 2
 
 
 @each_tool
@@ -77,6 +77,23 @@ def test_lora_matches_resumes_and_saves(tool, model, tmp_path):
     # LLaMA-Factory has no option for adapters on a Parameter.
     assert any(".experts." in key for key in load_file(ours / name)) == (tool.name != "llamafactory")
     tool.program("python", "-c", OPEN, model, ours, plain)  # Releases of PEFT differ in an adapter's layout.
+
+
+@pytest.mark.parametrize(
+    ("tool", "options"),
+    [
+        (TOOLS[0], {"finetuning_type": "freeze", "freeze_trainable_layers": 1}),
+        (TOOLS[1], {"tuner_type": "full", "freeze_parameters_regex": r"experts\.(gate_up|down)_proj"}),
+    ],
+    ids=["llamafactory", "swift"],
+)
+def test_a_tool_freezes_what_it_freezes_without_us(tool, options, model, tmp_path):
+    before = reopen(model).state_dict()
+    plain, ours = (reopen(each).state_dict() for each in _compare(tool, model, tmp_path, options, resume=False))
+    frozen, found = ({name for name in before if before[name].equal(after[name])} for after in (plain, ours))
+    assert "model.layers.0.mlp.experts.down_proj" in frozen
+    assert found == frozen != set(before)
+    close(ours, plain)
 
 
 def test_a_tool_trains_and_saves_under_zero_3(model, tmp_path):

@@ -79,11 +79,5 @@ def train_plainly(model, steps=3):
 
 
 def exportable(model):
-    """The state dict of a model that holds all its experts, under the names that `export` writes."""
-    state = model.state_dict()
-    for path, module in model.named_modules():
-        if "is_transposed" in vars(module):
-            for name, _ in module.named_parameters():
-                for number, weight in enumerate(state.pop(f"{path}.{name}")):
-                    state[f"{path}.deepspeed_moe.experts.deepspeed_experts.{number}.{name}"] = weight
-    return {name: value.cpu() for name, value in state.items()}
+    """The state dict of a model that holds all its experts, as `export` writes it."""
+    return {name: value.cpu() for name, value in model.state_dict().items()}

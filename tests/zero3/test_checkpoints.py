@@ -100,6 +100,20 @@ def test_there_and_back_again_loses_nothing(ranks, tmp_path, kind, settings):
     close(*(load_file(tmp_path / f"{name}-whole/model.safetensors") for name in ("saved", "odd")), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["LoRA", "gpt_oss"])
+def test_a_converted_model_moves_between_ep_size_1_and_2(ranks, tmp_path, kind):
+    before, after, _ = ranks(2, _saving, kind, 1, tmp_path / "one")[0]
+    close(before, train_plainly(_model(kind, 1)))
+    assert ranks(2, _resuming, kind, 1, tmp_path / "one")[0] == after
+    for source, target, ep_size in [("one", "two", 2), ("two", "back", 1)]:
+        succeed("reshard", tmp_path / source, tmp_path / target, "--ep-size", ep_size, "--world-size", 2)
+        close(ranks(2, _resuming, kind, ep_size, tmp_path / target)[0], after, atol=1e-5, rtol=1e-5)
+    assert (
+        get_fp32_state_dict_from_zero_checkpoint(str(tmp_path / "back")).keys()
+        == get_fp32_state_dict_from_zero_checkpoint(str(tmp_path / "one")).keys()
+    )
+
+
 def test_the_committed_checkpoint_resumes_and_reshards(ranks, tmp_path):
     expected = json.loads((FIXTURE / "expected.json").read_text())
     close(ranks(2, _resuming, "NPUMoE", 2, FIXTURE)[0], expected)
@@ -115,8 +129,6 @@ def _misfits(folder):
         engine = engine_of(Ours(ep_size), ep_size, **settings)
         with pytest.raises(ValueError, match=message):
             engine.load_checkpoint(FIXTURE)
-    with pytest.raises(ValueError, match="keeps the stacks of a transformers model whole"):
-        engine_of(build("mixtral"), 1).load_checkpoint(FIXTURE)
     engine = engine_of(Ours(2), 2, zero={"stage3_gather_16bit_weights_on_model_save": True})
     with pytest.raises(RuntimeError, match="only rank 0's 2 of 4 experts"):
         engine.save_16bit_model(folder)

@@ -1,4 +1,4 @@
-"""Loading, Trainer, saving and generating, with experts that are shared out under ZeRO-3."""
+"""Loading, Trainer, saving and generating, with experts that are sharded under ZeRO-3."""
 
 import copy
 from unittest import mock

@@ -93,12 +93,15 @@ CASES = [
 @pytest.mark.parametrize(
     ("job", "stage", "ep_size"), CASES, ids=lambda each: str(tuple(each) if isinstance(each, tuple) else each)
 )
-def test_bytes_held_and_sent_are_within_a_tenth_of_the_plan(ranks, tmp_path, job, stage, ep_size):
+def test_bytes_held_are_within_a_hundredth_of_the_plan_and_bytes_sent_within_a_tenth(
+    ranks, tmp_path, job, stage, ep_size
+):
     _model().config.save_pretrained(tmp_path)
     chosen = planning.plan(read_sizes(tmp_path), job, stage, ep_size)
     measured = torch.tensor(ranks(job.ranks, _measure, job, chosen), dtype=torch.float64).mean(0).tolist()
     planned = [chosen.weights, chosen.optimizer, chosen.sent]
     print("planned over measured:", *(f"{ours / theirs:.3f}" for ours, theirs in zip(planned, measured, strict=True)))
+    assert planned[:2] == pytest.approx(measured[:2], rel=0.01)
     assert planned == pytest.approx(measured, rel=0.1)
 
 

@@ -137,9 +137,9 @@ def test_zero_init_leaves_each_rank_its_own_experts(ranks):
 def _kept_weights(kind, ep_size, autocast):
     """How many tensors with the size of an expert's weight the forward pass leaves alive."""
     engine = engine_of(build(kind, ep_size), ep_size)
-    weights = [
-        weight for name, weight in engine.module.named_parameters() if ".experts." in name and weight.ds_shape[1:]
-    ]
+    dims = 2 if kind == "NPUMoE" else 3  # those of matrices, since a bias may have the shape of some rows
+    named = engine.module.named_parameters()
+    weights = [weight for name, weight in named if ".experts." in name and len(weight.ds_shape) == dims]
     shapes, seen = {tuple(sorted(weight.ds_shape)) for weight in weights}, []
     data = {name: ids[:1, :3] for name, ids in batch(0, rank()).items()}
 
