@@ -110,7 +110,8 @@ def _files(model: SavedModel, target: Restacked, ep_size: int, world_size: int) 
     files = optimizer.files(groups, ep_size, world_size)
 
     # Frozen weights are in the state dict too, and DeepSpeed would copy rank 0's over those of all ranks.
-    state = {FORMAT_KEY: 1} | model.state | {"frozen_param_fragments": None, "frozen_param_shapes": None}
+    state: State = {FORMAT_KEY: 1} | model.state
+    state |= {"frozen_param_fragments": None, "frozen_param_shapes": None}
     state |= {"dp_world_size": world_size, "param_shapes": optimizer.param_shapes(groups, world_size)}
     state["optimizer"] = None
     for name in model.stacks:

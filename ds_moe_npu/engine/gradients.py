@@ -14,7 +14,7 @@ from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 from torch import Tensor
 
-from ds_moe_npu.engine import stages
+from ds_moe_npu.engine import stages, zero3
 from ds_moe_npu.engine.parallelism import is_pipeline, tensor_parallel_size
 from ds_moe_npu.engine.shards import expert_weights
 from ds_moe_npu.intercept import replaced
@@ -66,7 +66,7 @@ def _under_zero(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
     """Of unmarked weights, ZeRO counts the first tensor-parallel rank's alone. But all have partitions of experts."""
     if tensor_parallel_size(engine.mpu) > 1:
         for layer in layers:
-            if not layer.enable_expert_tensor_parallelism:
+            if not layer.enable_expert_tensor_parallelism and not zero3.is_dense(engine, layer):
                 yield from ((weight, "model_parallel", True) for weight in expert_weights(layer, layer))
 
 

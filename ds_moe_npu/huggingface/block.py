@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import deepspeed
@@ -39,7 +39,7 @@ class ParallelExperts(MoE):
     def adopt(module: Any, settings: MoEConfig, request: Request) -> "ParallelExperts":
         """Convert the module. Its weights are still whole, until `shards.cut_to_shards` or the loader has run."""
         group_ranks, ep_rank = expected_group(settings.ep_size, request.data_first)
-        module.__class__ = _deriving_from(type(module))
+        module.__class__ = _deriving_from(module.__class__)
         vars(module).pop("forward", None)  # a patch that computes the same as our kernels
         shard = module.shard = shards.Shard(settings.num_experts, settings.ep_size, ep_rank)
         module.num_experts, module.num_local_experts, module.ep_size = shard.experts, len(shard.held), shard.ep_size
@@ -66,11 +66,18 @@ class ParallelExperts(MoE):
         return {name: stack.new_empty(self.num_experts, *stack.shape[1:]) for name, stack in local.items()}
 
     def unconverted(self) -> nn.Module:
-        """A module of the original class, with the outlines as its weights."""
-        module = copy.copy(self)
-        module.__class__, module._parameters = type(self).__bases__[1], self.outlines()  # type: ignore[assignment]
-        vars(module).pop("forward", None)
+        """A module of the original class, with the outlines as its weights, and any patch that is bound to this one."""
+        module: Any = copy.copy(self)
+        module.__class__, module._parameters = type(self).__bases__[1], self.outlines()
+        module.__dict__.pop("forward", None)
+        if self.is_patched():
+            module.forward = MethodType(vars(self)["forward"].__func__, module)
         return module
+
+    def is_patched(self) -> bool:
+        """Whether a tool has bound a `forward` to this module, which would take its shards for whole stacks."""
+        forward = vars(self).get("forward")
+        return isinstance(forward, MethodType) and forward.__func__ is not type(self).forward
 
     @torch.compiler.disable  # one region, as an `NPUMoE` is
     def forward(

@@ -35,7 +35,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
     planned = {}
     for path, module in found.items():
         if isinstance(module, ParallelExperts):
-            _check_forward(path, module.unconverted())  # Its class may have been patched since.
+            _check_forward(path, module.unconverted())  # It may have been patched since.
             planned[path] = _new_settings(path, module, request)
         elif not path:
             raise ValueError("convert takes the model, or the block that holds the experts and their router.")
@@ -45,6 +45,8 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
     for path, settings in planned.items():
         if isinstance(module := found[path], ParallelExperts):
             module.core.settings, module.core.outcome = settings, None
+            if module.is_patched():
+                del module.forward
             module.is_dense |= request.zero3 and module.ep_size == 1
         else:
             _shard(ParallelExperts.adopt(module, settings, request))

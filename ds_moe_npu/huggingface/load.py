@@ -155,7 +155,7 @@ def _hide_stacks(block: ParallelExperts) -> list[str]:
     """Turn the Parameters into plain meta tensors, which transformers neither loads nor moves. Returns their names."""
     names = list(block._parameters)
     for name in names:
-        stack = vars(block)[name] = outline(block.get_parameter(name))
+        stack = block.__dict__[name] = outline(block.get_parameter(name))
         setattr(stack, LOADED, True)
         del block._parameters[name]
     return names
@@ -173,7 +173,7 @@ def _read_experts(
         if device.type == "meta":
             raise ValueError(f"device_map offloads the layer of {at!r}, which converted experts do not support.")
         for name in left_out[block]:
-            if (whole := vars(block).pop(name)) not in allocated:
+            if (whole := block.__dict__.pop(name)) not in allocated:
                 allocated[whole] = nn.Parameter(whole.new_empty(len(block.held), *whole.shape[1:], device=device))
                 setattr(allocated[whole], LOADED, True)
             block.register_parameter(name, allocated[whole])

@@ -52,6 +52,17 @@ def test_a_patch_of_the_module_gives_way(family):
     assert experts.forward.__func__ is type(experts).forward
 
 
+def test_a_patch_that_is_bound_after_the_conversion_gives_way_or_is_refused():
+    model = convert(build(), section(1))
+    experts = model.model.layers[0].mlp.experts
+    experts.forward = types.MethodType(_gathering, experts)
+    convert(model, section(1))
+    assert experts.forward.__func__ is type(experts).forward
+    experts.forward = types.MethodType(OTHERS["scaled"], experts)
+    with pytest.raises(ValueError, match="computes something else"):
+        convert(model, section(1))
+
+
 def test_under_zero3_our_kernels_run_in_place_of_the_patch(monkeypatch):
     expected, calls = logits(build()), []
     monkeypatch.setattr(Qwen3MoeExperts, "forward", lambda *args: calls.append(1) or _gathering(*args))

@@ -22,13 +22,12 @@ def test_swift(monkeypatch, tmp_path):
 
 
 def test_llamafactory():
-    """It patches after loading, by the name of the class. So it finds only experts that ZeRO-3 keeps whole."""
+    """It patches after loading, by the name of the class. So it finds only experts that are converted later."""
     kernel = importlib.import_module("llamafactory.v1.plugins.model_plugins.kernels.ops.mlp.npu_fused_moe")
     patches = kernel.kernel_moe_mapping["Qwen3MoeForCausalLM"]
-    for stage, count in [(2, 0), (3, 2)]:
-        model = convert(build(), section(1, stage))
+    for model, count in [(convert(build(), section(1)), 0), (build(), 2)]:
         found = [module for module in model.modules() if type(module).__name__ in patches]
         assert len(found) == count
         for module in found:
             module.forward = types.MethodType(patches[type(module).__name__], module)
-        close(logits(convert(model, section(1, stage))), logits(build()))
+        close(logits(convert(model, section(1))), logits(build()))

@@ -70,8 +70,8 @@ def _this_ranks_half(plain):
     for path, module in plain.named_modules():
         if "is_transposed" in vars(module):
             for name, _ in module.named_parameters():
-                for number, weight in enumerate(state.pop(f"{path}.{name}").chunk(2)[dist.get_rank()]):
-                    state[f"{path}.deepspeed_moe.experts.deepspeed_experts.{number}.{name}"] = weight
+                state[f"{path}.{name}"] = state[f"{path}.{name}"].chunk(2)[dist.get_rank()]
+            state[f"{path}.shard"] = torch.tensor([dist.get_rank(), 2])
     assert state.keys() != plain.state_dict().keys(), "the tiny model has no experts"
     return state
 
