@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ds_moe_npu.engine import savers, shards
@@ -35,15 +37,17 @@ class _OnBlock:
         self.num_experts = self.get_base_layer().num_experts
         PEFT.get("ParamWrapper").update_layer(self, *args, **kwargs)
         if not _loading_whole.get():
-            self.shard_factors()
+            self.shard_factors(are_new=True)
 
-    def shard_factors(self: Any) -> None:
-        """Cut the factors that are still whole down to this rank's experts."""
+    def shard_factors(self: Any, *, are_new: bool = False) -> None:
+        """Cut the factors that are still whole down to this rank's experts. For new ones this is a collective."""
         shard = self.get_base_layer().shard
         self.num_experts = len(shard.held)
         for factors, interleaved in ((self.lora_A, False), (self.lora_B, True)):
             for factor in factors.values():
                 if not shards.is_registered(factor):
+                    if are_new and shard.ep_size > 1:
+                        _copy_from_rank_0(factor.weight)
                     shards.register(factor, shard, ["weight"], interleaved=interleaved)
                     shards.cut_to_shards(factor)
                     factor.out_features, factor.in_features = getattr(factor.weight, "ds_shape", factor.weight.shape)
@@ -97,6 +101,14 @@ class _OnBlock:
     def _add(self: Any, update: LowRank, sign: int) -> None:
         stack = getattr(self.get_base_layer(), update.name)
         stack.baddbmm_(update.left, update.right, alpha=sign * update.scale)
+
+
+def _copy_from_rank_0(weight: Tensor) -> None:
+    """Unconverted, the engine would give all ranks rank 0's factors. ms-swift, for one, seeds each rank differently."""
+    if dist.is_initialized() and not weight.is_meta and not hasattr(weight, "ds_id"):
+        values = weight.detach().to(get_accelerator().current_device_name())
+        dist.broadcast(values, 0)
+        weight.detach().copy_(values)
 
 
 @functools.cache

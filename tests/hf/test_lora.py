@@ -15,8 +15,8 @@ from tests.hf.models import build, close, logits, own_shard, reopen, section, tr
 from tests.support.training import start
 
 
-def with_lora(model, **more):
-    torch.manual_seed(1)
+def with_lora(model, seed=1, **more):
+    torch.manual_seed(seed)
     targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "down_proj"]}
     return get_peft_model(model, LoraConfig(r=3, lora_alpha=5, **{**targets, **more}))
 
@@ -118,6 +118,9 @@ def _sharded_factors():
     plain = with_lora(build(), init_lora_weights=False)
     ours = with_lora(convert(build(), section(2)), init_lora_weights=False)
     close(_adapters(ours), {name: own_shard(name, each) for name, each in _adapters(plain).items()}, atol=0, rtol=0)
+
+    apart = _adapters(with_lora(convert(build(), section(2)), seed=1 + dist.get_rank(), init_lora_weights=False))
+    assert all(torch.equal(apart[name], each) for name, each in _adapters(ours).items() if ".experts." in name)
 
     states = [None, None]
     dist.all_gather_object(states, get_peft_model_state_dict(ours))
