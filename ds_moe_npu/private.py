@@ -136,7 +136,7 @@ DEEPSPEED = PrivateNames(
             "_muon_param_groups": "keeping the settings of the experts' groups under Muon",
             "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "saving converted experts, and recording tied weights",
-            "_take_model_step": "moving balancing biases and monitoring routing statistics",
+            "_take_model_step": "moving balancing biases, monitoring routing statistics and scheduling the experts",
             "_zero3_consolidated_16bit_state_dict": "refusing to save one rank's experts alone",
             # Public, but wrapped all the same.
             "load_checkpoint": "checking how a checkpoint is loaded",
@@ -200,7 +200,7 @@ TORCH = PrivateNames(
         "torch.autograd.forward_ad": {"_current_level": "refusing forward-mode AD"},
         "torch.fx.experimental.proxy_tensor": {"get_proxy_mode": "refusing tools that record operators"},
         "torch.utils._python_dispatch": {
-            "_disable_current_modes": "recognising experts, and the tables of the exchange",
+            "_disable_current_modes": "recognising experts, and selective checkpointing",
             "is_in_torch_dispatch_mode": "refusing tools that record operators",
         },
         "torch._C:_FunctionBase": {

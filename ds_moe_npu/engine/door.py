@@ -10,7 +10,7 @@ from deepspeed.utils import groups
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_model_parallel_world_size
 
 from ds_moe_npu.config import divisors_in_words
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
 from ds_moe_npu.engine import optimizer, ownership, refusals, saving, shards, steps, ties, zero3
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
@@ -26,7 +26,7 @@ def attach(layer: MoE, data_first: bool = False) -> dist.ProcessGroup | None:
     That is the one call that a module gets from its engine, which does not pass itself.
 
     Args:
-        layer: an `MoE` that holds a core. It gets no group if ZeRO-3 treats its experts as dense weights.
+        layer: an `MoE` that holds a dispatcher. It gets no group if ZeRO-3 treats its experts as dense weights.
         data_first: the engine's `use_data_before_expert_parallelism`.
     """
     if (engine := calling(DeepSpeedEngine)) is not None:
@@ -68,10 +68,10 @@ def take_part(engine: Any) -> None:
     if groups.mpu is None:  # else the group is the user's own
         inherit_timeout(DEEPSPEED.get("_get_sequence_data_parallel_group")())
     steps.watch(engine)
-    for _, module, core in cores(engine.module):
+    for _, module, dispatcher in dispatchers(engine.module):
         if not isinstance(module, MOELayer):  # the engine finds those itself
-            core.wall_clock_breakdown = engine.wall_clock_breakdown()
-            engine.moe_layers.append(core)
+            dispatcher.wall_clock_breakdown = engine.wall_clock_breakdown()
+            engine.moe_layers.append(dispatcher)
 
 
 def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:

@@ -21,7 +21,7 @@ from torch import nn
 
 from ds_moe_npu.checkpoint.names import ExpertKey
 from ds_moe_npu.checkpoint.together import together
-from ds_moe_npu.dispatch import cores
+from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import shards
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
@@ -110,7 +110,7 @@ def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[..., Any], A
 
 
 def _is_ours(model: object) -> bool:
-    return isinstance(model, nn.Module) and any(cores(model))
+    return isinstance(model, nn.Module) and any(dispatchers(model))
 
 
 def _adapter_keys(model: Any) -> list[str] | None:

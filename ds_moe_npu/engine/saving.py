@@ -21,6 +21,7 @@ from ds_moe_npu.engine.writing import save_whole
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.schedulers import copy_settings, same_groups
 
 State = dict[str, Any]
 _LATE_CHECK = "_moe_npu_late_check"
@@ -31,7 +32,7 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
     """Add what export and reshard would otherwise have to infer: the ds_config, and at stage 0 the names."""
     if engine.has_moe_layers and (obstacle := obstacle_to_saving(engine, fitting.layers_of(engine).values())):
         raise ValueError(obstacle)
-    optimizer = engine.optimizer
+    copy_settings(optimizer := engine.optimizer)
     at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
     has_stacks = bool(shard_files.converted_layers(engine))
     if at_risk and engine.has_moe_layers:
@@ -148,6 +149,7 @@ def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs
         replaced(engine, _LATE_CHECK, late),
         replaced(engine, _LOADING, given),
         shard_files.without_expert_files(engine),
+        same_groups(engine.optimizer),
     ):
         result = load(*args, **kwargs)
     if result[0] is not None and engine.has_moe_layers:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ds_moe_npu.checkpoint.names import DATA_FIRST, ExpertKey
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch import ExpertParallel
+from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import attach, join_groups, savers, shards
 from ds_moe_npu.engine.torch_wrappers import Guard
 from ds_moe_npu.huggingface.compute import LowRank, Share, explain, outline, run, weight_names
@@ -45,7 +45,7 @@ class ParallelExperts(MoE):
         module.num_experts, module.num_local_experts, module.ep_size = shard.experts, len(shard.held), shard.ep_size
         module.expert_group_name, module.group_ranks = shard.group_name, group_ranks
         module.data_first, module.is_dense = request.data_first, request.experts_are_dense
-        module.core = ExpertParallel(settings, "MoE experts")
+        module.dispatcher = Dispatcher(settings, "MoE experts")
         module._guard = Guard() if shard.ep_size > 1 else None
         shards.register(module, shard, weight_names(module))
         savers.guard()
@@ -85,18 +85,18 @@ class ParallelExperts(MoE):
     ) -> Tensor:
         """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `updates` are this rank's."""
         self.join()
-        return run(self, self.core, self._share(updates), hidden_states, top_k_index, top_k_weights)
+        return run(self, self.dispatcher, self._share(updates), hidden_states, top_k_index, top_k_weights)
 
     def explain(self, updates: Sequence[LowRank] = ()) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
-        return explain(self.core, self._share(updates))
+        return explain(self.dispatcher, self._share(updates))
 
     def _share(self, updates: Sequence[LowRank]) -> Share:
         return Share(self, self.stacks(), self.shard.ep_rank * self.num_local_experts, updates)
 
     def join(self) -> None:
         """Make the process groups, if no engine has. The first call is a collective of all ranks."""
-        if self.ep_size > 1 and self.core.group is None:
+        if self.ep_size > 1 and self.dispatcher.group is None:
             deepspeed.init_distributed(verbose=False)
             self._take_group(join_groups(self, self.data_first))
 
@@ -107,11 +107,11 @@ class ParallelExperts(MoE):
     def _take_group(self, group: Any) -> None:
         if (ranks := dist.get_process_group_ranks(group)) != self.group_ranks:
             raise ValueError(
-                f"{self.core.label}: the experts were sharded among ranks {self.group_ranks}, but the "
+                f"{self.dispatcher.label}: the experts were sharded among ranks {self.group_ranks}, but the "
                 f"expert-parallel group is {ranks}. Convert the model with the same whole ds_config as the "
                 f"engine gets, {DATA_FIRST} included."
             )
-        self.core.join(group)
+        self.dispatcher.join(group)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """An export of format 1 has a tensor for each expert. These are stacked first."""

@@ -44,7 +44,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
             planned[path] = checked_settings(path, module, request)
     for path, settings in planned.items():
         if isinstance(module := found[path], ParallelExperts):
-            module.core.settings, module.core.outcome = settings, None
+            module.dispatcher.settings, module.dispatcher.info = settings, None
             if module.is_patched():
                 del module.forward
             module.is_dense |= request.zero3 and module.ep_size == 1
@@ -78,7 +78,7 @@ def checked_settings(path: str, module: nn.Module, request: Request) -> MoEConfi
 def finish(model: nn.Module, request: Request) -> None:
     """What remains once the blocks have their weights."""
     for path, block in blocks(model).items():
-        block.core.label = f"MoE layer {path!r}"
+        block.dispatcher.label = f"MoE layer {path!r}"
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and any(block.ep_size > 1 for block in blocks(module).values()):
             guard_saving(module)
@@ -118,7 +118,9 @@ def _new_settings(path: str, block: ParallelExperts, request: Request) -> MoECon
             f"The experts {path!r} are already sharded with ep_size {block.ep_size}, but moe_npu.ep_size is "
             f"{given['ep_size']}. Load the model with the ds_config that it is to be trained with."
         )
-    return MoEConfig.parse(block.core.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given})
+    return MoEConfig.parse(
+        block.dispatcher.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given}
+    )
 
 
 def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:

@@ -197,9 +197,9 @@ def _older_deepspeed(folder):
     dist.barrier()
     saved = torch.load(folder / "t" / "mp_rank_00_model_states.pt", weights_only=False)["module"]
     assert saved.keys() == {key for key in build("deepseek_v3").state_dict() if ".experts." not in key}
-    shard = torch.load(folder / "t" / "layer_1_shard_1_mp_rank_00_model_states.pt")
+    shard = torch.load(folder / "t" / "layer_1_shard_1_mp_rank_00_model_states.pt", engine.device)
     whole = build("deepseek_v3").model.layers[1].mlp.experts.down_proj
-    assert torch.equal(shard["model.layers.1.mlp.experts.down_proj"], whole[4:].cpu())
+    assert torch.equal(shard["model.layers.1.mlp.experts.down_proj"], whole[4:])
 
 
 def test_checkpoints_keep_shared_experts_under_the_rule_of_older_deepspeed(ranks, tmp_path):

@@ -15,10 +15,11 @@ from deepspeed.utils import groups
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import initialize, ops
-from ds_moe_npu.dispatch import Link, lockstep
+from ds_moe_npu.dispatch import ExpertGroup, lockstep
 from ds_moe_npu.dispatch.timeout import timeout_of
 from tests.support import accelerator
 from tests.support.layers import PLAIN, Clamped, Gated, assert_same, build, rank, steer, step, tokens
+from tests.support.placement import loses_a_rank
 from tests.support.ranks import Pool
 
 SCHEDULES = pytest.mark.parametrize(("expert", "overlap"), [(Gated, True), (Gated, False), (Clamped, True)])
@@ -32,8 +33,6 @@ def make(expert=Gated, overlap=True, **arguments):
 
 def in_own_ranks(function, *arguments, world=2, **keywords):
     """For tests that leave their groups unusable."""
-    if not accelerator.has_devices(world):
-        pytest.skip(f"needs {world} devices")
     with contextlib.closing(Pool(world, **keywords)) as pool:
         return pool.run(function, *arguments)
 
@@ -79,14 +78,14 @@ def test_ranks_in_different_operators_raise(ranks):
 @contextlib.contextmanager
 def failing_exchange(nth):
     """Memory runs out in place of the nth all-to-all."""
-    real, calls = Link.exchange, itertools.count(1)
+    real, calls = ExpertGroup.exchange, itertools.count(1)
 
     def exchange(*arguments):
         if next(calls) == nth:
             raise torch.OutOfMemoryError("no memory")
         return real(*arguments)
 
-    with mock.patch.object(Link, "exchange", exchange), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(ExpertGroup, "exchange", exchange), pytest.raises(torch.OutOfMemoryError):
         yield
 
 
@@ -157,7 +156,7 @@ def _one_fails():
     ]
     for fault, argument in faults:
         layer, group = make(), dist.new_group(timeout=datetime.timedelta(seconds=1.5))
-        layer.deepspeed_moe.core.join(group)
+        layer.deepspeed_moe.dispatcher.join(group)
         dist.barrier()
         if rank() == 0:
             with pytest.raises(RuntimeError, match="the exchange with the other ranks failed"):
@@ -172,6 +171,7 @@ def _one_fails():
 
 
 @pytest.mark.slow
+@loses_a_rank
 def test_rank_that_alone_left_a_pass_half_way_refuses_to_go_on():
     in_own_ranks(_one_fails)
 
@@ -200,6 +200,7 @@ def _stuck():
 
 
 @pytest.mark.slow
+@loses_a_rank
 def test_rank_waits_for_a_stuck_one_as_long_as_the_job_says():
     in_own_ranks(_stuck)
 

@@ -14,9 +14,9 @@ from deepspeed.ops.op_builder.npu.builder import NPUOpBuilder
 from torch.testing import assert_close
 
 import ds_moe_npu
-from ds_moe_npu import backends, cli
-from ds_moe_npu.autograd.permute import Permute, SumRows
-from ds_moe_npu.backends.ascend.permute import TorchNpuPermute
+from ds_moe_npu import kernels, cli
+from ds_moe_npu.kernels.autograd.permute import Permute, SumRows
+from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 
 CANN = ctypes.CDLL("libopapi.so")
@@ -29,7 +29,7 @@ ROW_OF_SLOT = torch.tensor([[4, 0], [2, 5], [1, 3]], dtype=torch.int32)
 
 @pytest.fixture(scope="module")
 def backend():
-    found, reason = backends.choose("npu")
+    found, reason = kernels.choose("npu")
     assert (found.name, reason) == ("ascend", "")
     return found
 
@@ -72,7 +72,7 @@ def test_library_is_bound_to_neither_the_operators_nor_the_host_cpu(extension):
 
 def test_named_back_end_refuses_cpu_tensors_on_an_npu_machine():
     with pytest.raises(RuntimeError, match="the tensors are on 'cpu'"):
-        backends.backend_for(torch.ones(1), "ascend")
+        kernels.backend_for(torch.ones(1), "ascend")
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
