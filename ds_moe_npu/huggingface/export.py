@@ -19,7 +19,7 @@ from ds_moe_npu.checkpoint.whole import Weight, whole_weights
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.huggingface.compute import weight_names
 from ds_moe_npu.huggingface.folder import write_in_pieces, write_index
-from ds_moe_npu.huggingface.layout import layouts_for
+from ds_moe_npu.huggingface.layout import batch_size, layouts_for
 
 Shapes = dict[str, tuple[int, ...]]
 # The files of a model's tokenizer, processors and generation settings.
@@ -51,7 +51,7 @@ def export_folder(source: Path, output: Path, original: str, tag: str | None = N
         model.save_pretrained(str(root), state_dict=_dense_state(model, weights), max_shard_size="5GB")
         for number, (name, stack) in enumerate(tqdm(stacks.items(), desc="export", unit="stack")):
             layout = layout_of(name, torch.empty(shapes[name], dtype=stack.dtype, device="meta"))
-            pieces = (piece for expert, weight in enumerate(_experts(stack)) for piece in layout.pieces(expert, weight))
+            pieces = (piece for batch in _batches(stack) for piece in layout.pieces(*batch))
             write_in_pieces(root / f"routed-{number:05}.safetensors", layout.tensors, pieces)
         write_index(root)
         for name, path in companions.items():
@@ -110,12 +110,13 @@ def _load(weight: Weight) -> Tensor:
     return weight.values.load().to(weight.dtype)
 
 
-def _experts(stack: Weight) -> Iterator[Tensor]:
-    """Reads a stack one expert at a time."""
+def _batches(stack: Weight) -> Iterator[tuple[int, Tensor]]:
+    """Reads a stack a few experts at a time. Each batch comes with the number of its first."""
     count, *shape = stack.values.shape
-    size = stack.values.numel // count
-    for start in range(0, stack.values.numel, size):
-        yield stack.values.cut(start, start + size).shaped(shape).load().to(stack.dtype)
+    size, each = batch_size(count, stack.values.nbytes // count), stack.values.numel // count
+    for first in range(0, count, size):
+        values = stack.values.cut(first * each, (first + size) * each)
+        yield first, values.shaped((size, *shape)).load().to(stack.dtype)
 
 
 def _companions(original: str) -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""Bringing a converted model's experts to rank 0, one weight at a time."""
+"""Bringing a converted model's experts to rank 0, a few at a time."""
 
 import contextlib
 from collections import deque
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from ds_moe_npu.checkpoint.together import Meet
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts
+from ds_moe_npu.huggingface.layout import batch_size
 
-Arrival = tuple[str, int, Tensor]  # a weight's name, the expert's number, and the values, which hold until the next
+# A stack's name, an expert's number, and the weights [n, ...] from that one on. These hold until the next arrival.
+Arrival = tuple[str, int, Tensor]
 
 
 @contextlib.contextmanager
@@ -29,10 +31,11 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
         meet()
         yield own_experts(model, block) if is_rank_0() else iter(())
         return
-    device, weights = get_accelerator().current_device_name(), block.stacks()
-    buffers = {name: torch.empty(own.shape[1:], dtype=own.dtype, device=device) for name, own in weights.items()}
+    device = get_accelerator().current_device_name()
+    batches = {name: _batches(stack) for name, stack in block.stacks().items()}
+    buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in batches.items()}
     peers = ranks[1:] if block.shard.ep_rank == 0 else [0]
-    pending = deque((buffers[name], peer) for name, own in weights.items() for _ in block.held for peer in peers)
+    pending = deque((buffers[name], peer) for name, own in batches.items() for _ in own for peer in peers)
     move: Any = dist.recv if block.shard.ep_rank == 0 else dist.send
 
     def move_next() -> None:
@@ -68,9 +71,14 @@ def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
     """This rank's experts, with the adapters that `model` has around the block merged in."""
     updates = lora.pending_updates(model, block)
     for name, stack in block.stacks().items():
-        for index, weight in enumerate(stack.detach()):
+        for index, weights in enumerate(_batches(stack)):
+            rows = slice(index * len(weights), (index + 1) * len(weights))
             for update in updates:
                 if update.name == name:
-                    with torch.autocast(weight.device.type, enabled=False):
-                        weight = weight.addmm(update.left[index], update.right[index], alpha=update.scale)
-            yield name, block.held[index], weight.detach()
+                    with torch.autocast(weights.device.type, enabled=False):
+                        weights = weights.baddbmm(update.left[rows], update.right[rows], alpha=update.scale)
+            yield name, block.held[rows.start], weights.detach()
+
+
+def _batches(stack: Tensor) -> tuple[Tensor, ...]:
+    return stack.detach().split(batch_size(len(stack), stack.nbytes // len(stack)))

@@ -1,12 +1,11 @@
 """Between one expert's weight in memory and its tensors in a Hugging Face folder.
 
 Some families store a tensor for each expert and projection, others one stack for each layer. transformers has the
-rules for both; they are applied here to stacks of one expert, so that no whole stack is ever needed.
+rules for both; they are applied here to one expert or a few, so that no whole stack is ever needed.
 """
 
 import copy
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +14,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ds_moe_npu.private import TRANSFORMERS
+
+BATCH_BYTES = 2**20
 
 
 def _expecting(model: Any, stack: Tensor) -> Any:
@@ -108,11 +109,19 @@ class ExpertReader:
             return stored[number : number + 1]
 
 
+def batch_size(count: int, expert_bytes: int) -> int:
+    """How many of `count` experts to save at a time. It divides `count`, and is 1 unless the experts are small."""
+    return max(
+        size for size in range(1, count + 1) if size == 1 or (count % size == 0 and size * expert_bytes <= BATCH_BYTES)
+    )
+
+
 class StackLayout(NamedTuple):
     """How one stacked weight is stored."""
 
     tensors: dict[str, Tensor]  # on the meta device
-    # From an expert's number and weight to pieces of those: the name, the offset in elements, and the values.
+    # From an expert's number, and the weights [n, ...] from that one on, to pieces of those: the name, the offset in
+    # elements, and the values.
     pieces: Callable[[int, Tensor], list[tuple[str, int, Tensor]]]
 
 
@@ -136,20 +145,21 @@ def _layout_of(model: Any, rules: list[Any], name: str, stack: Tensor) -> StackL
         return TRANSFORMERS.get("revert_weight_conversion")(_expecting(model, weights), state)
 
     def numbered(key: str, number: int) -> str:
-        return re.sub(r"^(.*)\.0\.", rf"\1.{number}.", key)
+        before, found, after = key.rpartition(".0.")
+        return f"{before}.{number}.{after}" if found else key
 
     def rows(parts: Mapping[str, Tensor], number: int) -> list[tuple[str, int, Tensor]]:
-        return [(key, number * part.numel(), part) for key, part in parts.items()]
+        return [(key, number * part.numel() // len(part), part) for key, part in parts.items()]
+
+    def one_each(number: int, weights: Tensor) -> list[tuple[str, int, Tensor]]:
+        parts, indices = revert(weights), range(len(weights))
+        return [(numbered(key, first + number + i), 0, parts[numbered(key, i)]) for i in indices for key in one]
 
     whole, one = revert(stack), revert(stack[:1])
     shapes = {key: tensor.shape for key, tensor in whole.items()}
     if shapes == {key: (len(stack), *part.shape[1:]) for key, part in one.items() if len(part) == 1}:
-        return StackLayout(whole, lambda number, weight: rows(revert(weight[None]), number))
+        return StackLayout(whole, lambda number, weights: rows(revert(weights), number))
     if shapes == {numbered(key, number): part.shape for key, part in one.items() for number in range(len(stack))}:
-        return StackLayout(
-            {numbered(key, first + number): part for number in range(len(stack)) for key, part in one.items()},
-            lambda number, weight: [
-                (numbered(key, first + number), 0, part) for key, part in revert(weight[None]).items()
-            ],
-        )
-    return StackLayout({name: stack}, lambda number, weight: rows({name: weight}, number))
+        tensors = {numbered(key, first + number): part for number in range(len(stack)) for key, part in one.items()}
+        return StackLayout(tensors, one_each)
+    return StackLayout({name: stack}, lambda number, weights: rows({name: weights}, number))

@@ -73,6 +73,6 @@ def _stacks(wrapped: nn.Module, block: ParallelExperts) -> Named:
     block.join()
     with gathered(wrapped):
         by_name = itertools.groupby(own_experts(wrapped, block), lambda arrival: arrival[0])
-        stacks = {name: torch.stack([weight for _, _, weight in experts]) for name, experts in by_name}
+        stacks = {name: torch.cat([weight for _, _, weight in experts]) for name, experts in by_name}
     for name, weight in sharded_weights(block).items():
         yield name, weight.gather(stacks.pop(name))

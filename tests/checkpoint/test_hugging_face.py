@@ -3,9 +3,11 @@
 import importlib
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from safetensors.torch import load_file
 
 import ds_moe_npu
@@ -16,6 +18,7 @@ from tests.support.training import start
 models = pytest.importorskip("tests.hf.models")
 lora = importlib.import_module("tests.hf.test_lora")
 hf = importlib.import_module("ds_moe_npu.hf")
+SMALL_GROUP = 2500
 
 
 def launch(ep_size):
@@ -42,6 +45,22 @@ def test_converted_model_is_exported_and_resharded(ranks, tmp_path):
     succeed("export", tmp_path / "saved", tmp_path / "exported")
     succeed("reshard", tmp_path / "saved", tmp_path / "resharded", "--ep-size", 1, "--world-size", 2)
     torch.testing.assert_close(ranks(2, resume_and_load, tmp_path), expected, rtol=1e-4, atol=1e-5)
+
+
+def with_small_groups(function, *args):
+    """As in a real model, DeepSpeed then cuts the experts' group, and a stack may exceed its limit alone."""
+    with mock.patch.object(split_params_into_different_moe_groups_for_optimizer, "__defaults__", (SMALL_GROUP,)):
+        return function(*args)
+
+
+def test_groups_of_stacks_are_cut_anew_for_another_ep_size(ranks, tmp_path, monkeypatch):
+    monkeypatch.setattr("ds_moe_npu.checkpoint.groups.DEFAULT_LIMIT", SMALL_GROUP)
+    expected = ranks(2, with_small_groups, train_and_save, tmp_path / "saved")
+    succeed("export", tmp_path / "saved", tmp_path / "exported")
+    succeed("reshard", tmp_path / "saved", tmp_path / "resharded", "--ep-size", 1, "--world-size", 2)
+    states = (next((tmp_path / name).glob("*/mp_rank_00_model_states.pt")) for name in ("saved", "resharded"))
+    assert [len(torch.load(path, weights_only=False)["param_shapes"]) for path in states] == [3, 5]
+    torch.testing.assert_close(ranks(2, with_small_groups, resume_and_load, tmp_path), expected, rtol=1e-4, atol=1e-5)
 
 
 def launch_adapted(ep_size, stage, dtype, seed):

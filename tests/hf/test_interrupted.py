@@ -117,11 +117,12 @@ def _failing(owner, name, nth):
     return mock.patch.object(owner, name, call)
 
 
+@mock.patch("ds_moe_npu.huggingface.layout.BATCH_BYTES", 2000)  # so that a layer takes several messages
 def _fail_on_each_rank(folder):
     model, old = convert(build(), section(2)), contents(folder)
     faults = [
-        *((0, _failing(dist, "recv", nth)) for nth in (0, 3, 15)),
-        *((1, _failing(dist, "send", nth)) for nth in (0, 3, 15)),
+        *((0, _failing(dist, "recv", nth)) for nth in (0, 3, 11)),
+        *((1, _failing(dist, "send", nth)) for nth in (0, 3, 11)),
         *((rank, _failing(gather.lora, "pending_updates", 1)) for rank in (0, 1)),
         (1, _failing(gather, "get_accelerator", 1)),
         *((0, before_each_change(folder, lambda n, _, nth=nth: n == nth and full_disk())) for nth in (2, 8, 14)),
