@@ -95,9 +95,12 @@ def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
 
 
 def _tokens_sent(layer: Layer, tokens: int, ep_size: int) -> float:
-    """With even routing. A token goes once to each rank that has experts for it, and does so again when recomputed."""
+    """With even routing. A token goes once to each rank that has experts for it.
+
+    Five rows travel for it: the token, its answer, their gradients, and the token again when it is recomputed.
+    """
     elsewhere = math.comb(layer.experts - layer.experts // ep_size, layer.k) / math.comb(layer.experts, layer.k)
-    return tokens * (ep_size - 1) * (1 - elsewhere) * (6 * 2 * layer.hidden + 20 * layer.k)
+    return tokens * (ep_size - 1) * (1 - elsewhere) * (5 * 2 * layer.hidden + 12 * layer.k)
 
 
 def _working(model: Sizes, job: Job, stage: int, ep_size: int, share: float) -> float:

@@ -104,7 +104,7 @@ def test_usual_client_state_survives_resharding(checkpoint, tmp_path):
         ("ZeRO stage 3", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
         ("AutoEP", {"ds_autoep_layers": [{"moe_layer_id": 0}]}),
         ("no MoE layer", {"num_experts": []}),
-        ("format 2", {"ds_moe_npu_format": 2}),
+        ("format 3", {"ds_moe_npu_format": 3}),
     ],
 )
 def test_other_layout_is_refused_by_name(checkpoint, how, name, change):

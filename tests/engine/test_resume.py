@@ -90,6 +90,6 @@ def test_exclude_frozen_parameters_leaves_out_frozen_converted_experts(ranks, tm
     pytest.importorskip("transformers")
     ranks(2, save_trained_only, "converted", str(tmp_path), False)
     files = [torch.load(path, "cpu") for path in tmp_path.glob("*/layer_*")]
-    assert len(files) == 8
+    assert len(files) == 2 * 2  # layers times ep_size
     assert all(files)
     assert not [name for file in files for name in file if name.endswith(("w2.weight", "down_proj"))]

@@ -89,7 +89,8 @@ def ddp_of_frozen(model):
 
 def leave_experts_alone(kind):
     def holders(model):
-        return (layer.deepspeed_moe.experts for layer in model.modules() if isinstance(layer, MoE))
+        layers = (layer for layer in model.modules() if isinstance(layer, MoE))
+        return (layer if kind == "converted" else layer.deepspeed_moe.experts for layer in layers)
 
     plain = ready(kind)
     (loss := plain(tokens(2, 3))).backward()
