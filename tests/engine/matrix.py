@@ -144,7 +144,8 @@ def by_expert(state):
 
 def whole_state(engine):
     """The weights of all ranks, with the experts under their global numbers. Copies must agree to the bit."""
-    own, layers = by_expert(engine.module.state_dict()), [m for m in engine.modules() if isinstance(m, MoE)]
+    state = {name: value for name, value in engine.module.state_dict().items() if not name.endswith(".shard")}
+    own, layers = by_expert(state), [m for m in engine.modules() if isinstance(m, MoE)]
     if engine.has_moe_layers:
         (layer,) = layers
         first = groups._get_expert_parallel_rank(layer.expert_group_name) * layer.num_local_experts

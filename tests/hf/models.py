@@ -68,13 +68,14 @@ def reopen(folder):
     return model.to(accelerator.device())
 
 
-def own_shard(name, whole):
-    """What this one of two ranks holds of a weight, in a model with 8 experts."""
+def own_shard(name, whole, rank=None):
+    """What one of two ranks, by default this one, holds of a weight in a model with 8 experts."""
+    rank = dist.get_rank() if rank is None else rank
     if ".experts." not in name:
         return whole
     if ".lora_B." in name:  # Column j belongs to expert j % 8.
-        return whole[:, [j for j in range(whole.shape[1]) if j % 8 // 4 == dist.get_rank()]]
-    return whole.chunk(2)[dist.get_rank()]
+        return whole[:, [j for j in range(whole.shape[1]) if j % 8 // 4 == rank]]
+    return whole.chunk(2)[rank]
 
 
 def restoring_linear():

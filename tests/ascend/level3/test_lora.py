@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu import convert
 from tests.ascend.level3.device import computing, watching
-from tests.hf.models import batch, build
+from tests.hf.models import batch, build, own_shard
 from tests.support import accelerator
 from tests.support.layers import assert_same, rank
 
@@ -68,4 +68,8 @@ def test_step_is_right_and_waits_only_for_the_other_ranks_counts(ranks, name, ep
         assert forward.legacy + backward.legacy == []
         assert len(forward.launches + backward.launches) <= most_launches[ep_size - 1]
     expected = _gradients(plain)
-    assert_same({key: sum(result[1][key] for result in results) for key in expected}, expected, tolerance)
+    dense = {key: expected.pop(key) for key in list(expected) if ep_size == 1 or ".experts." not in key}
+    assert_same({key: sum(result[1][key] for result in results) for key in dense}, dense, tolerance)
+    for number, (_, gradients, *_) in enumerate(results if expected else ()):
+        shards = {key: own_shard(key, whole, number) for key, whole in expected.items()}
+        assert_same({key: gradients[key] for key in shards}, shards, tolerance)
