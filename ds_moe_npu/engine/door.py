@@ -57,14 +57,11 @@ def take_part(engine: Any) -> None:
     if parallel := [layer for layer in layers if not zero3.is_dense(engine, layer)]:
         refusals.check(engine, parallel)
         ties.check(engine.module)
-    if not engine.zero_optimization_partition_weights():
-        if layers:
-            wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
-    elif layers:
+    if layers and engine.zero_optimization_partition_weights():
         zero3.prepare(engine)
         wrap(engine, optimizer.STAGE_3_WRAPPERS | saving.STAGE_3_WRAPPERS)
-    else:
-        wrap(engine, saving.WHOLE_WRAPPERS)
+    elif layers:
+        wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
     if groups.mpu is None:  # else the group is the user's own
         inherit_timeout(DEEPSPEED.get("_get_sequence_data_parallel_group")())
     steps.watch(engine)

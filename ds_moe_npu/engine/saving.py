@@ -212,18 +212,18 @@ def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) ->
     return states
 
 
-# Under ZeRO-3 the engine has no expert files.
-WHOLE_WRAPPERS: dict[str, Callable[..., Any]] = {
+_AT_EVERY_STAGE: dict[str, Callable[..., Any]] = {
     "save_checkpoint": _save_checkpoint,
     "load_checkpoint": _load_checkpoint,
     "_get_all_zero_checkpoint_state_dicts": _read_partitions,
 }
-STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = WHOLE_WRAPPERS | {
+# Under ZeRO-3 the engine has no expert files.
+STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = _AT_EVERY_STAGE | {
     "_save_checkpoint": _save_partitions,
     "_zero3_consolidated_16bit_state_dict": _consolidate,
     "load_module_state_dict": _load_partitioned_module,
 }
-WRAPPERS: dict[str, Callable[..., Any]] = WHOLE_WRAPPERS | {
+WRAPPERS: dict[str, Callable[..., Any]] = _AT_EVERY_STAGE | {
     "_save_moe_checkpoint": _save_experts,
     "_get_non_moe_state_dict": _dense_state,
     "save_16bit_model": _save_16bit_model,

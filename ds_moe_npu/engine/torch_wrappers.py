@@ -1,7 +1,7 @@
 """Refusing torch's own data parallelism, which takes it that all its ranks hold the same weights.
 
 DistributedDataParallel and FSDP ask a module nothing, and have overwritten it before its first forward pass. So once a
-process has experts that are shared out, their constructors first check the parameters that they are to manage.
+process has experts that are sharded, their constructors first check the parameters that they are to manage.
 """
 
 import functools
@@ -21,7 +21,7 @@ Managed = tuple[Iterable[nn.Parameter], Iterable[int]]
 
 
 class Guard:
-    """Experts that are shared out hold one. It also takes effect in a process that unpickles them."""
+    """Experts that are sharded hold one. It also takes effect in a process that unpickles them."""
 
     def __init__(self) -> None:
         _guard_constructors()
