@@ -1,4 +1,4 @@
-"""Bringing a converted model's experts to rank 0, one weight at a time."""
+"""Bringing a converted model's experts to rank 0, a few at a time."""
 
 import contextlib
 from collections import deque
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from ds_moe_npu.checkpoint.together import Meet
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts
+from ds_moe_npu.huggingface.layout import batch_size
 
-Arrival = tuple[str, int, Tensor]  # a weight's name, the expert's number, and the values, which hold until the next
+# A stack's name, an expert's number, and the weights [n, ...] from that one on. These hold until the next arrival.
+Arrival = tuple[str, int, Tensor]
 
 
 @contextlib.contextmanager
@@ -29,11 +31,12 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
         meet()
         yield own_experts(model, block) if is_rank_0() else iter(())
         return
-    device, weights = get_accelerator().current_device_name(), block.weights()
-    buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in weights.items()}
-    peers = ranks[1:] if block.ep_rank == 0 else [0]
-    pending = deque((buffers[name], peer) for name, own in weights.items() for _ in own for peer in peers)
-    move: Any = dist.recv if block.ep_rank == 0 else dist.send
+    device = get_accelerator().current_device_name()
+    batches = {name: _batches(stack) for name, stack in block.stacks().items()}
+    buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in batches.items()}
+    peers = ranks[1:] if block.shard.ep_rank == 0 else [0]
+    pending = deque((buffers[name], peer) for name, own in batches.items() for _ in own for peer in peers)
+    move: Any = dist.recv if block.shard.ep_rank == 0 else dist.send
 
     def move_next() -> None:
         move(*pending[0], block.dispatcher.group)
@@ -41,14 +44,14 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
 
     def arrivals() -> Iterator[Arrival]:
         for name, number, weight in own_experts(model, block):
-            if block.ep_rank > 0:
+            if block.shard.ep_rank > 0:
                 buffers[name].copy_(weight)
                 move_next()
                 continue
             yield name, number, weight
             for index in range(1, len(ranks)):
                 move_next()
-                yield name, block.placement.held_by(index)[block.placement.local_id(number)], buffers[name]
+                yield name, number + index * block.num_local_experts, buffers[name]
 
     meet()
     try:
@@ -65,11 +68,17 @@ def is_rank_0() -> bool:
 
 
 def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
+    """This rank's experts, with the adapters that `model` has around the block merged in."""
     updates = lora.pending_updates(model, block)
-    for name in block.weights():
-        for number, weight in block.local_weights(name).items():
+    for name, stack in block.stacks().items():
+        for index, weights in enumerate(_batches(stack)):
+            rows = slice(index * len(weights), (index + 1) * len(weights))
             for update in updates:
                 if update.name == name:
-                    with torch.autocast(weight.device.type, enabled=False):
-                        weight = weight.addmm(update.left[number], update.right[number], alpha=update.scale)
-            yield name, number, weight.detach()
+                    with torch.autocast(weights.device.type, enabled=False):
+                        weights = weights.baddbmm(update.left[rows], update.right[rows], alpha=update.scale)
+            yield name, block.held[rows.start], weights.detach()
+
+
+def _batches(stack: Tensor) -> tuple[Tensor, ...]:
+    return stack.detach().split(batch_size(len(stack), stack.nbytes // len(stack)))
