@@ -180,7 +180,10 @@ TORCH = PrivateNames(
     ("2.7.1", "2.13"),
     {
         "torch": {"_grouped_mm": "the grouped matmul on GPUs"},
-        "torch:Tensor": {"_base": "replaying routes, and releasing the weights that ZeRO-3 gathers"},
+        "torch:Tensor": {
+            "_base": "replaying routes, and releasing the weights that ZeRO-3 gathers",
+            "_version": "saving adapters under a value head",
+        },
         "torch._C._autograd": {
             "_get_current_graph_task_keep_graph": "replaying routes",
             "_get_sequence_nr": "replaying routes",

@@ -144,7 +144,7 @@ def _copy_trainer_files(source: Path, output: Path, plan: _Plan) -> None:
 
 
 def _with_record(file: SavedFile, model: SavedModel, ep_size: int) -> State:
-    """The expert files are copied, so the others stay of the same save, or without a record, as a pipeline's are."""
+    """The file's content, with its record updated. It keeps the save's identity, which the copied expert files have."""
     if (source := record_of(model.state)) is None:
         return file.content
     layers = {stack.layer for stack in model.stacks.values()}

@@ -46,7 +46,7 @@ def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, para
 
 
 def _configure_stage_3(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
-    """This stage parts the groups itself."""
+    """ZeRO-3 separates the experts from the other weights by itself."""
     if isinstance(optimizer, torch.optim.Optimizer):
         groups = _unstepped_groups(optimizer)
         replace_groups(optimizer, [pair for pair in enumerate(groups) if pair[1]["params"]], engine.client_lr_scheduler)

@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -29,6 +30,7 @@ from ds_moe_npu.private import TORCH, TRANSFORMERS
 
 Arguments = dict[str, Any]
 ROLL_CALL_S = 20.0
+_gathered_by_trainer: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
 _GUARDED = "_moe_npu_guarded"
 _WHOLE = "call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
 _CURE = (
@@ -75,6 +77,8 @@ def _share(model: nn.Module, keys: Iterable[str] | None = None) -> str | None:
     keys = model.state_dict() if keys is None else keys
     if found := _stack_shards(model, keys):
         return f"only rank 0's {len(found[0].shard.held)} of {found[0].shard.experts} experts"
+    if shards.stray_marks(keys, shards.sharded_by_key(model)):
+        return "only rank 0's experts"
     numbers = defaultdict(set)
     for key in filter(None, map(ExpertKey.parse, keys)):
         numbers[key.layer].add(key.number)
@@ -92,7 +96,7 @@ def _stack_shards(model: nn.Module, keys: Iterable[str]) -> list[shards.ShardedW
     state = keys if isinstance(keys, Mapping) else dict.fromkeys(keys)
     return [
         weight
-        for name, weight in shards.sharded_weights(model).items()
+        for name, weight in shards.sharded_by_key(model).items()
         if weight.shard.ep_size > 1 and name in state and getattr(state[name], "shape", None) != weight.whole_shape
     ]
 
@@ -126,15 +130,19 @@ def _save_pretrained(save: Callable[..., Any], given: Arguments, *, adapters: bo
     if not _is_ours(model):
         return save()
     if adapters and shards.has_sharded_adapters(model):
-        if state is None or any(weight.is_factor for weight in _stack_shards(model, state)):
+        has_factors = state is None or any(weight.is_factor for weight in _stack_shards(model, state))
+        if has_factors or shards.stray_marks(state or (), shards.sharded_by_key(model)):
             return _save_gathered_adapters(save, model, state)
     elif _share(model, state):
         refuse_share("save_pretrained", model, _adapter_keys(model) if adapters else state)
     return save()
 
 
-def _save_gathered_adapters(save: Callable[..., Any], model: nn.Module, state: Any) -> None:
-    """All ranks call this, and rank 0 writes."""
+def _save_gathered_adapters(save: Callable[..., Any], model: nn.Module, state: Any) -> Any:
+    """All ranks call this, and rank 0 writes. It can do so alone if Trainer has just gathered the same values."""
+    stamp, expected, whole = _gathered_by_trainer.get(model, (None, None, None))
+    if stamp and stamp() == expected:
+        return save(state_dict=whole) if dist.get_rank() == 0 else None
     roll_call("Saving an adapter", "Call model.save_pretrained(path) on all ranks, and rank 0 will write it")
     whole = shards.whole_adapters(model, state)
     with together("save the adapter"):
@@ -154,9 +162,11 @@ def _save_accelerated(save: Callable[..., Any], given: Arguments) -> Any:
 
 
 def _save_trained(save: Callable[[], Any], given: Arguments) -> Any:
-    """Without `MoECallback`, a periodic checkpoint can do without the model, as it has DeepSpeed's files too."""
+    """Trainer's `save_model`. A periodic checkpoint may go without the model, as DeepSpeed's files have it too."""
     trainer = given["self"]
     model = trainer.model
+    if _is_ours(model) and shards.has_sharded_adapters(model):
+        _gather_wrapped_adapters(trainer, bool(given.get("_internal_call")))
     if _is_ours(model) and shards.has_sharded_adapters(model) and hasattr(model, "save_pretrained"):
         return _save_trained_adapters(save, trainer, bool(given.get("_internal_call")))
     # A converted model's own method decides for itself.
@@ -168,6 +178,28 @@ def _save_trained(save: Callable[[], Any], given: Arguments) -> Any:
         return warn_once(f"Trainer's checkpoints get only DeepSpeed's files: its own would have {share}. {_CURE}")
     refuse_share("trainer.save_model", model, keys)
     return save()
+
+
+def _gather_wrapped_adapters(trainer: Any, is_periodic: bool) -> None:
+    """Under a value head, Trainer writes only the head. LLaMA-Factory then saves the adapters from rank 0 alone."""
+    inner = next((module for module in trainer.model.modules() if hasattr(type(module), "get_base_model")), None)
+    if inner is None or inner is trainer.model:
+        return
+    if not is_periodic:
+        roll_call("trainer.save_model", "Call it on all ranks")
+    owner, model = weakref.ref(trainer), weakref.ref(inner)
+
+    def stamp() -> object:
+        """It changes on all ranks with each step, and when adapters are loaded or added."""
+        factors = shards.sharded_weights(model() or nn.Module()).values()
+        state = getattr(owner(), "state", None)
+        return (
+            id(state),
+            getattr(state, "global_step", None),
+            [TORCH.get("_version", weight.parameter) for weight in factors],
+        )
+
+    _gathered_by_trainer[inner] = stamp, stamp(), shards.whole_adapters(inner)
 
 
 def _save_trained_adapters(save: Callable[[], Any], trainer: Any, is_periodic: bool) -> Any:

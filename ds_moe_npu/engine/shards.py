@@ -5,7 +5,7 @@ which says whose shards they are. It loads whole weights, or shards that come wi
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -107,6 +107,20 @@ def sharded_weights(model: nn.Module) -> dict[str, ShardedWeight]:
     return found
 
 
+def sharded_by_key(model: nn.Module) -> dict[str, ShardedWeight]:
+    """By their names, and also by their keys in the model's state dict, which a wrapper may have renamed."""
+    by_name = sharded_weights(model)
+    by_id = {id(weight.parameter): weight for weight in by_name.values()}
+    state = model.state_dict(keep_vars=True) if by_name else {}
+    return by_name | {key: by_id[id(value)] for key, value in state.items() if id(value) in by_id}
+
+
+def stray_marks(keys: Iterable[str], sharded: Iterable[str]) -> list[str]:
+    """The marks among `keys` that belong to no known weight. They show shards under names that we cannot tell."""
+    known = {key.rpartition(".")[0] for key in sharded}
+    return [key for key in keys if key.endswith(f".{MARK}") and key.rpartition(".")[0] not in known]
+
+
 def marks(model: nn.Module) -> dict[str, Tensor]:
     """The entries that the model's state dict has besides its weights."""
     found = ((path, vars(each)[_REGISTERED][0]) for path, each in model.named_modules() if is_registered(each))
@@ -126,7 +140,7 @@ def cut_to_shards(module: nn.Module) -> None:
         parameter = weight.parameter
         if weight.shard.ep_size == 1:
             continue
-        with deepspeed.zero.GatheredParameters([parameter]):
+        with _gathered(parameter):
             values = weight.take(parameter.detach())
         if hasattr(parameter, "ds_id"):  # It becomes an ordinary Parameter, which ZeRO-3 can partition anew.
             for name in [name for name in vars(parameter) if name.startswith("ds_") or name == "item"]:
@@ -148,17 +162,31 @@ def whole_adapters(model: nn.Module, given: Mapping[str, Tensor] | None = None) 
     """
     for layer in filter(is_converted, model.modules()):
         layer.join()  # type: ignore[operator]
-    sharded, left_out, state = sharded_weights(model), marks(model), {}
-    for name, value in (model.state_dict(keep_vars=True) if given is None else given).items():
-        weight, is_partitioned = sharded.get(name), hasattr(value, "ds_id")
-        is_adapter = ".lora_" in name or ".modules_to_save." in name or value.requires_grad
-        if name in left_out or (weight and not weight.is_factor) or (is_partitioned and not is_adapter):
+    sharded, given, state = sharded_by_key(model), model.state_dict(keep_vars=True) if given is None else given, {}
+    if stray := stray_marks(given, sharded):
+        raise RuntimeError(f"The state dict has shards beside {stray[0]}, a name that this model lacks. Pass its own.")
+    # PEFT saves the embeddings too, for instance if the vocabulary has been resized.
+    embeddings = set(map(id, _embeddings(model)))
+    for name, value in given.items():
+        weight, is_adapter = sharded.get(name), ".lora_" in name or ".modules_to_save." in name or value.requires_grad
+        is_unneeded = hasattr(value, "ds_id") and not is_adapter and id(value) not in embeddings
+        if name.endswith(f".{MARK}") or (weight and not weight.is_factor) or is_unneeded:
             continue
-        with deepspeed.zero.GatheredParameters([value]) if is_partitioned else contextlib.nullcontext():
+        with _gathered(value):
             whole = weight.gather(value.detach()) if weight else value.detach()
             if dist.get_rank() == 0:
-                state[name] = whole.to("cpu", copy=True) if is_adapter else whole
+                state[name] = whole.to("cpu", copy=True) if is_adapter or hasattr(value, "ds_id") else whole
     return state
+
+
+def _embeddings(model: Any) -> list[Tensor]:
+    getters = (getattr(model, f"get_{side}_embeddings", lambda: None) for side in ("input", "output"))
+    return [weight for get in getters if (module := get()) is not None for weight in module.parameters()]
+
+
+def _gathered(weight: Any) -> contextlib.AbstractContextManager[object]:
+    """ZeRO-3 refuses to gather a weight that the caller has gathered already."""
+    return deepspeed.zero.GatheredParameters([weight], enabled=weight.numel() < getattr(weight, "ds_numel", 0))
 
 
 def _add_mark(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

@@ -30,7 +30,8 @@ def _init_weights(model: Any, module: nn.Module) -> None:
 def _shown_whole(block: ParallelExperts, name: str) -> Iterator[None]:
     """Inside, the block has a whole stack under this name. What is written to this rank's part of it is kept."""
     own, rows = block.get_parameter(name), slice(block.held.start, block.held.stop)
-    if getattr(own, LOADED, False) or not own.numel():  # transformers skips the first, and ZeRO-3 has the second
+    # transformers does not initialise a loaded weight, and one that ZeRO-3 has partitioned has no values here.
+    if getattr(own, LOADED, False) or not own.numel():
         yield
         return
     whole = nn.Parameter(own.new_zeros(block.num_experts, *own.shape[1:]), own.requires_grad)

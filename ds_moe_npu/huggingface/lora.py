@@ -7,6 +7,7 @@ start as in the unconverted model. They then shrink to those of this rank's expe
 import contextvars
 import copy
 import functools
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class _OnBlock:
         self.num_experts = self.get_base_layer().num_experts
         PEFT.get("ParamWrapper").update_layer(self, *args, **kwargs)
         if not _loading_whole.get():
-            self.shard_factors(are_new=True)
+            self.shard_factors(are_new=not _is_loading_adapter())
 
     def shard_factors(self: Any, *, are_new: bool = False) -> None:
         """Cut the factors that are still whole down to this rank's experts. For new ones this is a collective."""
@@ -101,6 +102,13 @@ class _OnBlock:
     def _add(self: Any, update: LowRank, sign: int) -> None:
         stack = getattr(self.get_base_layer(), update.name)
         stack.baddbmm_(update.left, update.right, alpha=sign * update.scale)
+
+
+def _is_loading_adapter() -> bool:
+    """Loaded factors need no common start, and scripts often load on one rank after another."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    loaders = (frame for frame in frames if frame.f_code.co_name in ("from_pretrained", "load_adapter"))
+    return any("peft" in frame.f_globals.get("__name__", "").split(".") for frame in loaders)
 
 
 def _copy_from_rank_0(weight: Tensor) -> None:

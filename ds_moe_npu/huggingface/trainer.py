@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ds_moe_npu.engine.savers import roll_call
-from ds_moe_npu.engine.shards import sharded_weights
+from ds_moe_npu.engine.shards import sharded_by_key
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, expert_parallel_blocks
 from ds_moe_npu.huggingface.save import ADVICE, save_pretrained
@@ -50,8 +50,8 @@ def refuse_vllm(model: nn.Module, args: Any) -> None:
 
 
 def _writes_no_experts(model: nn.Module) -> bool:
-    """Trainer writes only the adapters, which `engine.savers` gathers; and a value head around them only itself."""
-    return lora.has_adapters(model) or sharded_weights(model).keys().isdisjoint(model.state_dict())
+    """With adapters, Trainer writes only those, which `savers` gathers. A value head may write only itself."""
+    return lora.has_adapters(model) or sharded_by_key(model).keys().isdisjoint(model.state_dict())
 
 
 def _save_whole_model(

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from deepspeed.moe.layer import MoE
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
@@ -19,6 +20,7 @@ from ds_moe_npu.huggingface.block import blocks
 from ds_moe_npu.log import inform_once
 from tests.hf.models import VOCABULARY, build, close, logits, section, train, train_plainly
 from tests.hf.test_lora import with_lora
+from tests.hf.test_savers import Renaming
 from tests.hf.test_trainer import _isolated, _losses, _trainer
 from tests.support import accelerator
 from tests.support.ranks import Pool
@@ -130,7 +132,18 @@ def _value_head(folder):
     trainer = _trainer(model, folder / "head", section(2), ours=False, max_steps=1, save_strategy="no")
     _losses(trainer)
     trainer.save_model()
+    if torch.distributed.get_rank() == 0:  # as LLaMA-Factory does
+        model.inner.save_pretrained(folder / "head adapter", state_dict=None)
     torch.distributed.barrier()
+    saved = PeftModel.from_pretrained(build(), folder / "head adapter")
+    close(logits(saved), logits(model.inner))
+
+    # What Trainer gathered is not written once the adapters have changed.
+    with torch.no_grad():
+        for name, factor in model.inner.named_parameters():
+            factor.mul_(3 if "lora_B" in name else 1)
+    model.inner.save_pretrained(folder / "tripled")
+    close(logits(PeftModel.from_pretrained(build(), folder / "tripled")), logits(model.inner))
     close(load_file(folder / "head" / "model.safetensors"), model.head.cpu().state_dict())
 
 
@@ -146,6 +159,8 @@ def _misfits(folder):
         _trainer(AutoModelForCausalLM.from_pretrained(folder / "moe"), folder / "out", section(1), ours=False)
     with pytest.raises(ValueError, match="could not save this Sequential"):
         _trainer(torch.nn.Sequential(build()), folder / "out", section(2), ours=False)
+    with pytest.raises(ValueError, match="could not save this Renaming"):
+        _trainer(Renaming(build()), folder / "out", section(2), ours=False)
     for ours in (False, True):
         rolling_out = mock.patch.object(TrainingArguments, "use_vllm", True, create=True)
         with rolling_out, pytest.raises(ValueError, match="Turn use_vllm off"):

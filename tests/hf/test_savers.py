@@ -5,14 +5,16 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from huggingface_hub import PyTorchModelHubMixin
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ds_moe_npu import convert, hf
-from tests.hf.models import build, close, reopen, section
+from ds_moe_npu import convert, hf, initialize
+from tests.hf.models import build, close, logits, reopen, section
+from tests.hf.test_lora import with_lora
 from tests.hf.test_trainer import _isolated, _losses, _OwnModel, _trainer
-from tests.support.training import Model
+from tests.support.training import Model, start
 
 CURE = r"hf\.save_pretrained.*Nothing has been written"
 
@@ -95,3 +97,50 @@ def _without_the_callback(folder):
 
 def test_trainer_without_the_callback_keeps_its_checkpoints_and_writes_no_partial_model(ranks, tmp_path):
     ranks(2, _isolated, _without_the_callback, tmp_path)
+
+
+class Renaming(torch.nn.Module):
+    """As TRL's value head, it leaves its own prefix out of the state dict."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def state_dict(self, *args, **kwargs):
+        return self.inner.state_dict(*args, **kwargs)
+
+
+def _renamed_shards(folder):
+    engine = start(Renaming(convert(build(), section(2))), section(2), initialize)
+    with pytest.raises(RuntimeError, match="only rank 0's 4 of 8 experts"):
+        engine.save_16bit_model(folder / "16")
+
+    model, plain = (with_lora(each, init_lora_weights=False) for each in (convert(build(), section(2)), build()))
+    layers = model.base_model.model.model.layers
+    for index, layer in enumerate(layers):
+        layers[index] = checkpoint_wrapper(layer)
+    with pytest.raises(RuntimeError, match="a name that this model lacks"):
+        model.save_pretrained(folder / "other", state_dict={f"module.{k}": v for k, v in model.state_dict().items()})
+    model.save_pretrained(folder / "adapter")
+    close(
+        load_file(folder / "adapter" / "adapter_model.safetensors"),
+        {k: v.cpu() for k, v in get_peft_model_state_dict(plain).items()},
+    )
+
+
+def test_shards_are_known_under_the_keys_that_wrappers_give_them(ranks, tmp_path):
+    ranks(2, _renamed_shards, tmp_path)
+
+
+def _loading_in_turn(folder):
+    plain = with_lora(build(), init_lora_weights=False)
+    plain.save_pretrained(folder / str(dist.get_rank()))
+    for turn in range(2):
+        if dist.get_rank() == turn:
+            model = PeftModel.from_pretrained(convert(build(), section(2)), folder / str(turn))
+        dist.barrier()
+    close(logits(model), logits(plain))
+
+
+def test_ranks_may_load_an_adapter_one_after_another(ranks, tmp_path):
+    ranks(2, _loading_in_turn, tmp_path)

@@ -1,11 +1,14 @@
 """Loading, Trainer, saving and generating, with experts that are sharded under ZeRO-3."""
 
 import copy
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
-from peft import PeftModel
+from deepspeed.runtime.zero import GatheredParameters
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
@@ -90,3 +93,17 @@ def _generating(decode):
 @pytest.mark.parametrize("decode", [False, True], ids=["ordinary", "decode"])
 def test_generate_keeps_the_whole_job_in_step(ranks, decode):
     ranks(4, _generating, decode)
+
+
+def _adapter_with_embeddings(folder):
+    plain = with_lora(models.build())
+    model = engine_of(with_lora(convert(models.build(), config(2))), 2).module
+    expected = {k: v.cpu() for k, v in get_peft_model_state_dict(plain, save_embedding_layers=True).items()}
+    for name, around in {"alone": nullcontext(), "gathered": GatheredParameters(list(model.parameters()))}.items():
+        with around:
+            model.save_pretrained(folder / name, save_embedding_layers=True)
+        close(load_file(folder / name / "adapter_model.safetensors"), expected)
+
+
+def test_an_adapter_is_saved_with_its_embeddings_also_inside_the_callers_own_gather(ranks, tmp_path):
+    ranks(2, _adapter_with_embeddings, tmp_path)
