@@ -65,9 +65,10 @@ class Lending:
         """This rank's experts, followed by the borrowed ones."""
         if not self.borrowed:
             return mlp
-        pairs = zip(mlp.stacks(), borrowed, strict=True)
+        # Weights are listed, since joining them to a stack would copy it. The other stacks are small.
+        weights, pairs = {id(each.weight) for each in mlp.projections}, zip(mlp.stacks(), borrowed, strict=True)
         return mlp.with_stacks(
-            torch.cat([own, more]) if isinstance(own, Tensor) else [*own, *more] for own, more in pairs
+            [*own, *more] if id(own) in weights else torch.cat([stacked(own), more]) for own, more in pairs
         )
 
     def before_arrival(self, mlp: MLP) -> MLP:

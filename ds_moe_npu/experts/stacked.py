@@ -26,7 +26,8 @@ def stacked_experts(
         others: the parameters of the activation and of `after`.
         after: what follows the MLP on the slow path, given the rows and how many each expert has.
     """
-    count, grouped = len(mlp.down.weight), GroupedExperts.in_order(mlp)
+    grouped = GroupedExperts.of_stacks(mlp)
+    count = grouped.leaves[0].shape[0]
     if not cause:
         return LocalExperts(count, grouped.leaves, grouped, None, None, mlp)
 

@@ -19,7 +19,7 @@ from ds_moe_npu.experts.recognise import has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
 from ds_moe_npu.kernels.indices import expert_of_row
-from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection, Stack
+from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection
 from ds_moe_npu.private import TRANSFORMERS
 
 IMPLEMENTATION = "ds_moe_npu"
@@ -39,7 +39,7 @@ class Share(NamedTuple):
     """The experts on this rank."""
 
     form: Any
-    weights: Mapping[str, Stack]
+    weights: Mapping[str, Tensor]
     first: int = 0  # the global number of the first of them
     updates: Sequence[LowRank] = ()
 
@@ -57,11 +57,12 @@ def weight_names(form: Any) -> list[str]:
 @torch.compiler.disable
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """What `experts_implementation="ds_moe_npu"` runs: the module's own stacked weights, all on this rank."""
-    weights, attributes = {name: getattr(module, name) for name in weight_names(module)}, vars(module)
-    if attributes.get("_is_expert_parallel"):
+    weights = {name: getattr(module, name) for name in weight_names(module)}
+    experts = weights["down_proj"].shape[0]
+    if vars(module).get("_is_expert_parallel"):
         # transformers' own expert parallelism marks other ranks' choices with an id past the end.
-        top_k_index = torch.where(top_k_index < len(weights["down_proj"]), top_k_index, -1)
-    dispatcher = attributes.get("dispatcher") or _dispatcher_for(type(module).__name__, weights["down_proj"].shape[0])
+        top_k_index = torch.where(top_k_index < experts, top_k_index, -1)
+    dispatcher = _dispatcher_for(type(module).__name__, experts)
     return run(module, dispatcher, Share(module, weights), hidden_states, top_k_index, top_k_weights)
 
 
@@ -75,8 +76,7 @@ def run(
     module: nn.Module, dispatcher: Dispatcher, share: Share, tokens: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs: `tokens` [T, H], global `ids` [T, K], `weights` [T, K]."""
-    down = share.weights["down_proj"]
-    with dispatcher.errors_shared((down if isinstance(down, Tensor) else down[0]).device):
+    with dispatcher.errors_shared(share.weights["down_proj"].device):
         experts = _local_experts(share)
     output = dispatcher(tokens, ids, weights, experts, training=module.training)
     if module.training and (balancer := vars(module).get("balancer")) is not None:
@@ -85,13 +85,8 @@ def run(
 
 
 def explain(dispatcher: Dispatcher, share: Share) -> str:
-    down = share.weights["down_proj"]
-    like = down if isinstance(down, Tensor) else down[0]
-    shaped: dict[str, Stack] = {
-        name: outline(stack) if isinstance(stack, Tensor) else list(map(outline, stack))
-        for name, stack in share.weights.items()
-    }
-    return dispatcher.explain(_local_experts(share._replace(weights=shaped)), like)
+    outlines = {name: outline(stack) for name, stack in share.weights.items()}
+    return dispatcher.explain(_local_experts(share._replace(weights=outlines)), share.weights["down_proj"])
 
 
 def outline(weight: Tensor) -> Tensor:
@@ -129,9 +124,7 @@ def _projection(share: Share, name: str) -> Projection:
         if update.name == name:
             a, b = (update.left.mT, update.right.mT) if transposed else (update.right, update.left)
             loras.append(LoRA(a.contiguous(), b.contiguous(), update.scale))
-    weight = share.weights[name]
-    if transposed:
-        weight = weight.mT if isinstance(weight, Tensor) else [matrix.mT for matrix in weight]
+    weight = share.weights[name].mT if transposed else share.weights[name]
     return Projection(weight, share.weights.get(f"{name}_bias"), tuple(loras))
 
 

@@ -21,7 +21,7 @@ class LeafMap(NamedTuple):
     def mlp(self, leaves: Sequence[Tensor]) -> MLP:
         """With every weight as [out, in]. The views must not outlive the pass, since ZeRO moves the weights."""
         if self.transposed:
-            leaves = [leaf.mT if index in self.transposed else leaf for index, leaf in enumerate(leaves)]
+            leaves = [leaf.t() if index in self.transposed else leaf for index, leaf in enumerate(leaves)]
         take = leaves.__getitem__
         return self.template.with_stacks([take(at) if isinstance(at, int) else [*map(take, at)] for at in self.stacks])
 
@@ -42,7 +42,7 @@ class LeafMap(NamedTuple):
                     grads[index] = grad
         for index in self.transposed:
             if (grad := grads[index]) is not None:
-                grads[index] = grad.mT
+                grads[index] = grad.t()
         for index, leaf in self.unused:
             grads[index] = leaf.new_zeros(()).expand(getattr(leaf, "ds_shape", leaf.shape))
         return grads
@@ -56,7 +56,7 @@ class GroupedExperts(NamedTuple):
 
     mlp: MLP
     leaves: tuple[Tensor, ...]
-    known_map: LeafMap | None = None  # None if the leaves are those of `in_order`
+    known_map: LeafMap | None = None  # None if the leaves are `mlp.stacks()` themselves
 
     @classmethod
     def of(cls, mlp: MLP, leaves: Sequence[Tensor], transposed: Sequence[Tensor] = ()) -> "GroupedExperts":
@@ -71,23 +71,13 @@ class GroupedExperts(NamedTuple):
         return cls(mlp, tuple(leaves), leaf_map)
 
     @classmethod
-    def in_order(cls, mlp: MLP) -> "GroupedExperts":
-        """With the listed weights expert by expert, as modules would give them, and then the stacked ones."""
-        whole: list[Tensor] = []
-        listed: list[Sequence[Tensor]] = []
-        for stack in mlp.stacks():
-            (whole if isinstance(stack, Tensor) else listed).append(stack)  # type: ignore[arg-type]
-        return cls(mlp, (*itertools.chain(*zip(*listed, strict=True)), *whole))
+    def of_stacks(cls, mlp: MLP) -> "GroupedExperts":
+        """For an MLP each of whose stacks is one tensor."""
+        return cls(mlp, tuple(mlp.stacks()))  # type: ignore[arg-type]
 
     def leaf_map(self) -> LeafMap:
         """Only a backward pass needs it."""
-        if self.known_map is not None:
-            return self.known_map
-        is_whole = [isinstance(stack, Tensor) for stack in self.mlp.stacks()]
-        end, step = len(self.leaves) - sum(is_whole), is_whole.count(False)
-        singles, firsts = itertools.count(end), itertools.count()
-        at = [next(singles) if whole else range(next(firsts), end, step) for whole in is_whole]
-        return LeafMap(self.mlp.with_stacks(itertools.repeat(())), tuple(at))
+        return self.known_map or LeafMap(self.mlp.with_stacks(itertools.repeat(())), tuple(range(len(self.leaves))))
 
     def oriented(self) -> "GroupedExperts":
         """With every weight as [out, in]."""
