@@ -139,7 +139,6 @@ class NPUMoE(MoE):
         inference.attach_if_called(self)
         return super()._apply(*args, **kwargs)
 
-    @torch.compiler.disable  # it would break the graph at every check, kernel, count and collective
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Send each token to its experts and add up what they return.
 
@@ -151,6 +150,8 @@ class NPUMoE(MoE):
         Returns:
             The output [..., H], the balancing loss, and how often this rank's tokens chose each expert [E].
         """
+        if torch.compiler.is_dynamo_compiling():  # a graph would break at every check, kernel, count and collective
+            return self._forward_eagerly(hidden_states, used_token)
         routed = self.deepspeed_moe
         if cause := own_part(routed, RoutedExperts):
             announce(routed, cause)
@@ -175,6 +176,9 @@ class NPUMoE(MoE):
         if mask is not None and dense:
             output = output.masked_fill(~mask, 0)
         return output, routed.l_aux, routed.exp_counts
+
+    # Not a decorator on `forward`: torch 2.7's `torch.compile(layer.forward)` would unwrap it and lose `self`.
+    _forward_eagerly = torch.compiler.disable(forward)
 
     def _dense_parts(self, hidden_states: Tensor) -> dict[str, Tensor]:
         """What all tokens pass through on their own rank."""

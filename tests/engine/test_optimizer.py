@@ -218,7 +218,9 @@ def resume_with_the_source_scheduled(kind, stage, as_tensor, folder):
     assert used == scheduled_without_an_engine(SCHEDULES["from the last rate"], 4)
 
 
-@pytest.mark.parametrize(("kind", "stage", "as_tensor"), [("NPUMoE", 2, False), ("converted", 0, True)])
+@pytest.mark.parametrize(
+    ("kind", "stage", "as_tensor"), [("NPUMoE", 2, False), ("converted", 0, True)], indirect=["kind"]
+)
 def test_the_old_groups_still_set_the_rates_after_a_resume(ranks, kind, stage, as_tensor, tmp_path):
     ranks(2, resume_with_the_source_scheduled, kind, stage, as_tensor, str(tmp_path))
 

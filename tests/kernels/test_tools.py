@@ -108,6 +108,17 @@ def test_selective_checkpointing_gives_the_same_gradients(ranks, ep_size):
 
 
 @pytest.mark.slow
+def test_layer_that_the_compiler_has_given_up_on_gives_the_same_gradients():
+    layer, stock = (build(cls, k=2, **PLAIN) for cls in (NPUMoE, MoE))
+    call = torch.compile(layer.forward, backend="eager", dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for x in (tokens(21), tokens(5), tokens(9)):
+            assert_same(step(layer, x, call=call), step(stock, x))
+    assert "grouped matmul" in layer.explain()
+    torch.compiler.reset()
+
+
+@pytest.mark.slow
 def test_compiled_layer_gives_the_same_gradients():
     layer, stock = (build(cls, k=2, **PLAIN) for cls in (NPUMoE, MoE))
     call = torch.compile(layer.forward, backend="eager")
