@@ -159,6 +159,9 @@ DEEPSPEED = PrivateNames(
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.
         "deepspeed.runtime.bf16_optimizer": {"get_norm_with_moe_layers": "the gradient norm of a pipeline"},
+        "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": {
+            "get_grad_norm_direct": "a faster gradient norm under ZeRO-3"
+        },
         "deepspeed.runtime.fp16.unfused_optimizer": {"get_global_norm": "the gradient norm at ZeRO stage 0"},
         "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": {
             "unscale_and_clip_grads": "the gradient norm at ZeRO stage 0"

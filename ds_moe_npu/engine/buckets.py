@@ -87,7 +87,7 @@ def _divide(optimizer: Any, weights: Sequence[Any], divisor: float) -> None:
 
 
 def most_joined(like: Tensor) -> int:
-    """How many elements are divided in one go. On a CPU they should stay in the cache."""
+    """How many elements of gradients to work on in one go. On a CPU they should stay in the cache."""
     return 2**18 if like.is_cpu else 2**24
 
 

@@ -5,13 +5,16 @@ DeepSpeed has that machinery for AutoEP. It reads attributes of the Parameters, 
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
-from torch import nn
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from torch import Tensor, nn
 
+from ds_moe_npu.engine.buckets import most_joined
 from ds_moe_npu.engine.shards import expert_weights, is_converted
 from ds_moe_npu.experts.hf_interface import outermost_path
 from ds_moe_npu.intercept import replaced
@@ -91,7 +94,19 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
                     f"ZeRO-3 has partitioned the experts of {path!r} over the ranks {found}, but only {due} hold the "
                     "same ones. Build the model inside `with zero.Init()`, and do not pass it as zero.Init(module=...)."
                 )
+    if isinstance(result, DeepSpeedZeroOptimizer_Stage3) and not DEEPSPEED.untested:
+        result.get_grad_norm_direct = partial(_norm_in_pieces, DEEPSPEED.get("get_grad_norm_direct", result))
     return result
+
+
+def _norm_in_pieces(norm: Callable[..., Tensor], gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """ZeRO copies each gradient to fp64 for its norm. That copy of a whole stack would be large, and miss the cache."""
+    pieces = [
+        (piece, weight)
+        for gradient, weight in zip(gradients, weights, strict=False)
+        for piece in gradient.flatten().split(most_joined(gradient))
+    ]
+    return norm(*zip(*pieces, strict=True))
 
 
 def _replicas(layer: MoE) -> dist.ProcessGroup:

@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import NPUMoE, convert, explain
+from ds_moe_npu.engine import zero3
 from ds_moe_npu.kernels.autograd import saved
 from ds_moe_npu.private import DEEPSPEED
 from tests.hf.models import batch, close
@@ -85,6 +86,15 @@ def _with_settings(case):
 @pytest.mark.parametrize("case", SETTINGS)
 def test_zeros_settings_change_no_result(ranks, case):
     ranks(4, _with_settings, case)
+
+
+def _with_small_pieces():
+    with mock.patch.object(zero3, "most_joined", lambda _: 100):
+        close(train(engine_of(build("mixtral"), 2)), train_plainly(build("mixtral")))
+
+
+def test_a_gradient_norm_taken_in_pieces_is_the_plain_models(ranks):
+    ranks(4, _with_small_pieces)
 
 
 def _balancing():
