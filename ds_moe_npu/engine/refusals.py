@@ -32,7 +32,7 @@ def check(engine: Any, layers: Sequence[MoE]) -> None:
                 f"Under ZeRO-3, ds_moe_npu does not support {setting}: each expert is partitioned over its replicas "
                 "alone, and that is not known to be honoured there. Leave it out, or use stage 2."
             )
-    for setting, harm, cure in _conflicts(engine, layers):
+    for setting, harm, cure in (*_conflicts(engine, layers), *_faults_of_releases(engine)):
         raise ValueError(f"ds_moe_npu does not support {setting} for this model: {harm}. {cure}.")
     if obstacle := obstacle_to_saving(engine, layers):
         warn_once(obstacle)
@@ -81,6 +81,26 @@ def _conflicts_at_stage_3(engine: Any) -> Iterator[str]:
         yield "checkpoint.load_universal"
     if any(getattr(weight, "use_muon", False) for weight in engine.module.parameters()):
         yield "the optimizer Muon"
+
+
+def _faults_of_releases(engine: Any) -> Iterator[tuple[str, str, str]]:
+    release, steps = f"DeepSpeed {DEEPSPEED.version}", engine.gradient_accumulation_steps()
+    stage, offloads = engine.zero_optimization_stage(), engine.zero_cpu_offload()
+    loses_gradients = DEEPSPEED.is_before("0.18.3") and not DEEPSPEED.is_before("0.17.6")
+    if stage == 2 and steps > 1 and not offloads and loses_gradients:
+        yield (
+            f"gradient_accumulation_steps {steps} at ZeRO stage 2",
+            f"{release} would keep only the last micro-batch's gradients",
+            "Install DeepSpeed 0.18.3 or later, or use stage 1",
+        )
+    # Before 0.19.2, Muon takes no parameter groups. Until later, only ZeRO's path on the device orthogonalises.
+    needed = "0.19.8" if offloads else "0.19.2" if stage else "0.19.7"
+    if engine.optimizer_name() == "muon" and engine.client_optimizer is None and DEEPSPEED.is_before(needed):
+        yield (
+            "the optimizer Muon",
+            f"with these ZeRO settings, {release} would not give the experts Muon's update",
+            f"Install DeepSpeed {needed} or later, or use Adam",
+        )
 
 
 def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, str]]:
