@@ -136,7 +136,7 @@ DEEPSPEED = PrivateNames(
             "_muon_param_groups": "keeping the settings of the experts' groups under Muon",
             "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "saving converted experts, and recording tied weights",
-            "_take_model_step": "moving balancing biases, monitoring routing statistics and scheduling the experts",
+            "_take_model_step": "moving balancing biases and monitoring routing statistics",
             "_zero3_consolidated_16bit_state_dict": "refusing to save one rank's experts alone",
             # Public, but wrapped all the same.
             "load_checkpoint": "checking how a checkpoint is loaded",
@@ -175,7 +175,7 @@ DEEPSPEED = PrivateNames(
         },
     },
     # Some releases before 0.19 end the backward pass as the last hook runs, so they need every one.
-    since={"_muon_param_groups": "0.20.3", "create_gradient_handling_hooks": "0.19"},
+    since={"_muon_param_groups": "0.19.7", "create_gradient_handling_hooks": "0.19"},
 )
 
 TORCH = PrivateNames(

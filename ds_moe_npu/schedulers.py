@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 # Endings of the attributes in which torch's, DeepSpeed's and timm's schedulers keep one value per group.
 _PER_GROUP = ("_lr", "_lrs", "_lambdas", "_moms", "_momentums", "base_values", "warmup_steps")
@@ -52,6 +53,10 @@ def copy_settings(optimizer: Any) -> None:
                 if group.source[key] is not group.seen.get(key):
                     group[key] = group.source[key]
             group.seen, group.written = dict(group.source), frozenset()
+
+
+# For all optimizers, so that it makes no difference who builds or steps one.
+register_optimizer_step_pre_hook(lambda optimizer, _args, _kwargs: copy_settings(optimizer))
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from ds_moe_npu.engine import buckets, zero3
 from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import inform_once
-from ds_moe_npu.schedulers import SplitGroup, copy_settings, replace_groups, reuse_sources
+from ds_moe_npu.schedulers import SplitGroup, replace_groups, reuse_sources
 
 ParamGroup = dict[str, Any]
 
@@ -63,11 +63,6 @@ def _halve_for_muon(_engine: Any, halve: Callable[..., list[ParamGroup]], *args:
             kinds.append(settings := group | {"params": None})
             group["name"] += f"-{kinds.index(settings)}"
     return groups
-
-
-def _take_step(engine: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    copy_settings(engine.optimizer)
-    return step(*args, **kwargs)
 
 
 def _unstepped_groups(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
@@ -142,7 +137,6 @@ WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_zero_optimizer": _partition,
     "_configure_bf16_optimizer": _partition,
     "_muon_param_groups": _halve_for_muon,
-    "_take_model_step": _take_step,
 }
 STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_optimizer": _configure_stage_3,

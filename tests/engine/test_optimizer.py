@@ -10,7 +10,7 @@ from deepspeed.runtime.lr_schedules import WarmupLR
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, OneCycleLR, SequentialLR
 
 import ds_moe_npu
-from tests.support.layers import assert_same
+from tests.support.layers import assert_same, tokens
 from tests.support.training import ds_config, model_of, outcome, start, train
 
 
@@ -248,6 +248,20 @@ def set_rates_by_hand(kind):
 
 def test_a_rate_set_by_hand_reaches_the_experts_unless_theirs_is_set_too(ranks, kind):
     ranks(2, set_rates_by_hand, kind)
+
+
+def step_the_optimizer_directly(kind):
+    model = model_of(kind)
+    engine = start(model, bare(2), optimizer=(optimizer := adam(model.parameters())))
+    before = [weight.clone() for weight in model.parameters()]
+    optimizer.param_groups[0]["lr"] = 0.0
+    engine.backward(engine(tokens(4, 6)))
+    engine.optimizer.step()
+    assert all(map(torch.equal, before, model.parameters()))
+
+
+def test_a_rate_reaches_the_experts_without_the_engines_step(ranks, kind):
+    ranks(2, step_the_optimizer_directly, kind)
 
 
 def schedule_the_experts_alone(kind):
