@@ -1,10 +1,9 @@
-"""Noticing when an `NPUMoE` loads another rank's experts.
+"""Refusing to let an `NPUMoE` load another rank's experts.
 
 Every rank's `state_dict()` has the same keys. So each expert tensor in it carries, as an attribute, the global number
 of the rank's first expert. `torch.save` keeps that. The engine's expert files hold clones, which do not have it.
 """
 
-import warnings
 from typing import Any
 
 from deepspeed.moe.layer import MoE
@@ -35,7 +34,7 @@ def settle(layer: MoE, ep_rank: int) -> None:
     experts = layer.deepspeed_moe.experts
     experts._placement = ExpertPlacement(layer.num_experts, layer.ep_size)
     experts._first_own = experts._placement.held_by(ep_rank).start
-    _compare(experts)
+    _hold(experts, experts._first_held)
 
 
 def _mark(experts: Any, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
@@ -53,25 +52,20 @@ def _read_marks(experts: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
     if any(name.startswith(surplus) for name in state):
         marks = {max(filter(None, marks), default=0)}  # an export, say: its first experts would go to every rank
     if marks:
-        experts._first_held = marks.pop() if len(marks) == 1 else None
-        _compare(experts)
+        _hold(experts, marks.pop() if len(marks) == 1 else None)
 
 
-def _compare(experts: Any) -> None:
-    held, own = experts._first_held, experts._first_own
-    if own is None:
-        return
-    if held not in (None, own):
+def _hold(experts: Any, held: int | None) -> None:
+    """Note the first global number of the experts whose weights are here, unless they are another rank's."""
+    own = experts._first_own
+    if own is not None and held not in (None, own):
         rank_of, last = experts._placement.rank_of, experts._placement.per_rank - 1
-        warnings.warn(
-            f"ds_moe_npu: expert-parallel rank {rank_of(own)} should hold experts {own} to {own + last}, but has "
-            f"loaded those of expert-parallel rank {rank_of(held)} (experts {held} to {held + last}). A rank's "
-            "state_dict() has its own experts only. Use engine.save_checkpoint and engine.load_checkpoint, or one "
-            "state dict per rank.",
-            RuntimeWarning,
-            stacklevel=2,
+        raise ValueError(
+            f"Expert-parallel rank {rank_of(own)} should hold experts {own} to {own + last}, but was given those of "
+            f"expert-parallel rank {rank_of(held)} (experts {held} to {held + last}). A rank's state_dict() has its "
+            "own experts only. Use engine.save_checkpoint and engine.load_checkpoint, or one state dict per rank."
         )
-    experts._first_held = own
+    experts._first_held = held if own is None else own
 
 
 def _own_keys(experts: nn.Module, prefix: str) -> list[str]:

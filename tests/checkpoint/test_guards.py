@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import deepspeed
 import pytest
@@ -93,11 +92,12 @@ def test_experts_frozen_on_one_rank_under_zero_fail_on_every_rank(ranks):
     assert len(set(ranks(2, freeze_on_one_rank))) == 1
 
 
-def warnings_of(function, *args, **kwargs):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def refusal_of(function, *args, **kwargs):
+    try:
         function(*args, **kwargs)
-    return sorted({str(warning.message) for warning in caught if "should hold experts" in str(warning.message)})
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def load_in_several_ways(folder, stage):
@@ -117,22 +117,22 @@ def load_in_several_ways(folder, stage):
         layer.set_deepspeed_parallelism()
     unplaced.load_state_dict(first)
     return {
-        "own": warnings_of(engine.module.load_state_dict, own),
-        "engine": warnings_of(engine.load_checkpoint, folder / "saved"),
-        "engine, weights only": warnings_of(engine.load_checkpoint, folder / "saved", load_module_only=True),
-        "rank 0's": warnings_of(engine.module.load_state_dict, first),
-        "rank 0's, rebuilt": warnings_of(engine.module.load_state_dict, {**first}),
-        "rank 0's, in a copy": warnings_of(copy.deepcopy(placed).load_state_dict, first),
-        "rank 0's, before initialize": warnings_of(start, unplaced, ds_config(stage)),
-        "rank 0's, from an export": warnings_of(engine.module.load_state_dict, exported, strict=False),
+        "own": refusal_of(engine.module.load_state_dict, own),
+        "engine": refusal_of(engine.load_checkpoint, folder / "saved"),
+        "engine, weights only": refusal_of(engine.load_checkpoint, folder / "saved", load_module_only=True),
+        "rank 0's": refusal_of(engine.module.load_state_dict, first),
+        "rank 0's, rebuilt": refusal_of(engine.module.load_state_dict, {**first}),
+        "rank 0's, in a copy": refusal_of(copy.deepcopy(placed).load_state_dict, first),
+        "rank 0's, before initialize": refusal_of(unplaced.layers[0].set_deepspeed_parallelism),
+        "rank 0's, from an export": refusal_of(engine.module.load_state_dict, exported, strict=False),
     }
 
 
-def test_loading_rank_0s_state_dict_warns_and_the_engines_loads_do_not(ranks, tmp_path):
+def test_loading_rank_0s_state_dict_is_refused_and_the_engines_loads_are_not(ranks, tmp_path):
     for number, results in enumerate(ranks(4, load_in_several_ways, tmp_path, 2)):
-        for way, messages in results.items():
-            assert len(messages) == (number % 2 and way.startswith("rank 0's")), (number, way)
-            for message in messages:
+        for way, message in results.items():
+            assert bool(message) == (number % 2 and way.startswith("rank 0's")), (number, way)
+            if message:
                 assert "should hold experts 2 to 3" in message
                 assert "those of expert-parallel rank 0 (experts 0 to 1)" in message
 
