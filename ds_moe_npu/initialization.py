@@ -5,16 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import deepspeed
-import torch
-import torch.distributed as dist
-from deepspeed.moe.layer import MoE
-from deepspeed.utils import groups
-from torch import nn
 
-from ds_moe_npu.checkpoint.names import DATA_FIRST
 from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
-from ds_moe_npu.engine import join_groups, stages, take_part
+from ds_moe_npu.engine import confirm_all_stages, take_part
 from ds_moe_npu.engine.optimizer import as_groups, moe_groups
 from ds_moe_npu.engine.shards import sharded_weights
 
@@ -44,7 +38,7 @@ def initialize_with(
     sources = call.get("config"), call.pop("config_params", None), *in_args.values()
     config = call["config"] = amend(_read_one(*sources))
     model = convert(call["model"], config)
-    stage_groups = _join_all_stages_groups(model, config) if isinstance(model, deepspeed.PipelineModule) else []
+    confirm_all_stages()
 
     # Under ZeRO, a function that builds the optimizer is given the finished groups.
     optimizer, parameters = call.get("optimizer"), call.get("model_parameters")
@@ -62,24 +56,8 @@ def initialize_with(
     finally:
         for name, value in in_args.items():
             setattr(args, name, value)
-    take_part(results[0])  # a dense stage has not told us of the engine
-    if stage_groups:
-        stages.unite(results[0], stage_groups)
+    take_part(results[0])  # in case no layer has found the engine
     return results
-
-
-def _join_all_stages_groups(pipeline: Any, config: dict[str, Any]) -> list[str]:
-    """All ranks have to make every process group, in one order. So each joins a stand-in for every kind of layer."""
-    layers = (module for module in pipeline.modules() if isinstance(module, MoE))
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, [(layer.ep_size, layer.enable_expert_tensor_parallelism) for layer in layers])
-    groups.mpu, names = pipeline.mpu(), []  # as the engine is about to
-    for ep_size, is_split in dict.fromkeys(kind for kinds in by_rank for kind in kinds):
-        with torch.device("meta"):
-            stand_in = MoE(1, nn.Identity(), ep_size, ep_size, enable_expert_tensor_parallelism=is_split)
-        join_groups(convert(stand_in, {}), bool(config.get(DATA_FIRST)))
-        names.append(stand_in.expert_group_name)
-    return names
 
 
 def _zero_stage(config: dict[str, Any]) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ds_moe_npu.checkpoint.names import TIED
 from ds_moe_npu.checkpoint.reader import read
+from ds_moe_npu.checkpoint.record import check_belongs, record_of
 
 State = dict[str, Any]
 _NAME = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
@@ -23,13 +24,22 @@ def count_slices(folder: Path) -> int:
 
 
 def read_dense_stages(folder: Path, index: int, stages: dict[int, State]) -> dict[int, State]:
-    """The weights of those `stages` of slice `index` whose model files hold none.
+    """The weights of those `stages` of slice `index` whose model files hold none."""
+    dense = {part: state for part, state in stages.items() if state["module"] is None}
+    listed = {part: (record := record_of(state)) and record.layer_files for part, state in dense.items()}
+    if any(files is None for files in listed.values()):
+        return _read_unlisted(folder, index, dense)
+    weights: dict[int, State] = {part: {} for part in dense}
+    for part, files in listed.items():
+        for file, prefix in (files or {}).items():
+            check_belongs(folder / file, layer := read(folder / file), dense[part])
+            weights[part] |= {prefix + name: value for name, value in layer.items()}
+    return weights
 
-    The files do not say which stage wrote them, so each of these stages is given all but the others' tied layers.
-    """
-    trained = {part: _trained_layers(state) for part, state in stages.items() if state["module"] is None}
-    if not trained:
-        return {}
+
+def _read_unlisted(folder: Path, index: int, stages: dict[int, State]) -> dict[int, State]:
+    """Without a record, nothing says which stage wrote a file. So each stage gets all but the others' tied layers."""
+    trained = {part: _trained_layers(state) for part, state in stages.items()}
     layers = {f"{number}.": read(path) for (number, owner), path in layer_files(folder).items() if owner == index}
     # The optimizer knows a tied layer by its key, and so by no number.
     unknown = [prefix for prefix in layers if not any(prefix in own for own in trained.values())]

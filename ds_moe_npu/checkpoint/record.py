@@ -30,6 +30,8 @@ class Record(NamedTuple):
     placement: list[Place | None] | None = None  # Not in expert files. The writer's in each layer that is trained.
     # In the model file. For each layer's prefix, the shapes of one expert's weights, be they saved or left out.
     experts: dict[str, dict[str, tuple[int, ...]]] | None = None
+    # In the model file of a pipeline stage without experts. The file of each layer, with its weights' prefix.
+    layer_files: dict[str, str] | None = None
 
     def put_on(self, state: dict[str, Any]) -> dict[str, Any]:
         marked = OrderedDict(state)

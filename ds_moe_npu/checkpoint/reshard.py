@@ -155,4 +155,5 @@ def _with_record(file: SavedFile, model: SavedModel, ep_size: int) -> State:
     experts = None
     if source.experts and file.name.endswith(MODEL_FILE) and not file.name.startswith("layer_"):
         experts = {name: {} if index in layers else each for index, (name, each) in enumerate(source.experts.items())}
-    return source._replace(file=file.name, placement=placement, experts=experts).put_on(file.content)
+    name = of_part(file.name, model.part)
+    return source._replace(file=name, placement=placement, experts=experts).put_on(file.content)

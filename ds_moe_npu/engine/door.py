@@ -12,7 +12,7 @@ from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_mod
 from ds_moe_npu.config import divisors_in_words
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
-from ds_moe_npu.engine import optimizer, ownership, refusals, saving, shards, steps, ties, zero3
+from ds_moe_npu.engine import optimizer, ownership, refusals, saving, shards, stages, steps, ties, zero3
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
 from ds_moe_npu.experts.tags import tag_weights
 from ds_moe_npu.intercept import calling
@@ -62,6 +62,8 @@ def take_part(engine: Any) -> None:
         wrap(engine, optimizer.STAGE_3_WRAPPERS | saving.STAGE_3_WRAPPERS)
     elif layers:
         wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
+    elif stages.expert_groups(engine):  # The other stages have experts.
+        wrap(engine, saving.WRAPPERS)
     if groups.mpu is None:  # else the group is the user's own
         inherit_timeout(DEEPSPEED.get("_get_sequence_data_parallel_group")())
     steps.watch(engine)

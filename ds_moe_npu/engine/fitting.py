@@ -17,7 +17,7 @@ from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, STACKS_KEY, exper
 from ds_moe_npu.checkpoint.record import MisfitError, Place, check_archive_name, check_belongs, record_of
 from ds_moe_npu.checkpoint.together import together
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import shard_files, zero3
+from ds_moe_npu.engine import shard_files, stages, zero3
 from ds_moe_npu.engine.shards import expert_weights, is_converted, sharded_weights
 from ds_moe_npu.private import DEEPSPEED
 
@@ -84,7 +84,7 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
         if isinstance(files.model.get("num_experts"), int):
             return  # DeepSpeed's old expert files, without layer numbers
         check_format(files.folder, files.model)
-        check_stacks(engine, files.folder, files.model, module_only)
+        _check_stacks(engine, files.folder, files.model, module_only)
         if engine.zero_optimization_partition_weights():
             _check_stage_3(engine, files)
         else:
@@ -93,6 +93,8 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
                 names = [expert_file(index, number) for number in held]
                 for name in shard_files.files_needed(files.model, index, layer) if is_converted(layer) else names:
                     files.open(name)
+            for name in stages.layer_files(engine):
+                files.open(name)
         partitioned = None
         if masters and engine.optimizer is not None:
             partitioned = hasattr(engine.optimizer, "dp_process_group")
@@ -103,7 +105,7 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
             check_by_contents(files.folder, partitioned, bool(data_first))
 
 
-def check_stacks(engine: Any, folder: Path, model_state: State, module_only: bool) -> None:
+def _check_stacks(engine: Any, folder: Path, model_state: State, module_only: bool) -> None:
     """Refuse, for a converted model, a checkpoint of a run without us, and optimizer state of format 1."""
     layers = shard_files.converted_layers(engine).values()
     if not layers or STACKS_KEY in model_state:
@@ -127,7 +129,7 @@ def check_stacks(engine: Any, folder: Path, model_state: State, module_only: boo
         )
 
 
-def check_split(engine: Any, partition: State) -> None:
+def _check_split(engine: Any, partition: State) -> None:
     """At another `ep_size` a partition can have the same size, and would be taken for that of other experts."""
     saved = partition.get("partition_count")
     if saved != (needed := getattr(engine.optimizer, "partition_count", saved)):
@@ -203,6 +205,8 @@ def _check_optimizer(engine: Any, files: _Files, partitioned: bool, moments: boo
     for (saved, _), (ep_size, _) in _misplaced(files.model, own):
         if saved != ep_size:
             raise MisfitError(f"{files.folder} has ep_size {saved}, but this job has {ep_size}. {_RESHARD}")
+    if not (partitioned or own):  # Without experts, the optimizer is in the model file.
+        return
     name, state = _open_partition(engine, files, moments) if partitioned else _open_whole(engine, files, max(own)[1])
     for (saved_size, saved_rank), (ep_size, ep_rank) in _misplaced(state, own):
         raise MisfitError(
@@ -228,7 +232,7 @@ def _open_partition(engine: Any, files: _Files, moments: bool) -> tuple[str, Sta
     name = next((name for name in names if files.path(name).exists()), names[0])
     state = files.open(name, _NO_OPTIMIZER)
     if saved_world == world:
-        check_split(engine, state["optimizer_state_dict"])
+        _check_split(engine, state["optimizer_state_dict"])
     if engine.zero_optimization() and files.model.get("param_shapes"):
         _check_order(engine, files, files.model["param_shapes"], DEEPSPEED.get("_get_zero_param_shapes", engine)())
     return name, state

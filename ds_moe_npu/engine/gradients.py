@@ -15,10 +15,9 @@ from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 from torch import Tensor
 
 from ds_moe_npu.engine import stages, zero3
-from ds_moe_npu.engine.parallelism import is_pipeline, tensor_parallel_size
+from ds_moe_npu.engine.parallelism import tensor_parallel_size
 from ds_moe_npu.engine.shards import expert_weights
 from ds_moe_npu.intercept import replaced
-from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
 
 Replacement = tuple[object, str, Any]  # an attribute, and its value during the step
@@ -72,19 +71,12 @@ def _under_zero(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
 
 def _at_stage_0(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
     optimizer = engine.optimizer
-    in_16_bits = hasattr(optimizer, "fp16_groups")  # in bf16 too
-    if is_pipeline(engine) and not stages.expert_groups(engine):
-        if engine.gradient_clipping() or _scaler_of(engine) is not None:
-            warn_once(
-                "in a pipeline at ZeRO stage 0, DeepSpeed may clip or skip a step without regard to other ranks' "
-                "experts. Use stage 1, or start the PipelineModule with ds_moe_npu.initialize."
-            )
-    elif in_16_bits:
+    if hasattr(optimizer, "fp16_groups"):  # in bf16 too
         norm = _norm(engine, (weight for group in optimizer.fp16_groups for weight in group)).item()
         home = inspect.getmodule(DEEPSPEED.get("unscale_and_clip_grads", optimizer))
         DEEPSPEED.get("get_global_norm", home)
         yield home, "get_global_norm", lambda norm_list: norm
-    elif is_pipeline(engine) or any(layer.ep_size > 1 for layer in layers):
+    elif stages.expert_groups(engine) or any(layer.ep_size > 1 for layer in layers):
         if _scaler_of(engine) is not None:
             _share_overflow(engine)
         yield engine, "clip_fp32_gradients", lambda: _clip(engine)

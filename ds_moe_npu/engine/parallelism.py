@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_model_parallel_world_size
-
-
-def is_pipeline(engine: Any) -> bool:
-    """A stage without our layers may have none of our wrappers, so they cannot wait for all ranks."""
-    return engine.pipeline_parallelism or bwc_pipeline_parallel_world_size(engine.mpu) > 1
+from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 
 
 def is_ulysses(mpu: Any) -> bool:

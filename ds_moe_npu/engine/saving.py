@@ -13,7 +13,6 @@ from deepspeed.moe.utils import is_moe_param
 from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey
 from ds_moe_npu.checkpoint.stacks import stacks_of
 from ds_moe_npu.engine import fitting, shard_files, shards, ties, zero3
-from ds_moe_npu.engine.parallelism import is_pipeline
 from ds_moe_npu.engine.refusals import obstacle_to_saving
 from ds_moe_npu.engine.savers import refuse_share
 from ds_moe_npu.engine.wrapping import confirm
@@ -53,7 +52,7 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
             for index, (group, weights) in enumerate(zip(groups, held, strict=True)):
                 names = [engine.param_names.get(w, f"<group {index}, parameter {n}>") for n, w in enumerate(weights)]
                 stack.enter_context(replaced(group, NAMES_KEY, names))
-        if given["save_dir"] and not is_pipeline(engine):
+        if given["save_dir"]:
             root, tag = Path(given["save_dir"]), given["tag"]
             tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
             return save_whole(
@@ -140,11 +139,9 @@ def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs
         moments=moments,
         module_only=given["load_module_only"],
     )
-    late = None
-    if not is_pipeline(engine):
-        check(masters=moments)
-        # Whether ZeRO's master weights are loaded without the moments depends on the release.
-        late = None if moments else functools.partial(check, masters=True)
+    check(masters=moments)
+    # Whether ZeRO's master weights are loaded without the moments depends on the release.
+    late = None if moments else functools.partial(check, masters=True)
     with (
         replaced(engine, _LATE_CHECK, late),
         replaced(engine, _LOADING, given),
@@ -190,7 +187,6 @@ def _with_shards(engine: Any, checkpoint: State) -> State:
         return checkpoint
     root = Path(given["load_dir"])
     tag = (root / "latest").read_text().strip() if given["tag"] is None else str(given["tag"])
-    fitting.check_stacks(engine, root / tag, checkpoint, given["load_module_only"])  # A pipeline has had no check yet.
     own = shards.marks(engine.module)
     if not engine.zero_optimization_partition_weights():
 
@@ -206,10 +202,7 @@ def _with_shards(engine: Any, checkpoint: State) -> State:
 def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) -> Any:
     if late := vars(engine).get(_LATE_CHECK):
         late()
-    states = read(paths)
-    if is_pipeline(engine) and not engine.zero_elastic_checkpoint():
-        fitting.check_split(engine, next(state for state in states if state is not None))
-    return states
+    return read(paths)
 
 
 _AT_EVERY_STAGE: dict[str, Callable[..., Any]] = {

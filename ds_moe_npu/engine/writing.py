@@ -14,6 +14,7 @@ from ds_moe_npu.checkpoint import pending
 from ds_moe_npu.checkpoint.output import flush
 from ds_moe_npu.checkpoint.record import Record
 from ds_moe_npu.checkpoint.together import Meet, together
+from ds_moe_npu.engine import stages
 from ds_moe_npu.engine.fitting import NODE_LOCAL, layers_of, placement_of
 from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.intercept import replaced
@@ -103,7 +104,7 @@ def _record(engine: Any, token: str, name: str) -> Record:
     if name.endswith("_optim_states.pt"):
         return record
     experts = {f"{path}.".removeprefix("."): _expert_shapes(layer) for path, layer in layers_of(engine).items()}
-    return record._replace(experts=experts)
+    return record._replace(experts=experts, layer_files=stages.layer_files(engine))
 
 
 def _expert_shapes(layer: Any) -> dict[str, tuple[int, ...]]:

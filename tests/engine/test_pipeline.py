@@ -1,23 +1,20 @@
 """Pipelines whose stages differ, as when one has no experts."""
 
-import contextlib
 import csv
 from functools import partial
 
 import deepspeed
 import pytest
 import torch
-import torch.distributed as dist
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from torch import nn
 
-from ds_moe_npu import initialize, log, routing_stats
+from ds_moe_npu import initialize, routing_stats
 from ds_moe_npu.private import DEEPSPEED
 from tests.engine.matrix import Setting, circumstances
-from tests.engine.settings import FP16, FP32_SUMS, UNCLIPPED, Fused
+from tests.engine.settings import FP16, FP32_SUMS, Fused
+from tests.product.commands import launch
 from tests.support.layers import HIDDEN, PLAIN, assert_same, rank, tokens
-from tests.support.placement import cpu_only
-from tests.support.ranks import Pools
 from tests.support.training import Block, ds_config, outcome, start
 
 
@@ -50,7 +47,7 @@ def train(engine, steps, first=0):
     return [engine.train_batch(data).item() for _ in range(steps)]
 
 
-def compare_with_one_stage(ep_sizes, stage, settings, tolerance, folder):
+def compare_with_one_stage(ep_sizes, stage, settings, tolerance, folder, initialize):
     def engine_of(stages):
         config, arguments = ds_config(stage, gradient_clipping=0.05, **settings), {}
         # So large an eps makes the update follow the gradient's size, and so the clipping.
@@ -85,11 +82,15 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_unlike_stages_train_as_one_stage_does_and_resume(ranks, tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "start_with"),
+    [*((case, deepspeed.initialize) for case in CASES), ("dense first", initialize)],
+    ids=[*CASES, "our initialize"],
+)
+def test_unlike_stages_train_as_one_stage_does_and_resume(ranks, tmp_path, case, start_with):
     if DEEPSPEED.is_before("0.20") and case in ("dense last, stage 0", "bf16 optimizer", "fused fp16, stage 0"):
         pytest.skip("DeepSpeed 0.16.9 cannot train or resume experts this way on a CPU, even in one stage")
-    ranks(4, compare_with_one_stage, *CASES[case], str(tmp_path))
+    ranks(4, compare_with_one_stage, *CASES[case], str(tmp_path), start_with)
 
 
 def monitored(folder, **more):
@@ -97,7 +98,7 @@ def monitored(folder, **more):
 
 
 def monitor(ep_sizes, folder):
-    engine = start(pipeline(ep_sizes), monitored(folder), initialize)
+    engine = start(pipeline(ep_sizes), monitored(folder), deepspeed.initialize)
     train(engine, 1)
     return routing_stats(engine.module, group=engine.data_parallel_group)
 
@@ -111,33 +112,46 @@ def test_every_stages_statistics_reach_the_monitor(ranks, tmp_path, ep_sizes):
         assert float(row["load_max"]) == max(stats.load)
 
 
-def start_plainly(folder):
-    log.warn_once.cache_clear()
-    engine = start(pipeline((1, 1)), monitored(folder, **UNCLIPPED), deepspeed.initialize)
-    if dist.get_rank() == 0:
-        return train(engine, 1)
-    with pytest.warns(RuntimeWarning, match=r"do not reach the monitor.*ds_moe_npu\.initialize"):
-        return train(engine, 1)
+def start_without_our_layers():
+    engine = start(pipeline((None, None)), ds_config(1), deepspeed.initialize)
+    return engine.save_checkpoint.__func__ is deepspeed.DeepSpeedEngine.save_checkpoint
 
 
-def test_under_plain_initialize_no_stage_waits_for_anothers_statistics(ranks, tmp_path):
-    first, last = ranks(2, start_plainly, str(tmp_path))
-    assert first == last
-    assert [path.name for path in tmp_path.glob("job/MoE_*_load_max.csv")] == ["MoE_1.moe_load_max.csv"]
+def test_pipeline_without_our_layers_is_left_alone(ranks):
+    assert all(ranks(2, start_without_our_layers))
 
 
-def resume_plainly(folder):
-    engine = start(pipeline((1, None), tied=False), monitored(folder, **UNCLIPPED), deepspeed.initialize)
-    train(engine, 1)
-    engine.save_checkpoint(folder)
-    losses = train(engine, 1, first=1)
-    engine.load_checkpoint(folder, load_module_only=True)
-    return losses, train(engine, 1, first=1)
+LATE_IMPORT = """
+import deepspeed
+import torch
+from deepspeed.pipe import LayerSpec, PipelineModule
+
+import ds_moe_npu
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.moe = ds_moe_npu.NPUMoE(4, torch.nn.Linear(4, 4), 2)
+
+deepspeed.init_distributed()
+model = PipelineModule([LayerSpec(torch.nn.Linear, 4, 4), LayerSpec(Block)], num_stages=2, partition_method="uniform")
+arguments = {"model": model, "config": {"train_batch_size": 1}, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+if model.stage_id == 1:
+    try:
+        deepspeed.initialize(**arguments)
+    except RuntimeError as error:
+        print("refused:", error)
+ds_moe_npu.initialize(**arguments)
+print(f"stage {model.stage_id} has started")
+"""
 
 
-@cpu_only("under NCCL, a new group waits for all ranks, and a dense stage never makes the expert groups")
-def test_under_plain_initialize_a_dense_stage_runs_where_it_does_with_stock(tmp_path):
-    # Only one stage makes the expert groups, so these ranks could make no further group together.
-    with contextlib.closing(Pools()) as pools:
-        for losses, resumed in pools.run(2, resume_plainly, str(tmp_path)):
-            assert resumed == losses
+@pytest.mark.slow
+def test_import_that_only_one_stage_makes_is_refused_and_our_initialize_is_the_way_out(tmp_path):
+    (tmp_path / "late.py").write_text(LATE_IMPORT)
+    printed = launch("late.py", cwd=tmp_path).stdout
+    assert "refused: NPUMoE was first imported while this pipeline stage built its layers" in printed
+    assert "stage 0 has started" in printed
+    assert "stage 1 has started" in printed
