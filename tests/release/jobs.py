@@ -24,14 +24,8 @@ _COMMON = {
     **{"pad_token_id": None, "bos_token_id": None, "eos_token_id": None},
 }
 _FAMILIES = {
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 3, "head_dim": 4, "output_router_logits": True},
     "gpt_oss": {"num_local_experts": 4, "head_dim": 4, "num_hidden_layers": 1},
     "mixtral": {"num_local_experts": 4, "head_dim": 4, "num_hidden_layers": 1},
-    "deepseek_v3": {
-        **{"n_routed_experts": 4, "moe_intermediate_size": 3, "n_shared_experts": 1, "first_k_dense_replace": 0},
-        **{"n_group": 1, "topk_group": 1, "kv_lora_rank": 4, "q_lora_rank": 4, "num_hidden_layers": 1},
-        **{"qk_rope_head_dim": 2, "qk_nope_head_dim": 2, "v_head_dim": 2},
-    },
 }
 _BALANCED = {
     **{"num_experts": 4, "k": 2, "intermediate_size": 3, "shared_intermediate_size": 5},
@@ -42,25 +36,18 @@ _BALANCED = {
 class Job(NamedTuple):
     model: str  # a family of transformers, or "balanced"
     stage: int
-    optimizer: str  # from the "config", "ready" with two groups and a scheduler, or from a "factory"
+    optimizer: str  # from the "config", or "ready" with two groups and a scheduler
     stock_initialize: bool = False
     lora: bool = False
     adapters_only: bool = False  # the checkpoint leaves the frozen weights out
 
 
 JOBS = {
-    "converted-zero2": Job("qwen3_moe", 2, "config"),
-    "converted-zero1-ready": Job("deepseek_v3", 1, "ready"),
-    "converted-zero2-ready-stock": Job("gpt_oss", 2, "ready", stock_initialize=True),
-    "converted-zero0-stock": Job("mixtral", 0, "config", stock_initialize=True),
-    "lora-zero2": Job("qwen3_moe", 2, "config", lora=True),
-    "lora-zero1-ready": Job("mixtral", 1, "ready", lora=True, adapters_only=True),
-    "converted-zero3": Job("gpt_oss", 3, "ready"),
-    "lora-zero0": Job("mixtral", 0, "ready", lora=True),
-    "lora-zero3": Job("mixtral", 3, "config", lora=True),
-    "balanced-zero2-factory": Job("balanced", 2, "factory"),
-    "balanced-zero1-ready": Job("balanced", 1, "ready"),
     "balanced-zero0": Job("balanced", 0, "config"),
+    "converted-zero2-ready-stock": Job("gpt_oss", 2, "ready", stock_initialize=True),
+    "lora-zero0": Job("mixtral", 0, "ready", lora=True),
+    "lora-zero1-ready": Job("mixtral", 1, "ready", lora=True, adapters_only=True),
+    "lora-zero3": Job("mixtral", 3, "config", lora=True),
 }
 
 
@@ -124,9 +111,7 @@ def start(job, seed):
     model = _model(job, config, seed)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     arguments = {"model_parameters": trained}
-    if job.optimizer == "factory":
-        arguments["optimizer"] = lambda groups: torch.optim.AdamW(groups, lr=0.03, eps=1e-4)
-    elif job.optimizer == "ready":
+    if job.optimizer == "ready":
         groups = [{"params": trained[::2], "weight_decay": 0.3}, {"params": trained[1::2], "lr": 0.02}]
         optimizer = torch.optim.AdamW(groups, lr=0.04, eps=1e-4)
         arguments = {"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)}

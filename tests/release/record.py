@@ -1,12 +1,15 @@
-"""Records a release: `python -m tests.release.record CHECKOUT_OF_THE_RELEASE NEW_FOLDER [JOB ...]`.
+"""Stores checkpoints that a release writes: `python -m tests.release.record CHECKOUT NEW_FOLDER JOB ...`.
 
-The folder `0.1.0` came from commit 898790d, and the others are named after their commits. Later releases must open
-their files and keep their promises, so never replace them. Add a folder instead.
+Later releases must open these files, so never replace them. Add a job only for a layout that no folder has yet.
 
-Without names, every job is stored. Name only those whose files have something that no earlier folder has. In
-`21a2af0` that is the record in each file: without ZeRO, with it, and with frozen weights left out. A checkpoint of its
-ZeRO-3 is in `tests/zero3/fixture`. `b687dc3` has the last of format 1 for converted models: at stage 3, and with LoRA
-at stage 0. Where a release stores nothing new, as `73a971e`, keep its `interface.txt` alone.
+| Folder | Written by | Layout |
+|---|---|---|
+| `0.1.0` | 898790d | Format 1 without records: `NPUMoE` at stage 0, a converted model, and frozen weights left out |
+| `21a2af0` | That commit | Format 1 with records, and frozen weights left out |
+| `b687dc3` | That commit | Format 1 with whole LoRA factors, at stages 0 and 3 |
+| `format2` | The release after `b687dc3` | Format 2, with and without LoRA |
+
+`tests/checkpoint/format1` has `NPUMoE` under ZeRO-2, and `tests/zero3/fixture` has it under ZeRO-3.
 """
 
 import json
@@ -18,11 +21,9 @@ from pathlib import Path
 
 def _run(release, folder, name):
     import ds_moe_npu
-    from tests.release import interface, jobs
+    from tests.release import jobs
 
     assert Path(ds_moe_npu.__file__).resolve().is_relative_to(release), ds_moe_npu.__file__
-    if name is None:
-        return interface.promises()
     job = jobs.JOBS[name]
     engine = jobs.start(job, seed=0)
     jobs.train(engine, 0, jobs.SAVED_AT)
@@ -40,14 +41,12 @@ def main(release, folder, names, scratch):
     os.chdir(scratch)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
     sys.path.insert(0, scratch)
-    from tests.release.jobs import JOBS
     from tests.support.ranks import Pools
 
     folder.mkdir()
     pools = Pools()
     try:
-        (folder / "interface.txt").write_text("\n".join(pools.run(2, _run, release, folder, None)[0]) + "\n")
-        for name in names or JOBS:
+        for name in names:
             expected = pools.run(2, _run, release, folder, name)
             (folder / name / "expected.json").write_text(json.dumps(expected) + "\n")
     finally:

@@ -1,4 +1,4 @@
-"""Every public name, argument, key and flag of each release is still there."""
+"""Every name, argument, key and flag that the released manual shows is still there. `interface.txt` lists them."""
 
 from pathlib import Path
 
@@ -6,13 +6,10 @@ import pytest
 
 from tests.release import interface
 
-RECORDED = {file.parent.name: file.read_text().splitlines() for file in Path(__file__).parent.glob("*/interface.txt")}
-
 
 def test_the_released_interface_is_kept(ranks):
-    current = ranks(2, interface.promises)[0]
-    assert {"0.1.0", "21a2af0", "73a971e"} <= RECORDED.keys()
-    assert [(release, line) for release, lines in RECORDED.items() for line in interface.broken(lines, current)] == []
+    recorded = Path(__file__).with_name("interface.txt").read_text().splitlines()
+    assert interface.broken(recorded, ranks(2, interface.promises)[0]) == []
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def job_of(name):
     return jobs.JOBS[Path(name).name]
 
 
-CONVERTED = [name for name in STORED if job_of(name).model != "balanced"]
+TO_MIGRATE = [name for name in STORED if job_of(name).model != "balanced" and not name.startswith("format2")]
 
 
 def expected(name, key):
@@ -44,7 +44,7 @@ def _resume(name, folder=None, **options):
     return jobs.train(engine, jobs.SAVED_AT, jobs.FOLLOWING)
 
 
-@pytest.mark.parametrize("name", [name for name in STORED if name not in CONVERTED])
+@pytest.mark.parametrize("name", [name for name in STORED if name not in TO_MIGRATE])
 def test_checkpoint_resumes_with_the_recorded_losses(ranks, name):
     assert ranks(2, _resume, name) == expected(name, "losses")
 
@@ -56,19 +56,19 @@ def _advice(name):
     return re.search("`ds_moe_npu (.*)`", str(refusal.value))[1].split()
 
 
-@pytest.mark.parametrize("name", CONVERTED)
+@pytest.mark.parametrize("name", TO_MIGRATE)
 def test_format_1_of_a_converted_model_resumes_after_the_command_that_it_names(ranks, tmp_path, name):
     succeed(*(tmp_path if word == "NEW_DIR" else word for word in ranks(2, _advice, name)[0]))
     assert ranks(2, _resume, name, tmp_path) == expected(name, "losses")
 
 
-@pytest.mark.parametrize("name", [name for name in CONVERTED if job_of(name).stage < 3])
+@pytest.mark.parametrize("name", [name for name in TO_MIGRATE if job_of(name).stage < 3])
 def test_format_1_weights_alone_load_without_migration(ranks, name):
     assert [losses[0] for losses in ranks(2, _resume, name, load_module_only=True)] == first_losses(name)
 
 
-@pytest.mark.parametrize("name", CONVERTED)
-def test_format_1_is_exported_under_the_names_of_the_unconverted_model(tmp_path, name):
+@pytest.mark.parametrize("name", [name for name in STORED if job_of(name).model != "balanced"])
+def test_converted_model_is_exported_under_the_names_of_the_unconverted_model(tmp_path, name):
     succeed("export", HERE / name, tmp_path)
     job = job_of(name)
     model = jobs.pretrained(job.model, 0 if job.adapters_only else 1)
