@@ -1,4 +1,4 @@
-"""Reading an MLP off the terms that the probe has written down: its linear layers, and the activation between them."""
+"""Reading an MLP off an expert's trace: its linear layers, and the activation between them."""
 
 import functools
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ds_moe_npu.experts.formula import COLUMNWISE, POINTWISE, Formula, NotAnMLP, Term, walk
+from ds_moe_npu.experts.formula import COLUMNWISE, POINTWISE, Formula, NotAnMLP, Shape, Term, walk
 from ds_moe_npu.kernels.mlp import ELEMENTWISE, Activation
 
 
 class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
+    weight: int  # the index among the expert's Parameters
+    bias: int | None
+    shape: Shape
     transposed: bool  # the weight is stored as [in, out]
 
 
@@ -35,10 +36,8 @@ class Form(NamedTuple):
     activation: Activation
 
     def outline(self) -> tuple[object, ...]:
-        return self.activation, [(each.weight.shape, each.bias is None, each.transposed) for each in self.linears]
-
-    def identity(self) -> tuple[object, ...]:
-        return self.outline(), [(id(each.weight), id(each.bias)) for each in self.linears]
+        """What experts must have in common to be grouped."""
+        return self.activation, [(each.shape, each.bias is None, each.transposed) for each in self.linears]
 
 
 def form_of(output: Term, in_fp32: bool) -> Form:
@@ -47,10 +46,10 @@ def form_of(output: Term, in_fp32: bool) -> Form:
         raise _outside(output.plain())
     hidden, down = last
     ups: dict[Term, Linear] = {}
-    for term in walk([hidden], lambda term: _linear(term) is not None):
+    for term in walk([hidden], lambda term: [] if _linear(term) else term.sources()):
         if (found := _linear(term)) is not None:
             if (source := found[0].plain()).operation != "input":
-                deeper = any(each.operation == "matmul" for each in walk([source], lambda _: False))
+                deeper = any(each.operation == "mm" for each in walk([source]))
                 raise NotAnMLP("has more linear layers than an MLP") if deeper else _outside(source)
             ups[term] = found[1]
         elif term.operation == "input":
@@ -61,13 +60,12 @@ def form_of(output: Term, in_fp32: bool) -> Form:
             raise NotAnMLP(f"uses {term.operation} in its activation")
     if len(ups) > 2:
         raise NotAnMLP("has more linear layers than an MLP")
-    width, *others = {up.weight.shape[up.transposed] for up in ups.values()}
+    width, *others = {up.shape[up.transposed] for up in ups.values()}
     if others:
         raise NotAnMLP("has up projections of different widths")
     if not width:
         raise NotAnMLP("has a linear layer without outputs")
     formula, linears = Formula.of(list(ups), [hidden]), list(ups.values())
-    assert formula is not None
     activation, order = _named(formula, len(ups), width) or (Activation(OwnActivation(formula, len(ups), in_fp32)), 1)
     return Form([*linears[::order], down], activation)
 
@@ -75,7 +73,7 @@ def form_of(output: Term, in_fp32: bool) -> Form:
 def _outside(term: Term) -> NotAnMLP:
     if term.operation == "input":
         return NotAnMLP("is not two linear layers around an activation")
-    if term.operation == "matmul":
+    if term.operation == "mm":
         return NotAnMLP("has a linear layer whose weights are not plain Parameters")
     return NotAnMLP(f"uses {term.operation} outside the activation")
 
@@ -84,15 +82,15 @@ def _linear(term: Term) -> tuple[Term, Linear] | None:
     """The input and the layer, if `term` is rows times a Parameter, with or without a Parameter added."""
     if term.operation == "add" and term.keywords in ((), (("alpha", 1),)) and len(term.args) == 2:
         for product, added in (term.args, term.args[::-1]):
-            if (bias := _parameter(added)) is not None and bias.dim() == 1 and isinstance(product, Term):
-                found = _linear(product.plain()) if product.plain().operation == "matmul" else None
+            if (bias := _parameter(added)) is not None and len(added.shape) == 1 and isinstance(product, Term):
+                found = _linear(product.plain()) if product.plain().operation == "mm" else None
                 return found and (found[0], found[1]._replace(bias=bias))
-    if term.operation != "matmul":
+    if term.operation != "mm":
         return None
     rows, matrix, transposed = term.args[0], term.args[1].plain(), True
     while matrix.operation == "t":
         matrix, transposed = matrix.args[0].plain(), not transposed
-    return None if (weight := _parameter(matrix)) is None else (rows, Linear(weight, None, transposed))
+    return None if (weight := _parameter(matrix)) is None else (rows, Linear(weight, None, matrix.shape, transposed))
 
 
 def _scaled_linear(term: Term) -> tuple[Term, Linear] | None:
@@ -101,11 +99,11 @@ def _scaled_linear(term: Term) -> tuple[Term, Linear] | None:
         for product, factor in (term.args, term.args[::-1]):
             found = _linear(product.plain()) if isinstance(product, Term) and not isinstance(factor, Term) else None
             if found is not None and found[1].bias is None:
-                return Term("mul", (found[0], factor)), found[1]
+                return Term("mul", found[0].shape, (found[0], factor)), found[1]
     return None
 
 
-def _parameter(argument: object) -> Tensor | None:
+def _parameter(argument: object) -> int | None:
     return (
         argument.plain().args[0] if isinstance(argument, Term) and argument.plain().operation == "parameter" else None
     )

@@ -1,23 +1,19 @@
-"""What the probe saw an expert compute: a graph of terms, and parts of it as functions that can be run and compared."""
+"""What an expert was seen to compute: a graph of ATen operators, and parts of it as functions that can be compared."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-# Smooth, or bent at 0 only. So two formulas of these that agree on the probe's values are the same function.
-_SMOOTH = ("add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "pow", "square", "exp")
-_SMOOTH_ACTIVATIONS = ("sigmoid", "tanh", "erf", "silu", "gelu", "relu", "leaky_relu", "elu", "selu", "celu", "mish")
-# These could hide between any values. A formula that has one is never taken for anything but itself.
-_BENT = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6", "hardswish", "hardsigmoid", "softplus")
-
-POINTWISE: dict[str, Callable[..., Tensor]] = {
-    name: getattr(torch, name, None) or getattr(functional, name) for name in (*_SMOOTH, *_SMOOTH_ACTIVATIONS, *_BENT)
-}
-POINTWISE["rdiv"] = Tensor.__rtruediv__
+# Smooth, or bent at 0 only. So two formulas of these that agree on sample values are the same function.
+_SMOOTH = ("add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "pow", "exp")
+_SMOOTH_ACTIVATIONS = ("sigmoid", "tanh", "erf", "silu", "gelu", "relu", "leaky_relu", "elu", "celu", "mish")
+# These could hide between any samples. A formula that has one is never taken for anything but itself.
+_BENT = ("clamp", "clamp_min", "clamp_max", "hardtanh", "hardswish", "hardsigmoid", "softplus")
+POINTWISE = (*_SMOOTH, *_SMOOTH_ACTIVATIONS, *_BENT)
 
 
 def _side_by_side(*parts: Tensor) -> Tensor:
@@ -30,12 +26,14 @@ COLUMNWISE: dict[str, Callable[..., Tensor]] = {
     "cat": _side_by_side,
 }
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    **POINTWISE,
+    **{name: getattr(torch.ops.aten, name) for name in (*POINTWISE, "mm", "t")},
     **COLUMNWISE,
-    "matmul": torch.matmul,
-    "t": torch.t,
     "sum": lambda rows: rows.sum(dim=0),
 }
+# Of the inputs, and of the gradient. The extremes show a backward that saturates.
+_SCALES = ((1e-3, 1e-12), (1, 1), (4, 1), (1e2, 1e6), (1e6, 1e18))
+
+Shape = tuple[int | None, ...]  # None stands for the number of rows
 
 
 class NotAnMLP(Exception):
@@ -46,32 +44,33 @@ class NotAnMLP(Exception):
 class Term:
     """One value: an operation on earlier terms and constants.
 
-    The operation is a key of `_OPERATIONS`; or "input", "gradient" or "parameter", which are given; or "same", which
-    marks where its argument enters an `autograd.Function`.
+    The operation is a key of `_OPERATIONS`; or "input", "gradient" or "parameter", which are given; or "same", for a
+    view, copy or cast that keeps its argument's values.
     """
 
     operation: str
+    shape: Shape
     args: tuple[Any, ...] = ()
     keywords: tuple[tuple[str, Any], ...] = ()
+    has_gradient: bool = True  # whether autograd recorded the operation
 
     def plain(self) -> "Term":
         return self.args[0].plain() if self.operation == "same" else self
 
+    def sources(self) -> list["Term"]:
+        return [argument for argument in self.args if isinstance(argument, Term)]
 
-def walk(results: Sequence[Term], stop: Callable[[Term], bool]) -> Iterator[Term]:
-    """Each term that `results` depend on, once and after its arguments. It does not look behind those that `stop`."""
-    seen: set[Term] = set()
 
-    def visit(term: Term) -> Iterator[Term]:
+def walk(
+    results: Sequence[Term], sources: Callable[[Term], Sequence[Term]] = Term.sources, seen: set[Term] | None = None
+) -> Iterator[Term]:
+    """Each term that `results` depend on, once and after its `sources`."""
+    seen = set() if seen is None else seen
+    for term in results:
         if term not in seen:
             seen.add(term)
-            for argument in () if stop(term) else term.args:
-                if isinstance(argument, Term):
-                    yield from visit(argument)
+            yield from walk(sources(term), sources, seen)
             yield term
-
-    for result in results:
-        yield from visit(result)
 
 
 @dataclass(frozen=True)
@@ -93,11 +92,10 @@ class Formula:
     results: tuple[int, ...]
 
     @classmethod
-    def of(cls, inputs: Sequence[Term], results: Sequence[Term]) -> "Formula | None":
-        """None if `results` depend on more than `inputs`."""
+    def of(cls, inputs: Sequence[Term], results: Sequence[Term]) -> "Formula":
         at = {term: index for index, term in enumerate(inputs)}
         steps: list[_Step] = []
-        for term in walk(results, inputs.__contains__):
+        for term in walk(results, lambda term: [] if term in inputs else term.sources()):
             if term in at:
                 continue
             if term.operation == "same":
@@ -107,7 +105,7 @@ class Formula:
                 args = tuple(_Earlier(at[each]) if isinstance(each, Term) else each for each in term.args)
                 steps.append(_Step(term.operation, args, term.keywords))
             else:
-                return None
+                raise NotAnMLP("has an autograd.Function that uses a tensor which is not among its arguments")
         return cls(tuple(steps), tuple(at[term] for term in results))
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -122,3 +120,29 @@ class Formula:
 
     def is_smooth(self) -> bool:
         return not self.uses(*_BENT)
+
+
+@functools.lru_cache(maxsize=64)
+def is_derivative(forward: Formula, backward: Formula, shapes: tuple[Shape, ...]) -> bool:
+    """Whether `backward` of the inputs and the output's gradient agrees with autograd on `forward`, in float64.
+
+    `shapes` are those of the inputs, and then of the output. A function that takes a weight is tried on small ones.
+    """
+    narrow = any(len(shape) == 2 and None not in shape for shape in shapes)
+    if not all(each.is_smooth() and not (narrow and each.uses(*COLUMNWISE)) for each in (forward, backward)):
+        return False
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(shape: Shape, scale: float) -> Tensor:
+        sizes = [7 if size is None else 5 if narrow else size for size in shape]
+        return torch.randn(sizes, dtype=torch.float64, device="cpu", generator=generator) * scale
+
+    for scale, grad_scale in _SCALES:
+        inputs = [draw(shape, scale).requires_grad_() for shape in shapes[:-1]]
+        grad = draw(shapes[-1], grad_scale)
+        expected = torch.autograd.grad(forward(*inputs), inputs, grad, materialize_grads=True)
+        for given, wanted in zip(backward(*inputs, grad), expected, strict=True):
+            # Autograd sums a bias's gradient over the rows.
+            if not (given.sum_to_size(wanted.shape) - wanted).abs().max() <= 1e-6 * wanted.abs().max():
+                return False
+    return True

@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import Any
 
+import torch
 from deepspeed.moe.experts import Experts
 from torch import Tensor, nn
 
 from ds_moe_npu.checks import check_eager, compute_dtype, read_counts
 from ds_moe_npu.config import MOST_EXPERTS
 from ds_moe_npu.dispatch import LocalExperts
-from ds_moe_npu.experts.loop import run_one_by_one
 from ds_moe_npu.experts.recognise import Recognition, has_global_hooks, has_hooks
 from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.kernels import backend_for
@@ -82,12 +82,12 @@ class NPUExperts(Experts):
         """The experts as they are at this moment: one grouped MLP, or the reason why not."""
         if has_global_hooks():
             return "a hook is registered for all modules"
-        known = self._recognised.get(self.training)
-        if known is None or not known.holds(self.deepspeed_experts, busy):
+        known, experts = self._recognised.get(self.training), list(self.deepspeed_experts)
+        if known is None or not known.holds(experts, busy):
             if any(weight.numel() < getattr(weight, "ds_numel", 0) for weight in self.parameters()):
                 return "ZeRO-3 has not gathered them; they are examined in the next forward pass"
             probes = 1 if known is None else known.probes + 1
-            known = self._recognised[self.training] = Recognition(self.deepspeed_experts, probes)
+            known = self._recognised[self.training] = Recognition(experts, probes)
         if isinstance(grouped := known.result, str):
             return grouped
         step = len(grouped.leaves) // self.num_local_experts
@@ -126,6 +126,22 @@ class NPUExperts(Experts):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.tag()
+
+
+def run_one_by_one(experts: nn.ModuleList, rows: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Call each expert with its rows as [1, 1, n, H]. An idle expert is not called: not every module takes no rows."""
+    rows = hold_gradients(rows, experts.parameters(), zeros=True)
+    outputs = []
+    for index, (expert, part) in enumerate(zip(experts, rows.split(list(sizes)), strict=True)):
+        if part.shape[0] == 0:
+            continue
+        # A copy, because an expert may work in place.
+        output = expert(part[None, None].clone())
+        output = output[0] if isinstance(output, tuple) else output
+        if output.numel() != part.numel():
+            raise ValueError(f"Expert {index} turned rows {list(part.shape)} into {list(output.shape)}, another size.")
+        outputs.append(output.reshape(part.shape))
+    return torch.cat(outputs) if outputs else rows
 
 
 def _tag_after_loading(experts: NPUExperts, _incompatible_keys: Any) -> None:

@@ -1,36 +1,35 @@
 """Telling whether expert modules are a usual MLP, from what they compute and not from their names."""
 
-import functools
+import contextlib
+import copy
+import dis
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from itertools import product
+from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
-from typing import NoReturn
+from types import CellType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ds_moe_npu.checks import check_eager
-from ds_moe_npu.experts.form import Form, form_of
+from ds_moe_npu.experts.form import form_of
 from ds_moe_npu.experts.formula import NotAnMLP
-from ds_moe_npu.experts.opaque import opaque_calls_shown
-from ds_moe_npu.experts.operations import MISFIT
-from ds_moe_npu.experts.probe import Probe
-from ds_moe_npu.experts.randomness import no_random_numbers
-from ds_moe_npu.experts.snapshot import HOOKS, Snapshot
-from ds_moe_npu.experts.twin import twin_of
-from ds_moe_npu.intercept import replaced
+from ds_moe_npu.experts.snapshot import HOOKS, Reach, Snapshot
+from ds_moe_npu.experts.trace import MISFIT, Trace
 from ds_moe_npu.kernels.autograd.experts import GroupedExperts
 from ds_moe_npu.kernels.mlp import MLP, Projection
 from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import TORCH
 
 _TOO_MANY_PROBES = 20
-_NO_LAYERS = "has no Parameter that is a matrix"
-# An expert may ask for its dtype, or whether gradients are on, and act on the answer.
-_CONDITIONS = list(product((torch.float32, torch.bfloat16, torch.float16), (True, False)))
+_MAX_TRACES_PER_PASS = 4  # more would cost the host what running the experts one by one does
+_CHANGES_STATE = "changes its own attributes or other state"
+# Dtypes, and whether gradients are on. The first two show every cast; an expert that asks for its dtype needs all.
+_CONDITIONS = [(torch.float32, True), (torch.bfloat16, False), (torch.float32, False), (torch.bfloat16, True)]
+_CONDITIONS += [(torch.float16, True), (torch.float16, False)]
 _hooks, _global_hooks = attrgetter(*HOOKS), attrgetter(*(f"_global{name}" for name in HOOKS))
-_named: dict[int, tuple[Snapshot, str | None]] = {}
+_named: dict[int, "Recognition"] = {}
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -42,125 +41,182 @@ def has_global_hooks() -> bool:
 
 
 class Recognition:
-    """What `recognise` makes of a list of experts, for as long as they stay as they are."""
+    """What some experts compute, for as long as nothing that they read changes.
 
-    def __init__(self, experts: nn.ModuleList, probes: int) -> None:
-        """`probes` counts this examination and the earlier ones."""
-        self.result, self.probes = recognise(list(experts)), probes
-        if probes == _TOO_MANY_PROBES and not isinstance(self.result, str):
+    Attributes:
+        result: the experts as one grouped MLP, or the reason why they have to run one by one.
+        probes: counts this examination and the earlier ones.
+    """
+
+    @torch.compiler.disable
+    def __init__(self, experts: Sequence[nn.Module], probes: int = 1) -> None:
+        check_eager()  # what those tools do to a trace would be remembered as the experts' fault
+        self.experts, self.probes = list(experts), probes
+        self._probes: dict[object, _Probe] = {}  # one for all experts with equal state
+        for _ in range(2):  # an expert's first call may fill a cache
+            self._reach = Reach(experts)
+            self._all = Snapshot().take(self._reach.shared, *self._reach.own)
+            try:
+                self.result: GroupedExperts | str = self._group()
+            except NotAnMLP as refusal:
+                self.result, self._probes = str(refusal), {}
+            if not (isinstance(self.result, str) and self.result.endswith(_CHANGES_STATE)):
+                break
+        else:  # an expert that changes a global variable would be examined in each pass, and change it again
+            self._all = Snapshot().take(*self._reach.own)
+        if probes == _TOO_MANY_PROBES and self._probes:
             warn_once(
-                "something that the experts hold keeps changing, and each change has them examined again, which is "
-                "slow. Give them, and the closures in them, the values that they need in place of a live object."
+                "something that the experts hold or read keeps changing, and each change has them examined again, "
+                "which is slow. Give them the values that they need in place of a live object or a counter."
             )
-        self._all, self._each = Snapshot(experts), [Snapshot(expert) for expert in experts]
 
-    def holds(self, experts: nn.ModuleList, busy: Collection[int] | None) -> bool:
-        """If the `busy` experts are the only ones that will run, the others may have changed."""
-        if experts is not self._all.root:
+    def holds(self, experts: list[Any], busy: Collection[int] | None = None) -> bool:
+        """Whether `result` is still right. If only the `busy` experts will run, the others may have changed."""
+        if busy is None or not self._probes:
+            unchanged = self._all.holds()
+        else:
+            unchanged = self._reach.shared.holds() and all(self._reach.own[index].holds() for index in busy)
+        if not unchanged or experts != self.experts:
             return False
-        if busy is None or isinstance(self.result, str):
-            return self._all.holds()
-        return all(experts._modules.get(str(i)) is self._each[i].root and self._each[i].holds() for i in busy)
+        return self._reach.is_complete or all(probe.holds() for probe in self._probes.values())
+
+    def _group(self) -> GroupedExperts:
+        """Put the experts' weights side by side. Raises `NotAnMLP`, here with a whole sentence."""
+        first, layers, ignored = None, [], []
+        for index, (expert, key) in enumerate(zip(self.experts, self._reach.keys, strict=True)):
+            try:
+                probe = self._probe(expert, key)
+            except NotAnMLP as refusal:
+                raise NotAnMLP(f"expert {index} {refusal}") from None
+            except Exception as error:
+                raise NotAnMLP(f"expert {index} could not be examined ({type(error).__name__}: {error})") from None
+            first = first or probe
+            if probe.form.outline() != first.form.outline() or len(probe.ignored) != len(first.ignored):
+                raise NotAnMLP(f"expert {index} has another form than expert 0")
+            weights: dict[int | None, Any] = {None: None, **dict(enumerate(expert.parameters()))}
+            layers.append([(weights[each.weight], weights[each.bias]) for each in probe.form.linears])
+            ignored += [weights[index] for index in probe.ignored]
+        assert first is not None
+        *ups, down = projections = [
+            Projection([weight for weight, _ in pairs], None if pairs[0][1] is None else [bias for _, bias in pairs])
+            for pairs in zip(*layers, strict=True)
+        ]
+        mlp = MLP(tuple(ups), down, first.form.activation)
+        leaves = [parameter for expert in self.experts for parameter in expert.parameters()]
+        known = [id(tensor) for stack in (*mlp.stacks(), ignored) for tensor in stack]
+        if len(set(known)) != len(known):
+            raise NotAnMLP("the experts use one weight in several places")
+        if len(known) != len(leaves):
+            raise NotAnMLP("the experts have parameters outside their linear layers")
+        stored = zip(projections, first.form.linears, strict=True)
+        return GroupedExperts.of(mlp, leaves, [w for each, linear in stored if linear.transposed for w in each.weight])
+
+    def _probe(self, expert: nn.Module, key: object) -> "_Probe":
+        if any(map(has_hooks, expert.modules())):
+            raise NotAnMLP("has a hook")
+        if key not in self._probes:
+            if self._reach.obstacle:
+                raise NotAnMLP(self._reach.obstacle)
+            if not self._reach.is_complete and len(self._probes) == _MAX_TRACES_PER_PASS:
+                raise NotAnMLP("has attributes unlike the others', and calls code whose state cannot be watched")
+            self._probes[key] = _Probe(expert)
+        return self._probes[key]
 
 
-@torch.compiler.disable
-def recognise(experts: Sequence[nn.Module]) -> GroupedExperts | str:
-    """The experts as one grouped MLP, or the reason why they have to run one by one."""
-    check_eager()  # what those tools do to the probe would be remembered as the experts' fault
-    forms: list[Form] = []
-    ignored: list[set[int]] = []
-    for index, expert in enumerate(experts):
+class _Probe:
+    """Traces a copy of one expert, so that the expert itself stays as it is.
+
+    Attributes:
+        form: the MLP that it computes.
+        ignored: the indices of the Parameters that it only returns beside its output.
+    """
+
+    def __init__(self, expert: nn.Module) -> None:
+        self._weights, self._copy = list(expert.parameters()), _copy_of(expert)
+        at = {id(weight): index for index, weight in enumerate(self._weights) if type(weight) is nn.Parameter}
+        tables: list[Any] = [module._parameters for module in self._copy.modules()]
+        self._slots = [
+            (table, name, at[id(table[name])]) for table in tables for name in table if id(table[name]) in at
+        ]
+        reach = Reach([self._copy])
+        self._state = Snapshot().take(reach.shared, *reach.own)
+        with _isolated():
+            traces = self._first_traces()
+        self._in_fp32 = any(trace.widened for trace in traces)
+        self.form, *others = (form_of(trace.output, self._in_fp32) for trace in traces)
+        if any(other != self.form for other in others):
+            raise NotAnMLP("depends on its dtype or on whether gradients are on, or differs from call to call")
+        self.ignored = traces[0].returned - {index for linear in self.form.linears for index in linear[:2]}
+
+    def _first_traces(self) -> list[Trace]:
+        # An expert does not say how wide its input is, but an MLP's is a side of its weights.
+        refusal = NotAnMLP("has no Parameter that is a matrix")
+        sides = [size for weight in self._weights if weight.dim() == 2 for size in weight.shape[::-1]]
+        for width in dict.fromkeys(sides):
+            self._width = width
+            try:
+                traces = [self._trace(*condition) for condition in _CONDITIONS[:2]]
+                others = _CONDITIONS[2:] if any(trace.read_dtype or trace.widened for trace in traces) else []
+                return traces + [self._trace(*condition) for condition in others]
+            except NotAnMLP as error:
+                if MISFIT not in str(refusal := error):
+                    break
+        raise refusal
+
+    @torch.compiler.disable
+    def holds(self) -> bool:
+        """Whether the expert still computes `form`. This sees state of every kind, at the cost of one trace."""
+        dtype, gradients = self._weights[0].dtype, torch.is_grad_enabled()
         try:
-            # Selective checkpointing, for one, would hand the probe's results to the recomputation.
-            with TORCH.get("_disable_current_modes")():
-                form, returned = _examine(expert)
-        except NotAnMLP as refusal:
-            return f"expert {index} {refusal}"
-        except Exception as error:
-            return f"expert {index} {_failure(error)}"
-        forms.append(form)
-        ignored.append(returned - {id(tensor) for linear in form.linears for tensor in linear[:2]})
-        if form.outline() != forms[0].outline() or len(ignored[-1]) != len(ignored[0]):
-            return f"expert {index} has another form than expert 0"
-    *ups, down = (
-        Projection([each.weight for each in linears], None if linears[0].bias is None else [e.bias for e in linears])
-        for linears in zip(*(form.linears for form in forms), strict=True)
-    )
-    mlp = MLP(tuple(ups), down, forms[0].activation)
-    leaves = [parameter for expert in experts for parameter in expert.parameters()]
-    known = [id(tensor) for stack in mlp.stacks() for tensor in stack] + [key for keys in ignored for key in keys]
-    if len(set(known)) != len(known):
-        return "the experts use one weight in several places"
-    if len(known) != len(leaves):
-        return "the experts have parameters outside their linear layers"
-    transposed = [each.weight for form in forms for each in form.linears if each.transposed]
-    return GroupedExperts.of(mlp, leaves, transposed)
+            with _isolated():
+                trace = self._trace(dtype, gradients)
+                return form_of(trace.output, self._in_fp32 or trace.widened) == self.form
+        except NotAnMLP:
+            return False
+
+    def _trace(self, dtype: torch.dtype, gradients: bool) -> Trace:
+        """Run the copy with stand-ins for its weights. Raises `NotAnMLP`."""
+        trace = Trace(dtype)
+        stand_ins = [trace.weight(index, getattr(w, "ds_shape", w.shape)) for index, w in enumerate(self._weights)]
+        for table, name, index in self._slots:
+            table[name] = stand_ins[index]
+        with torch.set_grad_enabled(gradients):
+            trace.run(self._copy, self._width)
+        for table, name, index in self._slots:
+            table[name] = self._weights[index]
+        if reasons := trace.refusals[:1] + ([] if self._state.holds() else [_CHANGES_STATE]):
+            raise NotAnMLP(", and ".join(reasons))
+        return trace
 
 
-def _examine(expert: nn.Module) -> tuple[Form, set[int]]:
-    """The expert's form, and the ids of the Parameters that it returns beside its output."""
-    if any(has_hooks(module) for module in expert.modules()):
-        raise NotAnMLP("has a hook")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in expert.modules()):
-        raise NotAnMLP("has TorchScript")
-    probes = _probes_of_some_width(expert)
-    first, *others = (form_of(probe.output, any(each.widened for each in probes)) for probe in probes)
-    if any(other.identity() != first.identity() for other in others):
-        raise NotAnMLP("depends on its dtype or on whether gradients are on")
-    for probe in probes:
-        for claim in probe.claims:
-            claim.check()
-    return first, {id(parameter) for parameter in probes[0].returned}
+@contextlib.contextmanager
+def _isolated() -> Iterator[None]:
+    """Leave the caller's modes. Selective checkpointing, for one, would hand a trace's tensors to the recomputation."""
+    with TORCH.get("_disable_current_modes")(), torch.inference_mode(False):
+        yield
 
 
-def _probes_of_some_width(expert: nn.Module) -> list[Probe]:
-    """An expert does not say how wide its input is, but an MLP's is a side of its weights."""
-    refusals: list[NotAnMLP] = []
-    for width in dict.fromkeys(size for each in expert.parameters() if each.dim() == 2 for size in each.shape[::-1]):
-        try:
-            return _probes(expert, width)
-        except NotAnMLP as refusal:
-            refusals.append(refusal)
-    raise next((each for each in refusals if MISFIT not in str(each)), NotAnMLP(MISFIT if refusals else _NO_LAYERS))
+def _copy_of(expert: nn.Module) -> nn.Module:
+    """A copy with the expert's tensors, and its own duplicate of the state that the code reads."""
+    memo = Reach([expert]).not_own
+    closures = {key: _with_own_closure(each) for key, each in memo.items() if type(each) is FunctionType}
+    return copy.deepcopy(expert, memo | closures)
 
 
-def _probes(expert: nn.Module, width: int) -> list[Probe]:
-    """Probe a copy that shares the weights, and leave no trace in the expert or in any random stream."""
-    probes: list[Probe] = []
-    refusals: list[str] = []  # the expert may catch the exception
-
-    def refuse(reason: str) -> NoReturn:
-        refusals.append(reason)
-        raise NotAnMLP(reason)
-
-    try:
-        twin = twin_of(expert, refuse)
-        before = Snapshot(twin)
-        # A ZeRO-3 engine anywhere in the process replaces `linear` with an equivalent that the probe cannot see into.
-        plain_linear = functools.partial(replaced, nn.functional, "linear", TORCH.get("_nn").linear)
-        with torch.inference_mode(False), plain_linear(), opaque_calls_shown(), no_random_numbers(refuse):
-            for dtype, gradients in _CONDITIONS:
-                if dtype == torch.float32 or any(probe.read_dtype for probe in probes):
-                    with torch.set_grad_enabled(gradients):
-                        probes.append(Probe(expert.parameters(), dtype, refuse))
-                        probes[-1].run(twin, width)
-        if not before.holds():
-            refuse("changes its own attributes")
-    except NotAnMLP as refusal:
-        refusals.append(str(refusal))
-    except Exception as error:
-        refusals.append(_failure(error))
-    if refusals:
-        raise NotAnMLP(refusals[0])
-    return probes
-
-
-def _failure(error: Exception) -> str:
-    return f"could not be examined ({type(error).__name__}: {error})"
+def _with_own_closure(function: FunctionType) -> FunctionType:
+    """`deepcopy` leaves a function as it is, and a trace would then advance a counter in its closure."""
+    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    assigns = held and dis.opmap["STORE_DEREF"] in function.__code__.co_code[::2]
+    if not assigns and not any(type(value) in (list, dict, set) for value in held):
+        return function
+    closure = tuple(CellType(copy.copy(value) if type(value) in (list, dict, set) else value) for value in held)
+    own = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, closure)
+    own.__kwdefaults__, own.__dict__ = function.__kwdefaults__, vars(function)
+    return own
 
 
 class _Around(nn.Module):
-    """The smallest MLP with a given activation, so that the probe can examine it."""
+    """The smallest MLP with a given activation, so that it can be examined as an expert."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -168,7 +224,7 @@ class _Around(nn.Module):
         self.up, self.down = (nn.Parameter(torch.empty(shape, device="meta")) for shape in ((2, 1), (1, 2)))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return nn.functional.linear(self.function(nn.functional.linear(tokens, self.up)), self.down)
+        return self.function(tokens @ self.up.t()) @ self.down.t()
 
 
 def name_activation(function: Callable[[Tensor], Tensor]) -> str | None:
@@ -176,12 +232,11 @@ def name_activation(function: Callable[[Tensor], Tensor]) -> str | None:
     if inspect.ismethod(function):  # it is a new object at each look-up, and to examine it is to copy its owner
         return None
     known = _named.get(id(function))
-    if known is None or not known[0].holds():
-        around = _Around(function)
-        grouped = recognise([around])
-        name = None if isinstance(grouped, str) or grouped.mlp.activation.gated else grouped.mlp.activation.function
+    if known is None or not known.holds(known.experts):
         if len(_named) >= 256:
             _named.clear()
-        # The snapshot keeps the function alive, so its id cannot be given to another.
-        known = _named[id(function)] = Snapshot(around), name if isinstance(name, str) else None
-    return known[1]
+        # This keeps the function alive, so its id cannot be given to another.
+        known = _named[id(function)] = Recognition([_Around(function)])
+    if isinstance(known.result, str) or (activation := known.result.mlp.activation).gated:
+        return None
+    return activation.function if isinstance(activation.function, str) else None

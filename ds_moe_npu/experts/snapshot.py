@@ -1,68 +1,313 @@
-"""Noticing, cheaply enough for every forward pass, that anything about a module tree has changed."""
+"""Noticing, cheaply enough for every forward pass, that something which the experts read has changed.
 
+`Reach` follows the names in the experts' code through their attributes, classes, closures and global variables. It does
+not read the code of libraries, so it also says whether the experts call any that could have state of its own.
+"""
+
+import argparse
+import builtins
+import dis
+import functools
+import gc
+import io
 import operator
-from collections.abc import Iterator
+import re
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import Enum
 from itertools import chain
+from logging import Logger
+from numbers import Number
+from pathlib import PurePath
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ds_moe_npu.experts.state import State
+from ds_moe_npu.experts.trace import ZERO3_LINEAR
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
-# Their forward reads no attribute but the parameters. The number is how many they have unless someone adds one.
-_PLAIN: dict[type, int] = {
-    type(module): len(vars(module)) for module in (nn.Linear(1, 1, device="meta"), nn.SiLU(), nn.ReLU())
-}
+_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
+_ZERO3S_ATTRIBUTES = ("ds_", "pre_bwd_fn", "post_bwd_fn", "applied_pre_backward")  # how their names start
+_LITERALS = (type(None), type(...), bool, int, float, str, bytes, range, torch.dtype, torch.device)
+# Objects that are compared as they are, and not looked into. Their methods may read more.
+_CONSTANTS = (*_LITERALS, Number, np.bool_, Enum, PurePath, re.Pattern, Logger)
+_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, torch.jit.ScriptFunction)
+_TABLES = ("_parameters", "_buffers", "_modules")
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque, tuple, frozenset)
+_WRAPPERS = (CellType, MethodType, functools.partial, staticmethod, classmethod, property, slice)
+# The garbage collector shows all that these hold.
+_TRANSPARENT = frozenset({object, SimpleNamespace, argparse.Namespace, *_CONTAINERS, *_WRAPPERS})
+_IMMUTABLE_TYPE = 1 << 8  # the flag that most classes written in C have
+_MAX_ITEMS = 1000  # of a container that is watched
+# Their code is not read.
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "torch_npu", "numpy", "deepspeed", "pydantic", "ds_moe_npu"}
+# The qualified names of libraries' modules, classes and functions whose results depend on their arguments alone.
+_PURE = re.compile(
+    rf"""
+    (math | torch\.nn\.(functional|modules) | torch\.autograd\.function | torch\._tensor | {ZERO3_LINEAR})(\..*)?
+    | torch(\.(nn | Tensor | __getattr__ | _VariableFunctionsClass\..* | _C\._nn\..* | _C\._FunctionBase))?
+    | torch\.(dtype | functional\.split | amp\.autocast_mode\.decorate_(fwd|bwd))
+    | builtins\.(abs | bool | enumerate | float | int | isinstance | len | list | max | min | range | super | tuple)
+    | builtins\.(zip | \w+Error | (Base)?Exception)
+    """,
+    re.VERBOSE,
+)
+_RANDOM = re.compile(r"(_?random|secrets|numpy\.random|torch\.random)\..*|torch\._C\.Generator|posix\.urandom")
+# They are called without being named.
+_ENTRY_POINTS = ("forward", "backward", "setup_context", "__call__", "__getattr__")
+_NOT_CALLED_ON_INSTANCES = {"__init__", "__post_init__", "__setstate__", "__repr__"}
+_SCRIPT_LOGIC = re.compile(
+    r"prim::(?!Constant|ListConstruct|ListUnpack|Tuple)|aten::(size|numel|len|is_|detach|requires_grad)"
+)
 
 
 class Snapshot:
-    """The identity of the modules' classes, parameters, children and attributes, and of what those contain.
+    """The identity of what some objects hold. A check is a few passes at C speed. Tensor values are not watched."""
 
-    It holds live views, so that a check is a few passes at C speed. Tensor values are not watched.
+    def __init__(self) -> None:
+        self.objects: list[Any] = []  # all that each refers to
+        self.dicts: list[Any] = []  # their keys, which the garbage collector leaves out
+        self.sized: list[Any] = []  # how many items each has
+        self.namespaces: list[Any] = []  # what each has under the name at the same index, if anything
+        self.names: list[str] = []
 
-    Attributes:
-        state: what the modules' attributes lead to.
-        class_state: the same for their classes' attributes, which a copy of the modules shares with them.
-    """
-
-    @torch.compiler.disable
-    def __init__(self, root: nn.Module) -> None:
-        self.root = root
-        self._modules = list(root.modules())
-        classes = {type(module) for module in self._modules}
-        self._classes = list(classes & _PLAIN.keys())
-        self._counted: list[Any] = []
-        own_classes = {base for cls in classes for base in cls.__mro__[:-1]} - {nn.Module, *_PLAIN}
-        self._watched: list[Any] = [vars(cls).values() for cls in own_classes]
-        held: list[Any] = []
-        for module in self._modules:
-            attributes = vars(module)
-            self._counted += [attributes, *(attributes[name] for name in HOOKS)]
-            self._watched.append(module._parameters.values())
-            if _PLAIN.get(type(module)) != len(attributes):
-                self._watched += [attributes.values(), module._modules.values(), module._buffers.values()]
-                held += (value for name, value in attributes.items() if name not in _OWN_ATTRIBUTES)
-        self.state = State(held, self._modules)
-        self.class_state = State(chain.from_iterable(map(_held_by_class, own_classes)), self._modules)
-        self._watched += self.state.views + self.class_state.views
+    def take(self, *parts: "Snapshot") -> "Snapshot":
+        """Note how things are now, those of `parts` included."""
+        for field in ("objects", "dicts", "sized", "namespaces", "names"):
+            getattr(self, field).extend(chain.from_iterable(getattr(part, field) for part in parts))
         self._sizes, self._values = self._look()
+        return self
 
     def _look(self) -> tuple[list[int], list[Any]]:
-        forwards = [cls.forward for cls in self._classes]
-        return list(map(len, self._counted)), [*map(type, self._modules), *forwards, *chain(*self._watched)]
+        values = [*gc.get_referents(*self.objects), *chain(*self.dicts), *map(dict.get, self.namespaces, self.names)]
+        return [len(values), *map(len, self.sized)], values
 
     def holds(self) -> bool:
         sizes, values = self._look()
-        return (
-            sizes == self._sizes and len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        )
+        return sizes == self._sizes and all(map(operator.is_, values, self._values))
+
+    def watch(self, namespace: dict[str, Any], names: Collection[str]) -> list[Any]:
+        """Watch these names, and return their values."""
+        self.namespaces += [namespace] * len(names)
+        self.names += names
+        return [*map(namespace.get, names)]
 
 
-def _held_by_class(cls: type) -> Iterator[Any]:
-    """`forward`, which may have a closure, and the attributes that are neither methods nor Python's own."""
-    for name, value in vars(cls).items():
-        if name == "forward" or not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
-            yield value
+class Reach:
+    """All that the code of some experts can read.
+
+    Attributes:
+        names: the attributes and strings that the code names.
+        own: a snapshot of each expert's own state, which is what `deepcopy` would duplicate.
+        shared: likewise for the classes, closures and global variables.
+        keys: one for each expert. Experts with equal keys have equal state, and so compute the same.
+        not_own: by id, what the experts hold and a copy of one should share: tensors, code, and what is never read.
+        is_complete: whether the snapshots have everything. If not, only running an expert shows what it does now.
+        obstacle: why the experts must run one by one whatever their trace shows, if they must.
+    """
+
+    def __init__(self, experts: Sequence[nn.Module]) -> None:
+        self.names, self.is_complete, self.obstacle = set(_ENTRY_POINTS), True, ""
+        for some in (
+            experts[:1],
+            experts,
+        ):  # code that is found may name more; the first expert usually shows all of it
+            before = None
+            while before != (before := (len(self.names), self.is_complete)):
+                self._walk(some)
+        for snapshot in (self.shared, *self.own):
+            snapshot.take()
+
+    def _walk(self, experts: Sequence[nn.Module]) -> None:
+        self.own, self.shared = [Snapshot() for _ in experts], Snapshot()
+        self.not_own: dict[int, Any] = {}
+        self._classes: set[type] = {*_LITERALS, *_TRANSPARENT, type, ModuleType}
+        self._parts: set[int] = set()
+        self._pending = self._attributes(Tensor)
+        self.keys = [tuple(self._own_state(*each)) for each in zip(experts, self.own, strict=True)]
+        seen: dict[int, Any] = {}
+        while self._pending:
+            value = self._pending.pop()
+            if (value if type(value) is int else id(value)) in self._parts:  # a copy would not be found there
+                self.obstacle = "has a part that its code also finds in a global variable, a class or a closure"
+            elif issubclass(type(value), _CONSTANTS):
+                self._add_class(type(value))
+            elif id(value) not in seen:
+                seen[id(value)] = value
+                self._pending += self._shared_contents(value)
+
+    def _own_state(self, expert: nn.Module, snapshot: Snapshot) -> Iterator[Any]:
+        """Fill the snapshot, and yield a description of the state that is the same for a copy."""
+        pending: list[Any] = [expert]
+        order: dict[int, int] = {}
+        for value in pending:
+            kind = type(value)
+            if issubclass(kind, (*_CONSTANTS, *_CODE)):
+                self._pending += [] if kind in _LITERALS else [value]
+                self.not_own[id(value)] = value
+                yield kind, value
+            elif id(value) in order:
+                yield order[id(value)]
+            elif issubclass(kind, Tensor):
+                order[id(value)], self.not_own[id(value)] = len(order), value
+                yield kind, value.shape
+            elif issubclass(kind, torch.jit.ScriptModule):
+                self.obstacle = "has TorchScript"
+            elif (contents := self._contents(value, snapshot)) is None:
+                self.obstacle = f"holds state whose changes cannot be watched: {kind.__name__}"
+            else:
+                order[id(value)], namespace = len(order), _namespace(value)
+                names = [name for name in namespace if name not in _TORCHS_ATTRIBUTES]
+                names = [name for name in names if name in self.names or not name.startswith(_ZERO3S_ATTRIBUTES)]
+                read = [name for name in names if name in self.names or not self.is_complete]
+                snapshot.sized.append(namespace)
+                snapshot.watch(namespace, names)
+                self.not_own |= {id(each): each for name, each in namespace.items() if name not in _TABLES}
+                pending += [*contents, *map(namespace.get, read)]
+                yield kind, len(contents), *read
+                if issubclass(kind, nn.Module):
+                    snapshot.sized += map(namespace.get, HOOKS)
+                    snapshot.objects += (tables := [namespace[name] for name in _TABLES])
+                    pending += [part for table in tables for part in table.values()]
+                    yield from map(tuple, tables)
+        for value in pending:
+            if id(value) in order and type(value) is not tuple:
+                self._parts.add(id(value))
+            if id(value) in order and not issubclass(type(value), Tensor):
+                self.not_own.pop(id(value), None)
+
+    def _contents(self, value: Any, snapshot: Snapshot) -> list[Any] | None:
+        """Watch an object, and return what it holds apart from its `__dict__`. None if it may hold more."""
+        self._add_class(kind := type(value))
+        if not _is_transparent(kind) or (issubclass(kind, _CONTAINERS) and len(value) > _MAX_ITEMS):
+            return None
+        namespace = _namespace(value)
+        snapshot.objects.append(value)
+        if issubclass(kind, _CONTAINERS):
+            snapshot.sized.append(value)
+            snapshot.dicts += [value] if issubclass(kind, dict) else []
+            return [*chain(*dict.items(value))] if issubclass(kind, dict) else [*value]
+        skipped = {id(kind), id(namespace), *map(id, namespace.values())} if kind not in _WRAPPERS else ()
+        return [each for each in gc.get_referents(value) if id(each) not in skipped]
+
+    def _shared_contents(self, value: Any) -> list[Any]:
+        """Watch something that the experts have in common, and return what their code may find in it."""
+        kind, name = type(value), _qualified_name(value)
+        if _RANDOM.fullmatch(name) or (issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)):
+            self.obstacle = "draws random numbers" if _RANDOM.fullmatch(name) else "reads an iterator"
+        if kind is torch.jit.ScriptFunction:  # no mode sees what it asks of a tensor
+            if _SCRIPT_LOGIC.search(str(value.inlined_graph)):
+                self.obstacle = "has a scripted function that is more than arithmetic"
+            return []
+        self.is_complete &= kind in _TRANSPARENT or _is_pure(name)
+        if kind is FunctionType:
+            self.shared.objects.append(value)
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            closure = [cell for variable, cell in cells if variable != "__class__"]  # that one is for `super()`
+            # torch's modules show in their `forward` which attributes and functions they use.
+            if _is_library(name) and not (name.startswith("torch.nn.") and name.endswith(".forward")):
+                return closure
+            defaults = value.__defaults__, value.__kwdefaults__
+            return [*closure, *defaults, *self._read_code(value), *self._attributes(value)]
+        if kind is BuiltinFunctionType:
+            self.is_complete &= _PURE.fullmatch(name) is not None
+            return [] if isinstance(value.__self__, ModuleType | type) else [value.__self__]
+        self._add_class(kind)
+        if issubclass(kind, ModuleType):
+            return self._attributes(value)
+        if issubclass(kind, type):
+            self._add_class(value)
+            # The code may make an instance, and constructors are not read: they lead to much that no expert runs.
+            constructor = getattr(value.__init__, "__globals__", None)
+            self.is_complete &= constructor is None or _is_library(constructor.get("__name__", ""))
+            return []
+        if issubclass(kind, weakref.ref):
+            return [value()]
+        if issubclass(kind, Tensor | nn.Module) or (contents := self._contents(value, self.shared)) is None:
+            self.is_complete = False
+            return []
+        if issubclass(kind, Mapping | weakref.WeakSet):  # such as `os.environ`
+            contents += _namespace(value).values()
+        return contents + self._attributes(value)
+
+    def _add_class(self, cls: type) -> None:
+        for base in () if cls in self._classes else set(cls.__mro__) - self._classes:
+            self._classes.add(base)
+            self.is_complete &= _is_pure(name := _qualified_name(base))
+            if not _is_library(name):
+                methods = {each for each, value in vars(base).items() if isinstance(value, FunctionType)}
+                self.names |= {each for each in methods if each.startswith("__")} - _NOT_CALLED_ON_INSTANCES
+            if not _is_library(name) or issubclass(base, nn.Module):
+                self._pending += self._attributes(base)
+
+    def _read_code(self, function: FunctionType) -> list[Any]:
+        """Note the names in a function, and return the global variables and the modules that it uses."""
+        names, variables, imports, catches = _names_in(function.__code__)
+        self.names |= names
+        self.is_complete &= not imports and not catches  # it may try a name that does not exist yet
+        found = self.shared.watch(function.__globals__, variables)
+        found += self.shared.watch(vars(builtins), variables - function.__globals__.keys())
+        return [*found, *map(sys.modules.get, imports)]
+
+    def _attributes(self, owner: Any) -> list[Any]:
+        """Watch the attributes that the code names, and return their values."""
+        namespace = gc.get_referents(vars(owner))[0] if isinstance(owner, type) else _namespace(owner)
+        if not isinstance(owner, ModuleType):  # a new attribute may hide one of a class
+            self.shared.sized.append(namespace)
+        return self.shared.watch(namespace, self.names & namespace.keys())
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str], bool]:
+    """The attributes and strings, global variables and imports of some code, and whether it catches exceptions."""
+    instructions = [*dis.get_instructions(code)]
+    for instruction in instructions:
+        if isinstance(instruction.argval, CodeType):  # a function or a comprehension inside it
+            instructions += dis.get_instructions(instruction.argval)
+
+    def operands(pattern: str) -> set[str]:
+        return {
+            each.argval for each in instructions if isinstance(each.argval, str) and re.search(pattern, each.opname)
+        }
+
+    catches = any(each.opname == "POP_EXCEPT" for each in instructions)
+    return operands("ATTR|METHOD|CONST|IMPORT_FROM"), operands("GLOBAL"), operands("IMPORT_NAME"), catches
+
+
+def _qualified_name(value: Any) -> str:
+    """That of a module, class or function, or else of the object's class."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, FunctionType):  # a wrapper may have taken another function's names
+        return f"{value.__globals__.get('__name__')}.{value.__code__.co_name}"
+    named = value if isinstance(value, type | BuiltinFunctionType) else type(value)
+    return f"{named.__module__ or 'builtins'}.{named.__qualname__}"
+
+
+def _is_library(name: str) -> bool:
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith("ds_moe_npu.experts.")
+
+
+def _is_pure(name: str) -> bool:
+    """Whether this is code that `Reach` reads, or a library's that is known to have no state."""
+    return not _is_library(name) or _PURE.fullmatch(name) is not None
+
+
+def _is_transparent(kind: type) -> bool:
+    """Whether no class written in C hides a part of its instances."""
+    return all(
+        not base.__flags__ & _IMMUTABLE_TYPE and not isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        for base in set(kind.__mro__) - _TRANSPARENT
+    )
+
+
+def _namespace(value: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}

@@ -1,11 +1,11 @@
 """Experts as pre-training code writes them take the grouped path, and those that only look like them do not."""
 
-import threading
 from functools import partial
 
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from torch import nn
 from torch.nn import functional as F
 
@@ -22,8 +22,9 @@ from tests.support.layers import (
     experts_of,
     step,
     tokens,
+    two_layer,
 )
-from tests.support.megatron import FORWARD, InputMajor, MegatronMLP, Product, bias_gelu, scripted
+from tests.support.megatron import InputMajor, MegatronMLP, scripted
 from tests.support.training import Model, ds_config, outcome, start, train
 
 
@@ -125,6 +126,8 @@ GROUPED = {
     "nearly SiLU": (partial(Gated, act=lambda x: F.silu(1e6 * torch.tanh(x / 1e6))), OWN),
     "interleaved and clamped": (around(clamped_halves, 2), OWN),
     "reflected operators": (around(lambda x: (1 - x) * (2 / (3 + x**2)) - x / 4), OWN),
+    "changed below Python": (around(unseen), OWN),
+    "whole slices": (around(lambda x: F.silu(x[:, :, :, :WIDTH]) * x[:, :, :, WIDTH:], 2), "fused gated MLP, silu"),
     "no activation": (around(lambda x: x), OWN),
 }
 NOT_SHOWN = "whose backward is not shown to be the derivative"
@@ -143,12 +146,11 @@ ONE_BY_ONE = {
         partial(Written, lambda x, up, down: down(F.gelu(function(up, lambda g, _: g @ up.weight)(x)))),
         "not among its arguments",
     ),
-    "scripted branch": (around(scripted(branching)), "uses lt"),
+    "scripted branch": (around(scripted(branching)), "has a scripted function that is more than arithmetic"),
     "changed through a view": (around(changed_through_a_view), "changed through a view"),
-    "changed unseen": (around(unseen), "has code that the probe cannot see into"),
     "scaled by the rows": (around(lambda x: F.silu(x) * (x.shape[2] > 0)), "depends on the shape of its input"),
     "split along the rows": (around(lambda x: F.silu(x.chunk(1, dim=2)[0])), "uses chunk in a way"),
-    "view across rows": (around(lambda x: F.silu(x.view(-1, WIDTH // 2)).view(x.shape)), "uses view or reshape"),
+    "view across rows": (around(lambda x: F.silu(x.view(-1, WIDTH // 2)).view(x.shape)), "uses view in a way"),
     "bias after the activation": (
         partial(Written, lambda x, up, down: down(F.gelu(F.linear(x, up.weight)) + up.bias)),
         "has a Parameter in its activation",
@@ -223,27 +225,28 @@ def test_weight_gradient_that_is_put_off_does_not_reach_the_weights_from_the_pro
     assert all(weight.grad is None for weight in layer.parameters())
 
 
-def test_another_thread_runs_its_functions_and_scripts_during_the_probe():
-    x, weight, bias = torch.randn(3, HIDDEN), torch.randn(WIDTH, HIDDEN), torch.randn(WIDTH)
-    expected = F.gelu(F.linear(x, weight, bias), approximate="tanh")
-
-    def work():
-        pre = Product.apply(x, weight, None, False)
-        DEFERRED.extend([bias_gelu(pre, bias), FORWARD(pre, bias)])
-
-    Waiting.work = staticmethod(work)
-    assert "grouped matmul" in build(expert=Waiting, num_experts=1).explain()
-    assert DEFERRED
-    while DEFERRED:
-        torch.testing.assert_close(DEFERRED.pop(), expected)
+def written_silu(x):
+    return x * torch.sigmoid(x)
 
 
-class Waiting(Gated):
-    def forward(self, x):
-        thread = threading.Thread(target=self.work)
-        thread.start()
-        thread.join()
-        return super().forward(x)
+def test_scripted_function_that_torch_has_optimised_takes_the_grouped_path():
+    activation = scripted(written_silu)
+    for _ in range(5):
+        activation(tokens(3).requires_grad_()).sum().backward()
+    assert (
+        "split gated MLP, silu"
+        in assert_like_stock(tokens(21), expert=lambda: Gated(act=lambda x: activation(x))).explain()
+    )
+
+
+@pytest.mark.parametrize("expert", [Gated, partial(two_layer, act=partial(nn.ReLU, inplace=True))])
+def test_linear_function_of_zero3_takes_the_grouped_path(monkeypatch, expert):
+    """An engine puts it in place for the whole process."""
+    expected = step(build(MoE, expert=expert, k=2), tokens(21))
+    monkeypatch.setattr(F, "linear", zero3_linear_wrap)
+    layer = build(expert=expert, k=2)
+    assert "grouped matmul" in layer.explain()
+    assert_same(step(layer, tokens(21)), expected)
 
 
 TRAINED = {"bias-GELU": MegatronMLP, "SwiGLU": partial(MegatronMLP, swiglu=True), "input-major": InputMajor}

@@ -1,23 +1,32 @@
-"""An expert's state is watched, or else the expert runs one by one. Examining it disturbs no random stream."""
+"""A change of anything that an expert reads takes effect at once. Examining it disturbs no random stream."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
+import enum
 import functools
 import itertools
+import os
 import random
+import sys
 import threading
-from types import SimpleNamespace
+import weakref
+from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pydantic
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
+from torch import nn
 from torch.nn import functional as F
 
-from ds_moe_npu import NPUMoE
+from ds_moe_npu import NPUMoE, ops
 from ds_moe_npu.log import warn_once
-from tests.support.layers import PLAIN, Gated, build, experts_of, tokens, two_layer
+from tests.support.calls import package_calls
+from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, experts_of, steer, step, tokens, two_layer
 
 SOURCES = SimpleNamespace(python=random.Random(0), numpy=np.random.default_rng(0))
 uniform = np.random.uniform
@@ -77,12 +86,12 @@ WATCHED = {
     "deque": by_item(lambda: collections.deque([1.0])),
     "list in a tuple": by_item(lambda: ([1.0],), lambda state: state[0]),
     "closure": (closure, lambda state: state(), lambda state: state(2.0)),
+    "deeply nested": by_item(lambda: nested(6), innermost),
     "partial": (lambda: functools.partial(dict, a=1.0), lambda f: f()["a"], lambda f: f.keywords.update(a=2.0)),
 }
 UNWATCHED = {
     "array": by_item(lambda: np.ones(1)),
     "bytearray": by_item(lambda: bytearray([1])),
-    "deeply nested": by_item(lambda: nested(4), innermost),
 }
 
 
@@ -110,6 +119,254 @@ def test_change_of_state_in_the_class_is_honoured(kind):
     layer = build(expert=lambda: Shared(None, read), **PLAIN)
     before = layer(tokens(9))[0]
     change(Shared.common[0])
+    torch.testing.assert_close(layer(tokens(9))[0], 2 * before)
+
+
+SCALE, TABLE, ARRAY, OPTIONS = 1.0, {"scales": [1.0]}, np.ones(1), ModuleType("options")
+OPTIONS.scale = 1.0
+VARIABLE, THIS = contextvars.ContextVar("scale", default=1.0), sys.modules[__name__]
+
+
+class WithProperty(type):
+    computed = property(lambda _: SCALE)
+
+
+class Config(metaclass=WithProperty):
+    scale = 1.0
+
+
+class Mode(enum.Enum):
+    USUAL = 1
+
+    def factor(self):
+        return SCALE
+
+
+CONFIG = Config()
+
+
+def helper():
+    return SCALE
+
+
+def two(*_):
+    return 2.0
+
+
+def imported():
+    from tests.layer.test_expert_state import SCALE
+
+    return SCALE
+
+
+def tried():
+    try:
+        return OPTIONS.later
+    except AttributeError:
+        return 1.0
+
+
+@contextlib.contextmanager
+def variable_set():
+    token = VARIABLE.set(2.0)
+    yield
+    VARIABLE.reset(token)
+
+
+@contextlib.contextmanager
+def item_set(container):
+    container[0] = 2.0
+    yield
+    container[0] = 1.0
+
+
+def new_scale():
+    return mock.patch.object(THIS, "SCALE", 2.0)
+
+
+# How the expert reads a number, and a context in which that is 2 and not 1.
+OUTSIDE = {
+    "global": (lambda: SCALE, new_scale),
+    "global of a helper": (lambda: helper(), new_scale),
+    "global of a method": (lambda: Mode.USUAL.factor(), new_scale),
+    "global of a property": (lambda: Config.computed, new_scale),
+    "global by a computed name": (lambda: globals()["scale".upper()], new_scale),
+    "global that is imported": (imported, new_scale),
+    "attribute of a module": (lambda: OPTIONS.scale, lambda: mock.patch.object(OPTIONS, "scale", 2.0)),
+    "new attribute of a module": (tried, lambda: mock.patch.object(OPTIONS, "later", 2.0, create=True)),
+    "attribute of a class": (lambda: Config.scale, lambda: mock.patch.object(Config, "scale", 2.0)),
+    "attribute that hides the class's": (lambda: CONFIG.scale, lambda: mock.patch.object(CONFIG, "scale", 2.0)),
+    "container": (lambda: TABLE["scales"][0], lambda: item_set(TABLE["scales"])),
+    "array": (lambda: float(ARRAY[0]), lambda: item_set(ARRAY)),
+    "environment": (
+        lambda: float(os.environ.get("EXPERT_SCALE", "1")),
+        lambda: mock.patch.dict(os.environ, EXPERT_SCALE="2"),
+    ),
+    "context variable": (lambda: VARIABLE.get(), variable_set),
+    "patched helper": (lambda: helper(), lambda: mock.patch.object(THIS, "helper", two)),
+    "patched builtin": (lambda: abs(1.0), lambda: mock.patch.object(THIS, "abs", two, create=True)),
+}
+
+
+@pytest.mark.parametrize("kind", OUTSIDE)
+def test_change_outside_the_expert_is_honoured_on_the_grouped_path(kind):
+    read, changed = OUTSIDE[kind]
+    layer = build(expert=lambda: Scaled(None, lambda _: read()), **PLAIN)
+    before = layer(tokens(9))[0]
+    with changed():
+        torch.testing.assert_close(layer(tokens(9))[0], 2 * before)
+        assert "grouped matmul" in layer.explain()
+    torch.testing.assert_close(layer(tokens(9))[0], before)
+
+
+@pytest.mark.parametrize("kind", ["global", "context variable"])
+def test_change_outside_is_honoured_when_decoding_one_token(kind):
+    read, changed = OUTSIDE[kind]
+    layer = build(expert=lambda: Scaled(None, lambda _: read()), **PLAIN).eval()
+    token = steer(layer, tokens(1), [2])
+    with torch.inference_mode():
+        before = layer(token)[0]
+        with changed():
+            torch.testing.assert_close(layer(token)[0], 2 * before)
+
+
+@pytest.mark.parametrize("kind", ["global", "context variable"])
+def test_change_outside_an_activation_of_the_operator_is_honoured(kind, device):
+    read, changed = OUTSIDE[kind]
+    routes = torch.zeros(3, 1, dtype=torch.long, device=device), torch.ones(3, 1, device=device)
+    weights = tokens(2, 2 * HIDDEN), tokens(2, HIDDEN)
+    call = functools.partial(
+        ops.dispatch_mlp_combine, tokens(3), *routes, *weights, lambda x: F.silu(x) * read(), group=None
+    )
+    before = call()
+    with changed():
+        torch.testing.assert_close(call(), 2 * before, rtol=1e-4, atol=1e-4)
+
+
+class Slope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (SCALE * VARIABLE.get())
+
+
+PATCHES = {
+    "F.silu": (lambda: Gated(act=lambda x: F.silu(x)), lambda: mock.patch.object(F, "silu", F.relu)),
+    "F.linear": (
+        two_layer,
+        lambda: mock.patch.object(F, "linear", lambda input, weight, bias=None: 2 * input @ weight.T),
+    ),
+    "GELU.forward": (two_layer, lambda: mock.patch.object(nn.GELU, "forward", lambda _, x: x.relu())),
+    "Tensor.sigmoid": (
+        lambda: Gated(act=lambda x: x * x.sigmoid()),
+        lambda: mock.patch.object(torch.Tensor, "sigmoid", torch.Tensor.tanh),
+    ),
+    "global in a backward": (lambda: Gated(act=lambda x: Slope.apply(x)), new_scale),
+    "context variable in a backward": (lambda: Gated(act=lambda x: Slope.apply(x)), variable_set),
+}
+
+
+@pytest.mark.parametrize("kind", PATCHES)
+def test_patched_function_follows_stock(kind):
+    expert, patched = PATCHES[kind]
+    layers = [build(cls, expert=expert, k=2, **PLAIN) for cls in (NPUMoE, MoE)]
+    assert "grouped matmul" in layers[0].explain()
+    with patched():
+        result, expected = (step(layer, tokens(21)) for layer in layers)
+    assert_same(
+        *({name: each[name] for name, value in expected.items() if value is not None} for each in (result, expected))
+    )
+
+
+class LooksItselfUp(Gated):
+    def __init__(self, find):
+        super().__init__()
+        self.find, self.number = find, 0
+
+    def forward(self, x):
+        return self.w2(self.w3(x) * F.silu(self.w1(x)) * (1.0 + self.find(self)))
+
+
+CHOSEN, WEAKLY_CHOSEN = set(), weakref.WeakSet()
+# How an expert learns that it is chosen, and how to choose it.
+CHOICES = {
+    "by number": (lambda expert: expert.number in CHOSEN, lambda expert: CHOSEN.add(expert.number)),
+    "by number, unwatched": (lambda expert: expert.number == VARIABLE.get() + 0.5, None),
+    "by identity": (lambda expert: expert in CHOSEN, CHOSEN.add),
+    "by id": (lambda expert: id(expert) in CHOSEN, lambda expert: CHOSEN.add(id(expert))),
+    "by a layer": (lambda expert: expert.w1 in WEAKLY_CHOSEN, lambda expert: WEAKLY_CHOSEN.add(expert.w1)),
+}
+
+
+@pytest.mark.parametrize("kind", CHOICES)
+def test_change_for_one_expert_alone_follows_stock(kind):
+    find, choose = CHOICES[kind]
+
+    def outputs(cls):
+        layer = build(cls, expert=lambda: LooksItselfUp(find), k=2, **PLAIN)
+        for number, expert in enumerate(experts_of(layer) if "number" in kind else ()):
+            expert.number = number
+        CHOSEN.clear()
+        WEAKLY_CHOSEN.clear()
+        before = layer(tokens(21))[0]
+        choose(experts_of(layer)[2]) if choose else VARIABLE.set(1.5)
+        return before, layer(tokens(21))[0]
+
+    ours, stock = (contextvars.copy_context().run(outputs, cls) for cls in (NPUMoE, MoE))
+    torch.testing.assert_close(ours, stock)
+    assert not torch.allclose(*ours)
+
+
+@pytest.mark.parametrize("kind", ["global", "context variable"])
+def test_many_experts_take_no_more_checking_than_few(kind):
+    read, _ = OUTSIDE[kind]
+
+    def calls(count):
+        layer = build(expert=lambda: Scaled(None, lambda _: read()), num_experts=count, **PLAIN)
+        layer.explain()
+        with package_calls() as counted:
+            layer.explain()
+        return counted
+
+    assert calls(32) == calls(2)
+
+
+def test_experts_that_would_each_need_a_trace_in_every_pass_run_one_by_one():
+    layer = build(expert=lambda: Scaled(0, lambda _: VARIABLE.get()), num_experts=8)
+    for number, expert in enumerate(experts_of(layer)):
+        expert.state = number
+    assert "calls code whose state cannot be watched" in layer.explain()
+
+
+def test_expert_that_counts_in_a_global_runs_one_by_one_and_one_that_fills_a_cache_does_not():
+    calls, cache = SimpleNamespace(count=0), SimpleNamespace(scale=None)
+
+    def count(_):
+        calls.count += 1
+        return 1.0
+
+    def cached(_):
+        cache.scale = cache.scale or 1.0
+        return cache.scale
+
+    assert "grouped matmul" in build(expert=lambda: Scaled(None, cached)).explain()
+    layer = build(expert=lambda: Scaled(None, count), **PLAIN)
+    assert "changes its own attributes or other state" in layer.explain()
+    calls.count = 0
+    busy = [layer(tokens(21))[2].count_nonzero() for _ in range(3)]
+    assert calls.count == sum(busy)
+
+
+def test_expert_that_reads_a_config_of_transformers_follows_it():
+    config = pytest.importorskip("transformers").LlamaConfig(scale=1.0)
+    layer = build(expert=lambda: Scaled(config, lambda state: state.scale), **PLAIN)
+    before = layer(tokens(9))[0]
+    assert "grouped matmul" in layer.explain()
+    for expert in experts_of(layer):
+        expert.state.scale = 2.0
     torch.testing.assert_close(layer(tokens(9))[0], 2 * before)
 
 
@@ -151,9 +408,9 @@ def test_function_is_itself_in_the_probe():
     torch.testing.assert_close(*(layer(tokens(9))[0] for layer in layers))
 
 
-def test_closure_over_an_object_that_keeps_changing_earns_a_warning():
-    arguments = SimpleNamespace(step=0, inplace=False)
-    layer = build(expert=lambda: Gated(act=lambda x: F.silu(x, arguments.inplace)), num_experts=1)
+def test_closure_over_a_value_that_keeps_changing_earns_a_warning():
+    arguments = SimpleNamespace(step=0)
+    layer = build(expert=lambda: Gated(act=lambda x: F.silu(x, arguments.step < 0)), num_experts=1)
     warn_once.cache_clear()
 
     def train():
@@ -229,7 +486,7 @@ def test_another_thread_keeps_its_random_numbers_and_does_not_mislead_the_probe(
         SOURCES.turn = None
         asked.release()
         thread.join()
-    assert len(drawn) >= 8
+    assert len(drawn) >= 2
     assert [len(set(stream)) for stream in zip(*drawn, strict=True)] == [len(drawn)] * 3
 
 

@@ -134,9 +134,13 @@ UNUSUAL = {
     "depends on its dtype": partial(Gated, act=lambda x: F.silu(x.clamp(-9, 9) if x.dtype == torch.float16 else x)),
     "depends on its dtype or": partial(Gated, act=lambda x: F.silu(x) if torch.is_grad_enabled() else F.relu(x)),
     "uses device": partial(Gated, act=lambda x: F.relu(x) if x.device.type == "meta" else F.silu(x)),
-    "turns gradients on or off, or sets autocast": partial(
-        Written, lambda self, x: torch.autocast("cpu", enabled=False)(self.plain)(x)
-    ),
+    "sets autocast": partial(Written, lambda self, x: torch.autocast("cpu", enabled=False)(self.plain)(x)),
+    "turns gradients off": partial(Gated, act=lambda x: F.silu(x) + torch.no_grad()(torch.relu)(x)),
+    "turns gradients off, or detaches": partial(Gated, act=lambda x: x * torch.sigmoid(x.detach())),
+    "uses detach": partial(Gated, act=lambda x: x * torch.sigmoid(x).clone().detach_()),
+    "uses numel": partial(Gated, act=lambda x: F.silu(x) if torch.numel(x) < 10**9 else x),
+    "uses getitem in a way": partial(Gated, act=lambda x: F.silu(x[:, :, :1000])),
+    "changes its weights": partial(Written, lambda self, x: (self.w1.weight.data.mul_(1), self.plain(x))[1]),
     "changes its own attributes": partial(Written, counting),
     "keeps its activations": partial(Written, keeping),
     "draws random numbers": partial(Written, lambda self, x: self.plain(x) if random.random() < 2 else x),
