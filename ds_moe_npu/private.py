@@ -198,7 +198,7 @@ TORCH = PrivateNames(
             "_current_autograd_node": "replaying routes",
             "_current_graph_task_id": "not counting recomputed forward passes",
             "_functions": "keeping the experts' gradients in one order on all ranks",
-            "_nn": "recognising experts",
+            "_set_throw_on_mutable_data_ptr": "recognising experts",
             "PyTorchFileReader": "export and reshard",
         },
         "torch._utils": {"_rebuild_tensor_v3": "export and reshard"},
@@ -206,6 +206,7 @@ TORCH = PrivateNames(
         "torch.autograd.forward_ad": {"_current_level": "refusing forward-mode AD"},
         "torch.fx.experimental.proxy_tensor": {"get_proxy_mode": "refusing tools that record operators"},
         "torch.utils._python_dispatch": {
+            "TorchDispatchMode": "recognising experts",
             "_disable_current_modes": "recognising experts, and selective checkpointing",
             "is_in_torch_dispatch_mode": "refusing tools that record operators",
         },
