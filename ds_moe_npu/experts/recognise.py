@@ -119,7 +119,8 @@ class Recognition:
                 raise NotAnMLP(self._reach.obstacle)
             if not self._reach.is_complete and len(self._probes) == _MAX_TRACES_PER_PASS:
                 raise NotAnMLP("has attributes unlike the others', and calls code whose state cannot be watched")
-            self._probes[key] = _Probe(expert)
+            with _isolated():
+                self._probes[key] = _Probe(expert)
         return self._probes[key]
 
 
@@ -140,8 +141,7 @@ class _Probe:
         ]
         reach = Reach([self._copy])
         self._state = Snapshot().take(reach.shared, *reach.own)
-        with _isolated():
-            traces = self._first_traces()
+        traces = self._first_traces()
         self._in_fp32 = any(trace.widened for trace in traces)
         self.form, *others = (form_of(trace.output, self._in_fp32) for trace in traces)
         if any(other != self.form for other in others):
