@@ -32,7 +32,8 @@ from ds_moe_npu.experts.trace import ZERO3_LINEAR
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
-_ZERO3S_ATTRIBUTES = ("ds_", "pre_bwd_fn", "post_bwd_fn", "applied_pre_backward")  # how their names start
+# ZeRO-3 adds these to each module. They would make equal experts look different.
+_ZERO3S_ATTRIBUTES = re.compile(r"ds_|(pre|post)_bwd_fn|applied_pre_backward|(all|_original|_external)_param")
 _LITERALS = (type(None), type(...), bool, int, float, str, bytes, range, torch.dtype, torch.device)
 # Objects that are compared as they are, and not looked into. Their methods may read more.
 _CONSTANTS = (*_LITERALS, Number, np.bool_, Enum, PurePath, re.Pattern, Logger)
@@ -113,12 +114,11 @@ class Reach:
 
     def __init__(self, experts: Sequence[nn.Module]) -> None:
         self.names, self.is_complete, self.obstacle = set(_ENTRY_POINTS), True, ""
-        for some in (
-            experts[:1],
-            experts,
-        ):  # code that is found may name more; the first expert usually shows all of it
+        # Code that a walk finds may name more, so it is repeated. The first expert usually shows all the code.
+        for some in (experts[:1], experts):
             before = None
-            while before != (before := (len(self.names), self.is_complete)):
+            while before != (len(self.names), self.is_complete):
+                before = len(self.names), self.is_complete
                 self._walk(some)
         for snapshot in (self.shared, *self.own):
             snapshot.take()
@@ -127,7 +127,7 @@ class Reach:
         self.own, self.shared = [Snapshot() for _ in experts], Snapshot()
         self.not_own: dict[int, Any] = {}
         self._classes: set[type] = {*_LITERALS, *_TRANSPARENT, type, ModuleType}
-        self._parts: set[int] = set()
+        self._parts: set[int] = set()  # the ids of the experts' own objects
         self._pending = self._attributes(Tensor)
         self.keys = [tuple(self._own_state(*each)) for each in zip(experts, self.own, strict=True)]
         seen: dict[int, Any] = {}
@@ -163,7 +163,8 @@ class Reach:
             else:
                 order[id(value)], namespace = len(order), _namespace(value)
                 names = [name for name in namespace if name not in _TORCHS_ATTRIBUTES]
-                names = [name for name in names if name in self.names or not name.startswith(_ZERO3S_ATTRIBUTES)]
+                names = [name for name in names if name in self.names or not _ZERO3S_ATTRIBUTES.match(name)]
+                # Where the code is not all known, it may read an attribute without naming it.
                 read = [name for name in names if name in self.names or not self.is_complete]
                 snapshot.sized.append(namespace)
                 snapshot.watch(namespace, names)
@@ -236,6 +237,7 @@ class Reach:
         return contents + self._attributes(value)
 
     def _add_class(self, cls: type) -> None:
+        """Watch a class and its bases, and queue the methods and attributes that the code can use."""
         for base in () if cls in self._classes else set(cls.__mro__) - self._classes:
             self._classes.add(base)
             self.is_complete &= _is_pure(name := _qualified_name(base))

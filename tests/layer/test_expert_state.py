@@ -27,6 +27,7 @@ from ds_moe_npu import NPUMoE, ops
 from ds_moe_npu.log import warn_once
 from tests.support.calls import package_calls
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, experts_of, steer, step, tokens, two_layer
+from tests.support.selective import assert_same_when_checkpointed
 
 SOURCES = SimpleNamespace(python=random.Random(0), numpy=np.random.default_rng(0))
 uniform = np.random.uniform
@@ -241,6 +242,12 @@ def test_change_outside_an_activation_of_the_operator_is_honoured(kind, device):
     before = call()
     with changed():
         torch.testing.assert_close(call(), 2 * before, rtol=1e-4, atol=1e-4)
+
+
+def test_trace_in_each_pass_does_not_disturb_activation_checkpointing():
+    layer = build(expert=lambda: Gated(act=lambda x: F.silu(Slope.apply(x))), k=2, **PLAIN)
+    assert_same_when_checkpointed(layer, tokens(21))
+    assert "grouped matmul" in layer.explain()
 
 
 class Slope(torch.autograd.Function):
