@@ -29,6 +29,7 @@ OPERATORS = (
     "all2all_grouped_matmul",
     "grouped_matmul_all2all",
     "the backward pass of a checkpoint",
+    "the choice of the next forward pass",
 )
 
 

@@ -1,83 +1,105 @@
-"""`generate` on ranks that need each other's experts: keeping them in step, and using the decode buffer.
+"""Where the ranks take turns: in `generate`, and in a forward pass of a model with experts that only images reach.
 
-A rank whose sequences have ended goes on until its peers' have. transformers' `synced_gpus` is not enough for that.
-Trainers turn it off, and it goes on with the finished sequences, which lengthens their cache and fails without one.
+transformers' `synced_gpus` is not enough. Trainers turn it off, it takes each step for one pass of one model, and it
+goes on with the finished sequences, which lengthens their cache and fails without one.
 
-`generate` itself stays as it is, since tools look at it, replace it and call that of the class.
+Importing this module wraps `generate` in the class, since tools call it there. Other models' calls pass through.
 """
 
 import contextlib
 import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import GenerationMixin, PreTrainedModel
 
-from ds_moe_npu.decode import decoding
 from ds_moe_npu.engine.zero3 import is_partitioned
-from ds_moe_npu.huggingface.block import ParallelExperts, blocks
-from ds_moe_npu.intercept import is_running, replaced
-from ds_moe_npu.log import warn_once
-from ds_moe_npu.private import TORCH, TRANSFORMERS
+from ds_moe_npu.huggingface.block import blocks
+from ds_moe_npu.huggingface.turns import Turns, has_media_experts
+from ds_moe_npu.intercept import replaced
+from ds_moe_npu.private import TORCH
+
+_stock_generate: Any = GenerationMixin.generate
+_PARAMETERS = list(inspect.signature(_stock_generate).parameters)[1:]
+_SYNCED = _PARAMETERS.index("synced_gpus")
+_active: list[Turns] = []  # at most one
 
 
 def keep_in_step(model: Any) -> None:
-    """Give the model its own version of the methods that every loop of `generate` calls."""
-    layers = list(blocks(model).values())
-    block = max(layers, key=lambda each: each.ep_size)
-    if not model.can_generate():
-        return
-    for name, method in (("_has_unfinished_sequences", _goes_on), ("_prefill", _prefill)):
-        if not hasattr(model, name):
-            warn_once(TRANSFORMERS.lacks(name))
-        setattr(model, name, functools.partial(method, model, block))
-    vars(model).pop("_call_impl", None)
-    if any(layer.dispatcher.settings.decode for layer in layers):
-        TORCH.set("_call_impl", model, functools.partial(_forward_pass, model, layers))
+    """Make the model's passes wait for their turn."""
+    takes_turns_alone = model.base_model is model and has_media_experts(model)
+    TORCH.set("_call_impl", model, functools.partial(_call, model, takes_turns_alone))
+    if own := vars(model).get("generate"):  # A tool's, which may hold the method from before it was wrapped.
+        model.generate = functools.update_wrapper(functools.partial(_generate, own, model), own)
 
 
-def _goes_on(
-    model: Any, block: ParallelExperts, this_peer_finished: bool, synced_gpus: bool, device: torch.device
-) -> bool:
-    """Asked before each further forward pass. A rank that has finished stays here, and serves the others' passes."""
-    block.join()
-    # ZeRO-3 gathers from the whole job, and a caller who asks for that may have wider layers.
-    group = None if synced_gpus or is_partitioned(block) else block.dispatcher.group
-    while True:
-        unfinished = torch.tensor(0.0 if this_peer_finished else 1.0, device=device)
-        dist.all_reduce(unfinished, group=group)
-        if not this_peer_finished or not unfinished:
-            return not this_peer_finished
-        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device), use_cache=False)
+@functools.wraps(_stock_generate)
+def _generate_of_class(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _generate(functools.partial(_stock_generate, self), self, *args, **kwargs)
 
 
-def _prefill(self: Any, block: ParallelExperts, input_ids: torch.Tensor, settings: Any, *args: Any, **more: Any) -> Any:
-    """Prompts of different lengths take different numbers of chunks."""
-    stock = functools.partial(TRANSFORMERS.get("_prefill", type(self)), self, input_ids, settings, *args, **more)
-    if settings.prefill_chunk_size is None:
-        return stock()
+def _generate(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `stock`, and then serve the other ranks until they have finished too."""
+    args, kwargs = args[:_SYNCED], kwargs | dict(zip(_PARAMETERS[_SYNCED:], args[_SYNCED:], strict=False))
+    if _active:  # as for an assistant's drafts
+        return stock(*args, **kwargs | {"synced_gpus": False})
+    models, synced = [model, kwargs.get("assistant_model")], kwargs.get("synced_gpus")
+    models = [each for each in models if isinstance(each, nn.Module)]
+    layers = [block for each in models for block in blocks(each).values()]
+    if not any(block.ep_size > 1 or (is_partitioned(block) and synced is not False) for block in layers):
+        return stock(*args, **kwargs)
+    modules = _callable_parts(models)
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for module in modules:
+            if "_call_impl" not in vars(module):
+                stack.enter_context(replaced(module, "_call_impl", functools.partial(_call, module, False)))
+        stack.enter_context(_taking(Turns(modules, "generate", whole_job=bool(synced))))
+        return stock(*args, **kwargs | {"synced_gpus": False})
 
-    def announce(*_: Any) -> None:
-        _goes_on(self, block, False, False, input_ids.device)
 
-    with self.register_forward_pre_hook(announce):
-        outputs = stock()
-    _goes_on(self, block, True, False, input_ids.device)
-    return outputs
+def _callable_parts(models: list[nn.Module]) -> list[nn.Module]:
+    """The models, and the towers, encoders and embeddings that `generate` may call, if they need other ranks."""
+    inner = (each for model in models for each in model.modules() if isinstance(each, PreTrainedModel))
+    parts = dict.fromkeys(part for model in inner for part in (model, *model.children()))
+    return [part for part in parts if blocks(part) or is_partitioned(part)]
 
 
-def _forward_pass(model: Any, layers: list[ParallelExperts], /, *args: Any, **kwargs: Any) -> Any:
-    """Every call of the model. Those that `generate` makes after its prefill go through the buffer."""
+@contextlib.contextmanager
+def _taking(turns: Turns) -> Iterator[Turns]:
+    _active.append(turns)
+    try:
+        with turns.taken():
+            yield turns
+    finally:
+        _active.clear()
+
+
+def _call(module: Any, takes_turns_alone: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Every call of the module. It encloses the module's hooks, since those of ZeRO-3 are collectives."""
+    stock = TORCH.get("_call_impl", type(module))
+    if _active[0].is_in_pass if _active else not takes_turns_alone:
+        return stock(module, *args, **kwargs)
     with contextlib.ExitStack() as stack:
-        _start_decoding(stack, model, layers, (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")))
-        return TORCH.get("_call_impl", type(model))(model, *args, **kwargs)
+        turns = _wait_for_turn(stack, module, args, kwargs)
+        output = stock(module, *args, **kwargs)
+    if not turns.dummy_outputs:
+        return output
+    # The dummy passes get a gradient of zero, so that all ranks run the same backward passes.
+    zero = sum(each[:0].sum() for each in turns.dummy_outputs)
+    return tree_map_only(Tensor, lambda each: each + zero if each.requires_grad else each, output)
 
 
 @torch.compiler.disable
-def _start_decoding(stack: contextlib.ExitStack, model: Any, layers: list[ParallelExperts], inputs: Any) -> None:
-    if is_running(model, "generate") and not is_running(model, "_prefill") and layers[0].dispatcher.decoder is None:
-        for layer in layers:
-            layer.join()
-            stack.enter_context(replaced(layer, "training", False))  # Trainers generate in training mode.
-        tokens = next(each for each in inputs if each is not None)
-        stack.enter_context(decoding(model, tokens.shape[:2].numel()))
+def _wait_for_turn(stack: contextlib.ExitStack, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Turns:
+    if not _active:  # ZeRO pairs the gradients of all ranks by their order.
+        whole_job = module.training and torch.is_grad_enabled()
+        stack.enter_context(_taking(Turns([module], type(module).__name__, whole_job=whole_job)))
+    stack.enter_context(_active[0].own_pass(module, args, kwargs))
+    return _active[0]
+
+
+GenerationMixin.generate = _generate_of_class  # type: ignore[method-assign]

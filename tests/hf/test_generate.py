@@ -1,15 +1,22 @@
 """`generate` on ranks whose sequences end at different steps."""
 
+import contextlib
 import copy
+import functools
+from types import MethodType
 
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero import GatheredParameters
 from peft import LoraConfig, get_peft_model
+from transformers import GenerationMixin
 
 from ds_moe_npu import convert, decoding, explain, recording_routes
-from tests.hf.models import batch, build, section
+from tests.hf.models import batch, build, restoring_linear, section
+from tests.hf.test_lora import with_lora
 from tests.support import layers
+from tests.zero3.jobs import engine_of
 
 WAYS = {
     "greedy": {},
@@ -57,6 +64,139 @@ def _generating(callers, decode):
 def test_each_rank_gets_the_unconverted_models_tokens_whoever_calls(ranks, world, decode):
     first, second = ranks(world, _generating, 2, decode)[:2]
     assert all(first[name] < second[name] for name in first)
+
+
+def _own_loop(model, input_ids, generation_config, **_):
+    while input_ids.shape[1] < generation_config.max_length:
+        input_ids = torch.cat([input_ids, model(input_ids).logits[:, -1:].argmax(-1)], dim=1)
+    return input_ids
+
+
+def _uneven_ways(other):
+    """Ways in which a step is not one pass of one model, or in which the ranks differ. `other` is a second model."""
+    rank = dist.get_rank()
+
+    def contrast(ids, scores):
+        return scores - other(input_ids=ids).logits[:, -1]
+
+    return {
+        "guidance": {"guidance_scale": 2.0},
+        "guidance on one rank": {"guidance_scale": 2.0} if rank == 0 else {},
+        "assistant": {"assistant_model": other},
+        "assistant, synced": {"assistant_model": other, "synced_gpus": True},
+        "early exit": {"assistant_early_exit": 1},
+        "early exit beside beams": {"assistant_early_exit": 1} if rank % 2 else {"num_beams": 2},
+        "prompt lookup": {"prompt_lookup_num_tokens": 2},
+        "chunks on one rank": {"prefill_chunk_size": 2} if rank == 1 else {},
+        "out of time on one rank": {"max_time": 0.0} if rank == 1 else {},
+        "stopped on one rank": {"stopping_criteria": [lambda ids, _, **__: ids[:, 0] * 0 + rank == 1]},
+        "custom loop": {"custom_generate": _own_loop},
+        "a model in a logits processor": {"logits_processor": [contrast]},
+    }
+
+
+@contextlib.contextmanager
+def _unwrapped(engines):
+    """What TRL's `unwrap_model_for_generation` does under ZeRO-3."""
+    with GatheredParameters([weight for engine in engines for weight in engine.parameters()]):
+        for offload in (engine.optimizer.parameter_offload for engine in engines):
+            for hook in (*offload.forward_hooks, *offload.backward_hooks):
+                hook.remove()
+        yield
+
+
+@restoring_linear()
+def _uneven_steps(stage, ep_size, decode, unwrap=False):
+    plain, other = (build(output_router_logits=False, num_hidden_layers=depth).eval() for depth in (3, 2))
+    plain = with_lora(plain, init_lora_weights=False, task_type="CAUSAL_LM") if stage == 2 else plain
+    other.generation_config.update(num_assistant_tokens=2 + dist.get_rank(), assistant_confidence_threshold=0.0)
+    engines = [engine_of(copy.deepcopy(model), ep_size, stage=stage) for model in (plain, other)]
+    ours, our_other = (convert(engine.module.eval(), {"moe_npu": {"decode": decode}}) for engine in engines)
+    options = {**_padded(dist.get_rank()), "max_new_tokens": 2 + 3 * (dist.get_rank() % 3)}
+    with _unwrapped(engines) if unwrap else contextlib.nullcontext():
+        for (name, way), our_way in zip(_uneven_ways(other).items(), _uneven_ways(our_other).values(), strict=True):
+            expected = plain.generate(**options, **{**way, "synced_gpus": False})
+            assert torch.equal(ours.generate(**options, **our_way), expected), name
+
+
+@pytest.mark.parametrize(
+    ("world", "stage", "ep_size", "decode", "unwrap"),
+    [
+        (2, 0, 2, None, False),
+        (2, 1, 2, {}, False),
+        (4, 2, 2, {}, False),
+        pytest.param(4, 3, 2, None, False, marks=pytest.mark.slow),
+        (2, 3, 2, None, False),
+        (2, 3, 2, {}, True),
+        (2, 3, 1, None, False),
+    ],
+)
+def test_a_step_may_take_any_passes_of_any_models(ranks, world, stage, ep_size, decode, unwrap):
+    ranks(world, _uneven_steps, stage, ep_size, decode, unwrap)
+
+
+def _only_the_assistant_converted():
+    plain, other = (build(output_router_logits=False, num_hidden_layers=depth).eval() for depth in (3, 2))
+    options = {**_padded(dist.get_rank()), "max_new_tokens": 2 + 4 * dist.get_rank()}
+    assert torch.equal(plain.generate(**options, assistant_model=_converted(other, None)), plain.generate(**options))
+
+
+def test_an_unconverted_model_may_have_a_converted_assistant(ranks):
+    ranks(2, _only_the_assistant_converted)
+
+
+def _with_a_tools_generate():
+    plain = build(output_router_logits=False).eval()
+    model = copy.deepcopy(plain)
+    model.generate = MethodType(GenerationMixin.generate.__wrapped__, model)  # bound before our import
+    options = {**_padded(dist.get_rank()), "max_new_tokens": 2 + 2 * dist.get_rank()}
+    assert torch.equal(convert(model, section(2)).generate(**options), plain.generate(**options))
+
+
+def test_a_tool_may_have_replaced_generate(ranks):
+    ranks(2, _with_a_tools_generate)
+
+
+def _errors_on_one_rank(decode):
+    plain = build(output_router_logits=False).eval()
+    model, rank = _converted(plain, decode), dist.get_rank()
+    generate = functools.partial(model.generate, **_padded(rank), max_new_tokens=4)
+    expected = plain.generate(**_padded(rank), max_new_tokens=4)
+
+    def fail_at(call):
+        calls = []
+
+        def fail(*arguments):
+            calls.append(None)
+            if rank == 0 and len(calls) == call:
+                raise ZeroDivisionError
+            return arguments[-1] if isinstance(arguments[0], torch.Tensor) else None
+
+        return fail
+
+    def raises(own=ZeroDivisionError):
+        return pytest.raises(own) if rank == 0 else pytest.raises(RuntimeError, match="rank 0")
+
+    with raises(ValueError):
+        generate(**({"no_such_option": 1} if rank == 0 else {}))
+    for call in (1, 4):
+        with raises():
+            generate(logits_processor=[fail_at(call)])
+        for module in (model.model.embed_tokens, model.model.layers[1], model.lm_head):
+            with module.register_forward_pre_hook(fail_at(call)), raises():
+                generate()
+            assert torch.equal(generate(), expected)
+
+    other = _converted(plain, decode)
+    for way in ({"assistant_model": other}, {"logits_processor": [lambda ids, _: other(ids).logits[:, -1]]}):
+        with pytest.raises(ValueError, match="Pass assistant_model"):
+            generate(**(way if rank == 0 else {}))
+    assert torch.equal(generate(), expected)
+
+
+@pytest.mark.parametrize("decode", [None, {}], ids=["ordinary", "decode"])
+def test_an_error_on_one_rank_is_raised_on_all_and_the_next_call_works(ranks, decode):
+    ranks(2, _errors_on_one_rank, decode)
 
 
 def _schedules():

@@ -130,14 +130,14 @@ def trained_part(model):
     return model.thinker if type(model).forward is torch.nn.Module.forward else model
 
 
-def batch(model, seed):
+def batch(model, seed, with_image=True):
     """Text, with what it takes to reach the experts that only images use."""
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(8, VOCABULARY, (2, 7), generator=generator)
     inputs = {"input_ids": ids, "labels": ids % getattr(model, "num_labels", VOCABULARY)}
     if model.config.model_type == "ernie4_5_vl_moe":
-        inputs["moe_mm_token_type_ids"] = ids % 2
-    if model.config.model_type == "dots3_note":
+        inputs["moe_mm_token_type_ids"] = ids % 2 * with_image
+    if model.config.model_type == "dots3_note" and with_image:
         ids[0, 0] = model.config.image_token_id
         inputs["pixel_values"] = torch.randn(4, 3 * model.config.vision_config.patch_size**2, generator=generator)
         inputs["image_grid_thw"] = torch.tensor([[1, 2, 2]])
