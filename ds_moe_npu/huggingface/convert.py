@@ -80,9 +80,11 @@ def finish(model: nn.Module, request: Request) -> None:
     for path, block in blocks(model).items():
         block.dispatcher.label = f"MoE layer {path!r}"
     for module in model.modules():
-        if isinstance(module, PreTrainedModel) and any(block.ep_size > 1 for block in blocks(module).values()):
-            guard_saving(module)
+        layers = blocks(module).values() if isinstance(module, PreTrainedModel) else ()
+        if any(block.ep_size > 1 or block.is_dense for block in layers):
             keep_in_step(module)
+        if any(block.ep_size > 1 for block in layers):
+            guard_saving(module)
             initialise_whole_stacks(module)
             lora.shard_after_loading(module)
     lora.adopt_wrappers(model)
