@@ -142,6 +142,27 @@ def test_converts_loads_trains_and_saves(ranks, tmp_path, model_type):
 
 
 @_reusing_groups()
+def _generating(model_type):
+    """Rank 0 has no image and finishes first."""
+    plain, rank = trained_part(build(model_type)).to(accelerator.device()), dist.get_rank()
+    if plain.can_generate():
+        for name, table in plain.named_buffers():
+            if name.endswith("tid2eid"):  # Until it is loaded, this routing table names expert 0 twice for each token.
+                table[:, 1] = 1
+        model = convert(copy.deepcopy(plain), {"moe_npu": {"ep_size": 2, "decode": {}}})
+        inputs = {name: value for name, value in batch(plain, rank, with_image=rank).items() if name != "labels"}
+        # transformers cannot cache a model with only linear attention, as some of these tiny ones are.
+        kinds = getattr(plain.config.get_text_config(), "layer_types", None) or ["full_attention"]
+        inputs |= {"max_new_tokens": 1 + 2 * rank, "use_cache": set(kinds) != {"linear_attention"}}
+        assert torch.equal(model.generate(**inputs), plain.generate(**inputs))
+
+
+@pytest.mark.parametrize("model_type", WORKING)
+def test_generates_on_ranks_that_finish_at_different_steps(ranks, model_type):
+    ranks(2, _generating, model_type)
+
+
+@_reusing_groups()
 def _as_causal_lm(model_type, folder):
     _save_plainly(model_type, folder / "plain")
     with pytest.warns(RuntimeWarning, match=f"Pass model_class={fullest_class(model_type)}"):

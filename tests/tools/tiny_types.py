@@ -55,6 +55,7 @@ _CHANGES = {
         **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256},
         **{"indexer_budget": 8, "indexer_compress_ratio": 4},
     },
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 1},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 24},
     "Qwen3OmniMoeTalkerConfig": {"spatial_merge_size": 2},
     "radio": {"video_temporal_patch_size": 2},
