@@ -85,7 +85,9 @@ class TransformersSite(_Site):
 
     def watch(self, see: Callable[[Tensor], None]) -> RemovableHandle:
         # A collection of garbage can remove a hook just before its call, which then comes without `kwargs`.
-        def hook(_: nn.Module, args: Any, kwargs: Any = None) -> None:
+        def hook(experts: nn.Module, args: Any, kwargs: Any = None) -> None:
+            if getattr(experts, "is_in_dummy_pass", False):
+                return
             given = (*args, *(kwargs or {}).values())
             see(next(each for each in given if isinstance(each, Tensor) and not each.is_floating_point()))
 
