@@ -31,6 +31,7 @@ class ParallelExperts(MoE):
     """
 
     shard: shards.Shard
+    is_in_dummy_pass = False  # which only serves other ranks
     use_residual = enable_expert_tensor_parallelism = False
     # `MoE` hands its group to this attribute. We take the group from `attach` instead.
     deepspeed_moe: Any = SimpleNamespace(_set_ep_group=lambda _group: None)

@@ -3,7 +3,8 @@
 transformers' `synced_gpus` is not enough. Trainers turn it off, it takes each step for one pass of one model, and it
 goes on with the finished sequences, which lengthens their cache and fails without one.
 
-Importing this module wraps `generate` in the class, since tools call it there. Other models' calls pass through.
+Importing this module wraps `generate` and `generate_batch` in their class, since tools call them there. The calls of
+other models pass through.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import TORCH
 
 _stock_generate: Any = GenerationMixin.generate
+_stock_generate_batch: Any = GenerationMixin.generate_batch
 _PARAMETERS = list(inspect.signature(_stock_generate).parameters)[1:]
 _SYNCED = _PARAMETERS.index("synced_gpus")
 _active: list[Turns] = []  # at most one
@@ -42,23 +44,33 @@ def _generate_of_class(self: Any, *args: Any, **kwargs: Any) -> Any:
     return _generate(functools.partial(_stock_generate, self), self, *args, **kwargs)
 
 
+@functools.wraps(_stock_generate_batch)
+def _generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _in_step([self], synced=None):
+        return _stock_generate_batch(self, *args, **kwargs)
+
+
 def _generate(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `stock`, and then serve the other ranks until they have finished too."""
+    """Call `stock`, with our turns in place of `synced_gpus`."""
     args, kwargs = args[:_SYNCED], kwargs | dict(zip(_PARAMETERS[_SYNCED:], args[_SYNCED:], strict=False))
-    if _active:  # as for an assistant's drafts
-        return stock(*args, **kwargs | {"synced_gpus": False})
-    models, synced = [model, kwargs.get("assistant_model")], kwargs.get("synced_gpus")
-    models = [each for each in models if isinstance(each, nn.Module)]
-    layers = [block for each in models for block in blocks(each).values()]
-    if not any(block.ep_size > 1 or (is_partitioned(block) and synced is not False) for block in layers):
-        return stock(*args, **kwargs)
-    modules = _callable_parts(models)
-    with torch.no_grad(), contextlib.ExitStack() as stack:
-        for module in modules:
-            if "_call_impl" not in vars(module):
-                stack.enter_context(replaced(module, "_call_impl", functools.partial(_call, module, False)))
-        stack.enter_context(_taking(Turns(modules, "generate", whole_job=bool(synced))))
-        return stock(*args, **kwargs | {"synced_gpus": False})
+    models = [each for each in (model, kwargs.get("assistant_model")) if isinstance(each, nn.Module)]
+    with _in_step(models, kwargs.get("synced_gpus")):
+        return stock(*args, **(kwargs | {"synced_gpus": False} if _active else kwargs))
+
+
+@contextlib.contextmanager
+def _in_step(models: list[nn.Module], synced: bool | None) -> Iterator[None]:
+    """Inside, the ranks take turns, if these models need that. Within an assistant's call they do so already."""
+    layers = (block for model in models for block in blocks(model).values())
+    with contextlib.ExitStack() as stack:
+        if not _active and any(each.ep_size > 1 or (is_partitioned(each) and synced is not False) for each in layers):
+            modules = _callable_parts(models)
+            for module in modules:
+                if "_call_impl" not in vars(module):
+                    stack.enter_context(replaced(module, "_call_impl", functools.partial(_call, module, False)))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(_taking(Turns(modules, "generate", whole_job=bool(synced))))
+        yield
 
 
 def _callable_parts(models: list[nn.Module]) -> list[nn.Module]:
@@ -103,3 +115,4 @@ def _wait_for_turn(stack: contextlib.ExitStack, module: nn.Module, args: Any, kw
 
 
 GenerationMixin.generate = _generate_of_class  # type: ignore[method-assign]
+GenerationMixin.generate_batch = _generate_batch  # type: ignore[method-assign]

@@ -55,6 +55,7 @@ class Turns:
         self.is_in_pass = False
         self.dummy_outputs: list[Tensor] = []  # of those that need a backward pass
         self._blocks = {module: list(blocks(module).values()) for module in modules}
+        self._padding: dict[nn.Module, Tensor] = {}
         self._have_run: set[nn.Module] = set()
         self._ranks_have_differed = self._failure_is_known = False
         self._device = next(modules[0].parameters()).device
@@ -63,7 +64,8 @@ class Turns:
                 block.join()
         is_zero3 = any(map(is_partitioned, modules))
         self._media_matters = is_zero3 or any(map(has_media_experts, modules))
-        groups = {group.process_group for m in modules for *_, d in dispatchers(m) if (group := d.expert_group())}
+        ep_groups = (dispatcher.expert_group() for module in modules for *_, dispatcher in dispatchers(module))
+        groups = {each.process_group for each in ep_groups if each}
         # Whether the ranks wait for each other only in this group, and so see a failure wherever they are in a pass.
         self._is_only_group = len(groups) == 1 and not is_zero3
         if self._is_only_group and whole_job:
@@ -89,8 +91,7 @@ class Turns:
         if module not in self._blocks:
             self._serve_until(Pass(_NEW), None)
             self._blocks[module] = list(blocks(module).values())
-        layers = getattr(_config(module), "num_hidden_layers", 0)  # `assistant_early_exit` lowers it for the drafts
-        self._serve_until(Pass(list(self._blocks).index(module), -layers, inputs), (args, kwargs))
+        self._serve_until(Pass(list(self._blocks).index(module), -_depth(module), inputs), (args, kwargs))
         with self._running(module, names, args, kwargs):
             yield
 
@@ -135,18 +136,20 @@ class Turns:
 
     def _dummy_pass(self, chosen: Pass, inputs: Any) -> None:
         """Run the chosen pass on a peer's inputs, or on one token of padding. It leaves no trace in the model."""
-        module = list(self._blocks)[chosen.module]
-        padding = torch.zeros(1, 1, dtype=torch.long, device=self._device)
-        args, kwargs = inputs or ((), {"input_ids": padding, "use_cache": False})
+        module: Any = list(self._blocks)[chosen.module]
+        if module not in self._padding:
+            self._padding[module] = torch.zeros(_fewest_sequences(module), 1, dtype=torch.long, device=self._device)
+        args, kwargs = inputs or ((), {"input_ids": self._padding[module], "use_cache": False})
         with contextlib.ExitStack() as stack:
             for each in self._blocks:  # Multimodal models keep a prompt's positions in an attribute.
                 state = {name: value for name, value in vars(each).items() if isinstance(value, Tensor | None)}
                 stack.callback(vars(each).update, state)
-            for block in self._blocks[module]:  # so that neither statistics nor balancing count these tokens
+            for block in self._blocks[module]:  # so that statistics, balancing and recorded routes leave it out
                 stack.enter_context(replaced(block, "training", False))
-            if (layers := getattr(config := _config(module), "num_hidden_layers", 0)) != -chosen.minus_layers:
-                stack.callback(setattr, config, "num_hidden_layers", layers)
-                config.num_hidden_layers = -chosen.minus_layers
+                stack.enter_context(replaced(block, "is_in_dummy_pass", True))
+            if _depth(module) != -chosen.minus_layers:
+                stack.callback(setattr, module.base_model.config, "num_hidden_layers", _depth(module))
+                module.base_model.config.num_hidden_layers = -chosen.minus_layers
             with self._running(module, self._input_names(module, args, kwargs), args, kwargs):
                 outputs = tree_leaves(module(*args, **kwargs))
         self.dummy_outputs += [each for each in outputs if isinstance(each, Tensor) and each.requires_grad][:1]
@@ -195,8 +198,15 @@ def has_media_experts(model: nn.Module) -> bool:
     return any(block.ep_size > 1 and _MEDIA_MODULE.search(path) for path, block in blocks(model).items())
 
 
-def _config(module: nn.Module) -> Any:
-    return getattr(getattr(module, "base_model", None), "config", None)
+def _depth(module: Any) -> int:
+    """How many layers a generating model runs. `assistant_early_exit` lowers that for the drafts."""
+    return getattr(module.base_model.config, "num_hidden_layers", 0) if issubclass(type(module), GenerationMixin) else 0
+
+
+def _fewest_sequences(model: nn.Module) -> int:
+    """One, unless PEFT's hooks name an adapter for each sequence of this rank's batch."""
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    return max((len(getattr(hook, "keywords", {}).get("adapter_names", ())) for hook in hooks), default=0) or 1
 
 
 def _is_used(value: Any) -> bool:

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import GatheredParameters
 from peft import LoraConfig, get_peft_model
-from transformers import GenerationMixin
+from transformers import ContinuousBatchingConfig, GenerationMixin
 
 from ds_moe_npu import convert, decoding, explain, recording_routes
 from tests.hf.models import batch, build, restoring_linear, section
 from tests.hf.test_lora import with_lora
-from tests.support import layers
+from tests.support import accelerator, layers
 from tests.zero3.jobs import engine_of
 
 WAYS = {
@@ -124,15 +124,28 @@ def _uneven_steps(stage, ep_size, decode, unwrap=False):
     [
         (2, 0, 2, None, False),
         (2, 1, 2, {}, False),
-        (4, 2, 2, {}, False),
+        pytest.param(4, 2, 2, {}, False, marks=pytest.mark.slow),
         pytest.param(4, 3, 2, None, False, marks=pytest.mark.slow),
         (2, 3, 2, None, False),
         (2, 3, 2, {}, True),
-        (2, 3, 1, None, False),
+        pytest.param(2, 3, 1, None, False, marks=pytest.mark.slow),
     ],
 )
 def test_a_step_may_take_any_passes_of_any_models(ranks, world, stage, ep_size, decode, unwrap):
     ranks(world, _uneven_steps, stage, ep_size, decode, unwrap)
+
+
+def _an_adapter_for_each_sequence():
+    plain = build(output_router_logits=False).eval()
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+    plain = get_peft_model(plain, lora).eval()
+    ids, names = batch(0, dist.get_rank())["input_ids"][:2], ["default", "__base__"]
+    options = {"input_ids": ids, "adapter_names": names, "max_new_tokens": 2 + dist.get_rank()}
+    assert torch.equal(_converted(plain, {}).generate(**options), plain.generate(**options))
+
+
+def test_each_sequence_may_have_its_own_adapter(ranks):
+    ranks(2, _an_adapter_for_each_sequence)
 
 
 def _only_the_assistant_converted():
@@ -143,6 +156,23 @@ def _only_the_assistant_converted():
 
 def test_an_unconverted_model_may_have_a_converted_assistant(ranks):
     ranks(2, _only_the_assistant_converted)
+
+
+def _continuous_batching():
+    plain, rank = build(output_router_logits=False).eval(), dist.get_rank()
+    plain.generation_config.update(max_new_tokens=2 + 3 * rank, eos_token_id=-1)
+    settings = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
+    prompts = batch(0, rank)["input_ids"][rank:].tolist()
+    ours, expected = (
+        model.generate_batch(prompts, model.generation_config, settings) for model in (_converted(plain, None), plain)
+    )
+    assert all(len(each.generated_tokens) == 2 + 3 * rank for each in ours.values())
+    assert [each.generated_tokens for each in ours.values()] == [each.generated_tokens for each in expected.values()]
+
+
+@pytest.mark.skipif(accelerator.device().type != "cpu", reason="elsewhere, it may record the model in a graph")
+def test_continuous_batching_may_finish_at_different_steps(ranks):
+    ranks(2, _continuous_batching)
 
 
 def _with_a_tools_generate():
@@ -241,6 +271,23 @@ def _recording(decode):
 @pytest.mark.parametrize("decode", [None, {}], ids=["ordinary", "decode"])
 def test_recording_gives_the_routes_of_the_sequences_row_by_row(ranks, decode):
     ranks(2, _recording, decode)
+
+
+def _recording_beside_drafts():
+    plain = build(output_router_logits=False).eval()
+    model, ids = _converted(plain, None), batch(0, 0)["input_ids"][:1]
+    if dist.get_rank() == 1:
+        model.generate(ids, max_new_tokens=4, assistant_early_exit=1)
+        return
+    with recording_routes(model) as generated:
+        output = model.generate(ids, max_new_tokens=4)
+    with recording_routes(plain) as expected:
+        plain(output[:, :-1])
+    assert generated.ids.equal(expected.ids)
+
+
+def test_recording_leaves_out_the_passes_that_serve_other_ranks(ranks):
+    ranks(2, _recording_beside_drafts)
 
 
 @pytest.mark.parametrize(

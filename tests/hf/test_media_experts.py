@@ -64,12 +64,12 @@ def _training(model_type, stage, reentrant, lora):
     ("world", "stage", "reentrant", "lora"),
     [
         (2, 0, None, False),
-        (2, 1, True, False),
-        (4, 2, False, False),
+        pytest.param(2, 1, True, False, marks=pytest.mark.slow),
+        pytest.param(4, 2, False, False, marks=pytest.mark.slow),
         (2, 2, True, False),
         (2, 2, None, True),
         pytest.param(4, 3, False, False, marks=pytest.mark.slow),
-        (2, 3, True, True),
+        pytest.param(2, 3, True, True, marks=pytest.mark.slow),
     ],
 )
 def test_training_gives_the_unconverted_models_weights(ranks, model_type, world, stage, reentrant, lora):
