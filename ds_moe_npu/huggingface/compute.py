@@ -78,7 +78,7 @@ def run(
     """Each token's weighted sum of its experts' outputs: `tokens` [T, H], global `ids` [T, K], `weights` [T, K]."""
     with dispatcher.errors_shared(share.weights["down_proj"].device):
         experts = _local_experts(share)
-        if dispatcher.decoder_group is not None and getattr(module.config, "zero_expert_num", 0):
+        if dispatcher.decoder_group is not None and getattr(module.config, "zero_expert_num", None):
             # A zero-computation expert comes as any real one with weight 0, and the buffer takes no expert twice.
             ids = ids.masked_fill(weights == 0, -1)
     output = dispatcher(tokens, ids, weights, experts, training=module.training)

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, PreTrainedModel
 
 from ds_moe_npu.engine.zero3 import is_partitioned
@@ -102,7 +101,7 @@ def _call(module: Any, takes_turns_alone: bool, /, *args: Any, **kwargs: Any) ->
         return output
     # The dummy passes get a gradient of zero, so that all ranks run the same backward passes.
     zero = sum(each[:0].sum() for each in turns.dummy_outputs)
-    return tree_map_only(Tensor, lambda each: each + zero if each.requires_grad else each, output)
+    return torch.utils._pytree.tree_map_only(Tensor, lambda each: each + zero if each.requires_grad else each, output)
 
 
 @torch.compiler.disable

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, GenerationMixin
 
@@ -29,6 +28,7 @@ from ds_moe_npu.engine.zero3 import is_partitioned
 from ds_moe_npu.huggingface.block import blocks
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.kernels.indices import to_device
+from ds_moe_npu.private import TORCH
 
 # transformers declares neither which inputs carry images or audio, nor which experts only those reach.
 _MEDIA_INPUT = re.compile(r"pixel_values|input_features|(^|_)mm_")
@@ -130,9 +130,9 @@ class Turns:
             if any(isinstance(value, Cache) for value in kwargs.values()):
                 kwargs = {name: value for name, value in kwargs.items() if not isinstance(value, Cache)}
                 kwargs |= {name: None for name in kwargs if name.endswith("attention_mask")} | {"use_cache": False}
-            message = [tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), (args, kwargs))]
+            message = [torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), (args, kwargs))]
         dist.broadcast_object_list(message, self._group.global_rank(source), self._group.process_group, self._device)
-        return tree_map_only(Tensor, lambda tensor: tensor.to(self._device), message[0])
+        return torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), message[0])
 
     def _dummy_pass(self, chosen: Pass, inputs: Any) -> None:
         """Run the chosen pass on a peer's inputs, or on one token of padding. It leaves no trace in the model."""
@@ -151,7 +151,7 @@ class Turns:
                 stack.callback(setattr, module.base_model.config, "num_hidden_layers", _depth(module))
                 module.base_model.config.num_hidden_layers = -chosen.minus_layers
             with self._running(module, self._input_names(module, args, kwargs), args, kwargs):
-                outputs = tree_leaves(module(*args, **kwargs))
+                outputs = TORCH.get("tree_leaves")(module(*args, **kwargs))
         self.dummy_outputs += [each for each in outputs if isinstance(each, Tensor) and each.requires_grad][:1]
 
     @contextlib.contextmanager
@@ -211,5 +211,5 @@ def _fewest_sequences(model: nn.Module) -> int:
 
 def _is_used(value: Any) -> bool:
     """Token types that are all 0 mark only text."""
-    tensors = [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+    tensors = [each for each in TORCH.get("tree_leaves")(value) if isinstance(each, Tensor)]
     return any(each.is_floating_point() or each.any() for each in tensors)

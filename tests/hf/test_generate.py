@@ -112,7 +112,7 @@ def _uneven_steps(stage, ep_size, decode, unwrap=False):
     other.generation_config.update(num_assistant_tokens=2 + dist.get_rank(), assistant_confidence_threshold=0.0)
     engines = [engine_of(copy.deepcopy(model), ep_size, stage=stage) for model in (plain, other)]
     ours, our_other = (convert(engine.module.eval(), {"moe_npu": {"decode": decode}}) for engine in engines)
-    options = {**_padded(dist.get_rank()), "max_new_tokens": 2 + 3 * (dist.get_rank() % 3)}
+    options = {**_padded(dist.get_rank()), "max_new_tokens": 2 + 3 * (dist.get_rank() % 3), "eos_token_id": 49}
     with _unwrapped(engines) if unwrap else contextlib.nullcontext():
         for (name, way), our_way in zip(_uneven_ways(other).items(), _uneven_ways(our_other).values(), strict=True):
             expected = plain.generate(**options, **{**way, "synced_gpus": False})
