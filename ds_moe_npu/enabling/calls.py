@@ -3,6 +3,7 @@
 transformers is imported only by the calls that come from it.
 """
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -25,8 +26,7 @@ _converted = False
 def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from ds_moe_npu.huggingface.load import load
 
-    path = args[1] if args[1:] else kwargs.get("pretrained_model_name_or_path")
-    result = load(lambda: stock(*args, **kwargs), path, config, kwargs)
+    result = load(functools.partial(stock, *args, **kwargs), config)
     _report(result[0] if isinstance(result, tuple) else result)
     return result
 

@@ -4,6 +4,7 @@ Some families store a tensor for each expert and projection, others one stack fo
 rules for both; they are applied here to one expert or a few, so that no whole stack is ever needed.
 """
 
+import contextlib
 import copy
 import functools
 from collections import defaultdict
@@ -12,7 +13,9 @@ from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
+from ds_moe_npu.huggingface.block import blocks
 from ds_moe_npu.private import TRANSFORMERS
 
 BATCH_BYTES = 2**20
@@ -35,18 +38,24 @@ def _stored_together(name: str, rules: Iterable[Any]) -> list[str]:
 
 
 class ExpertReader:
-    """Reads single experts from safetensors files. `stacks` has a meta tensor for each stacked weight, by name."""
+    """Reads single experts of a converted model, from the files and by the rules that transformers has chosen."""
 
-    def __init__(self, model: Any, files: list[str], stacks: Mapping[str, Tensor], key_mapping: Any) -> None:
-        self._model, self._stacks = model, stacks
-        rules = TRANSFORMERS.get("get_model_conversion_mapping")(model, key_mapping)
+    def __init__(self, model: Any, files: list[str], load_config: Any) -> None:
+        named = ((path, block.outlines()) for path, block in blocks(model).items())
+        stacks = {f"{path}.{name}": stack for path, outlines in named for name, stack in outlines.items()}
+        self._model, self._stacks, rules = model, stacks, copy.deepcopy(load_config.weight_mapping)
         renamings = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightRenaming"))]
         converters = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightConverter"))]
         self._converters: dict[Any, Any] = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._files: dict[str, str] = {}
+        self._pickled: dict[str, Tensor] = {}  # the tensors of `.bin` files, mapped and not yet read
         for file in files:
-            with safe_open(file, "pt") as opened:
-                self._files.update(dict.fromkeys(opened.keys(), file))
+            if file.endswith(".safetensors"):
+                with safe_open(file, "pt") as opened:
+                    self._files.update(dict.fromkeys(opened.keys(), file))
+            else:
+                self._pickled |= (tensors := load_state_dict(file, weights_only=load_config.weights_only))
+                self._files.update(dict.fromkeys(tensors, file))
         # For each stack and each pattern of its rule, the stored tensors in the order of the experts.
         self._sources: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
         rename = TRANSFORMERS.get("rename_source_key")
@@ -100,12 +109,12 @@ class ExpertReader:
         one_each = pattern is not None and "*" in pattern
         key = keys[number if one_each else 0]
         # Opened anew for each tensor: pages of a mapped file count as the process's memory until it is closed.
-        with safe_open(self._files[key], "pt") as opened:
+        with contextlib.nullcontext() if key in self._pickled else safe_open(self._files[key], "pt") as opened:
+            stored = self._pickled[key] if opened is None else opened.get_slice(key)
             if one_each:
-                return opened.get_tensor(key)
-            stored = opened.get_slice(key)
-            if stored.get_shape()[0] != count:
-                raise ValueError(f"{key} in {self._files[key]} has shape {stored.get_shape()}, not {count} experts.")
+                return stored[...]
+            if (shape := list(stored.shape) if opened is None else stored.get_shape())[0] != count:
+                raise ValueError(f"{key} in {self._files[key]} has shape {shape}, not {count} experts.")
             return stored[number : number + 1]
 
 

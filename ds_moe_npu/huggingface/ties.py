@@ -1,14 +1,11 @@
 """Refusing experts that several layers share. We shard, load and save each layer by itself, which would untie them."""
 
-import re
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from ds_moe_npu.experts.hf_interface import is_from_transformers
-from ds_moe_npu.private import TRANSFORMERS
 
 
 def refuse_ties(model: nn.Module) -> None:
@@ -22,13 +19,14 @@ def refuse_ties(model: nn.Module) -> None:
                 raise _refusal("{!r} and {!r} are the same".format(*names[id(part)]))
 
 
-def refuse_declared_ties(model: PreTrainedModel, stacks: Iterable[str]) -> None:
-    """The same for a model that is being built, and would tie some of the weights with these names afterwards."""
-    if getattr(model.config, "tie_word_embeddings", False):
-        tied = TRANSFORMERS.get("_tied_weights_keys", model) or {}
-        for name in stacks:
-            if any(re.match(pattern, name) for pair in tied.items() for pattern in pair):
-                raise _refusal(f"{type(model).__name__} ties {name!r} to another weight")
+def refuse_declared_ties(model: nn.Module) -> None:
+    """The same for a model on the meta device, whose weights transformers will tie once it has read them."""
+    for part in reversed(list(model.modules())):  # so that the error names the model that declares the tie
+        if tied := getattr(part, "all_tied_weights_keys", None):
+            experts = {path for path, module in part.named_modules() if is_from_transformers(module)}
+            for name in itertools.chain(*tied.items()):
+                if name.rpartition(".")[0] in experts:
+                    raise _refusal(f"{type(part).__name__} ties {name!r} to another weight")
 
 
 def _refusal(tie: str) -> ValueError:

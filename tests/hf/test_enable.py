@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from ds_moe_npu import NPUMoE, hf, initialize
 from ds_moe_npu.huggingface.block import blocks
 from ds_moe_npu.log import inform_once
+from tests.hf.folders import whole_state, write_layouts
 from tests.hf.models import VOCABULARY, build, close, logits, section, train, train_plainly
 from tests.hf.test_lora import with_lora
 from tests.hf.test_savers import Renaming
@@ -79,6 +80,17 @@ def _loading(folder):
 
 def test_every_class_loads_its_share_and_our_own_call_keeps_its_config(enabled):
     enabled(_loading)
+
+
+def _loading_layouts(_folder, layouts):
+    for folder, options in layouts:
+        model = AutoModelForCausalLM.from_pretrained(folder, **options)
+        assert blocks(model)
+        close(whole_state(model), whole_state(build()), atol=0, rtol=0)
+
+
+def test_the_experts_come_from_the_files_that_transformers_reads(enabled, tmp_path):
+    enabled(_loading_layouts, write_layouts(tmp_path, "qwen3_moe"))
 
 
 def _engines(folder, ours):

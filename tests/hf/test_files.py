@@ -2,6 +2,7 @@
 
 import re
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -9,9 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from transformers import Qwen3MoeForCausalLM
 
 from ds_moe_npu import convert, hf, initialize
+from tests.hf.folders import ERNIE, assert_loads_as_transformers_does, write_layouts
 from tests.hf.models import build, close, logits, reopen, section
+from tests.hf.test_lora import with_lora
 from tests.support.training import start
 
 
@@ -21,6 +25,26 @@ def test_shards_stacks_and_variants_load_in_the_dtype_asked_for(tmp_path, option
     model = hf.from_pretrained(tmp_path / "in", section(1), dtype=torch.bfloat16, variant=options.get("variant"))
     hf.save_pretrained(model, tmp_path / "out")
     close(reopen(tmp_path / "out").state_dict(), build().bfloat16().state_dict(), atol=0, rtol=0)
+
+
+def _loading_layouts(layouts):
+    for folder, options in layouts:
+        assert_loads_as_transformers_does(partial(hf.from_pretrained, config=section(2)), folder, **options)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_experts_come_from_the_files_that_transformers_reads(ranks, tmp_path, family):
+    ranks(2, _loading_layouts, write_layouts(tmp_path, family))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_what_a_model_keeps_in_fp32_is_not_rounded(tmp_path, dtype):
+    load = partial(hf.from_pretrained, config=section(1))
+    build("ernie4_5_moe", **ERNIE).save_pretrained(tmp_path / "router")
+    assert_loads_as_transformers_does(load, tmp_path / "router", dtype=dtype)
+    build().save_pretrained(tmp_path / "experts")
+    with mock.patch.object(Qwen3MoeForCausalLM, "_keep_in_fp32_modules_strict", ["layers.1.*.experts"]):
+        assert_loads_as_transformers_does(load, tmp_path / "experts", dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +62,16 @@ def test_a_missing_or_misshapen_expert_is_named(tmp_path, spoil, message):
     save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match=message):
         hf.from_pretrained(tmp_path, section(1))
+
+
+def test_an_adapter_and_a_quantized_model_are_refused(tmp_path):
+    build().save_pretrained(tmp_path / "base")
+    with_lora(reopen(tmp_path / "base"), target_parameters=None).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"holds an adapter.*PeftModel\.from_pretrained"):
+        hf.from_pretrained(tmp_path / "adapter", section(1), model_class=Qwen3MoeForCausalLM)
+    build(quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path / "quantized")
+    with pytest.raises(ValueError, match="is quantized"):
+        hf.from_pretrained(tmp_path / "quantized", section(1))
 
 
 def _saving(folder):

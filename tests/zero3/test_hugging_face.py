@@ -1,7 +1,8 @@
 """Loading, Trainer, saving and generating, with experts that are sharded under ZeRO-3."""
 
 import copy
-from contextlib import nullcontext
+import itertools
+from contextlib import closing, nullcontext
 from unittest import mock
 
 import pytest
@@ -15,11 +16,12 @@ from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enab
 from ds_moe_npu import convert, hf
 from ds_moe_npu.huggingface.layout import ExpertReader
 from tests.hf import models
+from tests.hf.folders import ERNIE, whole_state
 from tests.hf.models import close, logits, reopen
 from tests.hf.test_lora import with_lora
 from tests.hf.test_trainer import _isolated, _losses, _trainer
 from tests.support.layers import rank
-from tests.support.ranks import forget_groups
+from tests.support.ranks import Pool, forget_groups
 from tests.zero3.jobs import build, config, engine_of, train, train_plainly
 
 
@@ -49,6 +51,44 @@ def _loading_and_saving(folder, family, lora):
 def test_a_rank_loads_its_share_and_the_whole_model_is_saved(ranks, tmp_path, family, lora):
     build(family).save_pretrained(tmp_path)
     ranks(4, _isolated, _loading_and_saving, tmp_path, family, lora)
+
+
+_BF16 = {"bf16": {"enabled": True}}
+# The dtype that is asked for, and the ds_config's settings, which overrule it.
+PRECISIONS = [
+    (torch.bfloat16, _BF16),
+    (torch.float32, _BF16),
+    (torch.float16, _BF16),
+    (torch.bfloat16, {}),
+    (torch.bfloat16, _BF16 | {"data_types": {"keep_in_fp32_modules": ["q_proj", "experts", "e_score"]}}),
+    (torch.bfloat16, _BF16 | {"zero": {"offload_param": {"device": "cpu"}}}),
+]
+
+
+def _loading_in_each_precision(folders):
+    def states(load):
+        for folder, (dtype, settings) in itertools.product(folders, PRECISIONS):
+            alive = HfDeepSpeedConfig(section := config(2, **settings))
+            yield whole_state(load(folder, section, dtype=dtype))
+            del alive
+
+    def stock(folder, _section, **options):
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+    expected = list(states(stock))
+    close(list(states(hf.from_pretrained)), expected, atol=0, rtol=0)
+    hf.enable(config(2))
+    close(list(states(stock)), expected, atol=0, rtol=0)
+
+
+def test_loading_gives_the_values_and_dtypes_of_plain_transformers(tmp_path):
+    for family, sizes in {"ernie4_5_moe": ERNIE, "deepseek_v3": {}}.items():
+        model = models.build(family, **sizes)
+        for value in model.state_dict().values():
+            value.normal_()
+        model.save_pretrained(tmp_path / family)
+    with closing(Pool(2)) as pool:  # `hf.enable` lasts for the process.
+        pool.run(_loading_in_each_precision, sorted(tmp_path.iterdir()))
 
 
 def _with_trainer(folder, lora):
