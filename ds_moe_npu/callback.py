@@ -8,7 +8,7 @@ from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.conversion import convert
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import report_every
-from ds_moe_npu.huggingface.trainer import refuse_vllm, replace_save_model
+from ds_moe_npu.huggingface.trainer import refuse_reference_sync, refuse_vllm, replace_save_model
 from ds_moe_npu.intercept import calling
 
 
@@ -33,6 +33,7 @@ class MoECallback(TrainerCallback):
                 "model_init or add_callback, call ds_moe_npu.convert or hf.from_pretrained yourself."
             )
         convert(model, config)
+        refuse_reference_sync(trainer, model)
         # accelerate has overwritten the engine's steps_per_print with infinity.
         interval = read_ds_config(args.deepspeed or {}).get("steps_per_print") or state.logging_steps
         report_every(trainer.model_wrapped, interval)

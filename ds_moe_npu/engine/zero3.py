@@ -4,7 +4,7 @@ DeepSpeed has that machinery for AutoEP. It reads attributes of the Parameters, 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -59,12 +59,18 @@ def prepare(engine: Any) -> None:
 
 
 @contextlib.contextmanager
-def gathered(module: nn.Module) -> Iterator[None]:
-    """A collective. Inside, the module's weights are whole on every rank that holds a part of them."""
+def gathered(owner: nn.Module | Tensor) -> Iterator[None]:
+    """A collective. Inside, a weight, or those of a module, are whole on every rank that holds a part of them.
+
+    Weights that are whole already stay so. The caller may have gathered them, and `GatheredParameters` does not nest.
+    """
+    weights: Iterable[Any] = owner.parameters() if isinstance(owner, nn.Module) else [owner]
     with contextlib.ExitStack() as stack:
         # One by one: of a list, DeepSpeed 0.19.3 waits only for the last, and gloo finishes them in any order.
-        for weight in module.parameters():
-            stack.enter_context(deepspeed.zero.GatheredParameters([weight]))
+        for weight in weights:
+            if hasattr(weight, "ds_id") and weight.ds_status != deepspeed.zero.ZeroParamStatus.AVAILABLE:
+                weight.all_gather()
+                stack.callback(weight.partition)
         yield
 
 
@@ -78,12 +84,15 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
     Those hooks would not fire, since the grouped matmul calls no expert, or fire only on the ranks where an expert has
     tokens.
     """
-    with contextlib.ExitStack() as stack:
-        for unit in map(engine.module.get_submodule, _units(engine.module)):
-            for weight in (weight for child in unit.children() for weight in child.parameters()):
-                deepspeed.zero.register_external_parameter(unit, weight)
-            stack.enter_context(replaced(unit, "children", lambda: iter(())))
+    units = [engine.module.get_submodule(path) for path in _units(engine.module)]
+    for unit in units:
+        for weight in (weight for child in unit.children() for weight in child.parameters()):
+            deepspeed.zero.register_external_parameter(unit, weight)
+    with _without_children(units):
         result = configure(optimizer)
+    # Generation in DeepSpeed and in TRL takes the hooks off, and has them made anew by this recursive method.
+    hooks = getattr(result, "parameter_offload", result)
+    hooks._register_deepspeed_module = partial(_hook_module, hooks._register_deepspeed_module, set(units))
     for path, layer in _layers(engine.module):
         if is_dense(engine, layer):
             continue
@@ -97,6 +106,19 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
     if isinstance(result, DeepSpeedZeroOptimizer_Stage3) and not DEEPSPEED.untested:
         result.get_grad_norm_direct = partial(_norm_in_pieces, DEEPSPEED.get("get_grad_norm_direct", result))
     return result
+
+
+def _hook_module(hook: Callable[..., None], units: set[nn.Module], module: nn.Module, **options: Any) -> None:
+    with _without_children(units & {module}):
+        hook(module, **options)
+
+
+@contextlib.contextmanager
+def _without_children(modules: Iterable[nn.Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replaced(module, "children", lambda: iter(())))
+        yield
 
 
 def _norm_in_pieces(norm: Callable[..., Tensor], gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Making transformers' Trainer save every expert, or refuse to save."""
+"""Making transformers' Trainer save every expert, and refusing the trainers' settings that would miss some."""
 
 import functools
 from collections.abc import Callable
@@ -10,10 +10,14 @@ from transformers import PreTrainedModel
 
 from ds_moe_npu.engine.savers import roll_call
 from ds_moe_npu.engine.shards import sharded_by_key
+from ds_moe_npu.engine.zero3 import is_partitioned
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, expert_parallel_blocks
 from ds_moe_npu.huggingface.save import ADVICE, save_pretrained
 from ds_moe_npu.intercept import replaced
+
+# TRL's and ms-swift's. The self-distillation trainers add one without `sync_ref_model`.
+_SYNCING_CALLBACKS = ("SyncRefModelCallback", "PEFTAdapterEMACallback")
 
 
 def replace_save_model(trainer: Any, model: nn.Module) -> None:
@@ -26,7 +30,7 @@ def replace_save_model(trainer: Any, model: nn.Module) -> None:
             stock = functools.partial(type(trainer).save_model, trainer)
             vars(trainer)["save_model"] = functools.partial(_save_whole_model, trainer, stock)
             return
-    if any(layer.ep_size > 1 for layer in layers):
+    if _ep_sizes(model):
         if trainer.args.save_only_model:
             raise ValueError("save_only_model would leave this model's checkpoints without weights. Turn it off.")
         vars(trainer)["save_model"] = _save_no_model
@@ -47,6 +51,31 @@ def refuse_vllm(model: nn.Module, args: Any) -> None:
             "With use_vllm, the trainer would send vLLM only one rank's experts. Turn "
             "use_vllm off, or hand over ds_moe_npu.hf.named_weights(model) in a loop of your own."
         )
+
+
+def refuse_reference_sync(trainer: Any, model: nn.Module) -> None:
+    """Raise if the trainer would move a reference model towards `model`, and miss some of its experts."""
+    causes = ["sync_ref_model"] if getattr(trainer.args, "sync_ref_model", False) else []
+    for callback in trainer.callback_handler.callbacks:
+        if any(kind.__name__ in _SYNCING_CALLBACKS for kind in type(callback).__mro__):
+            causes.append(type(callback).__name__)
+    if not causes or not _ep_sizes(model):
+        return
+    if is_partitioned(model):
+        raise ValueError(
+            f"Under ZeRO-3, {causes[0]} writes the reference model on rank 0 alone, so it would update only rank 0's "
+            "experts. Use ZeRO stage 2, set moe_npu.ep_size to 1, or turn it off."
+        )
+    if (reference := getattr(trainer, "ref_model", None)) is not None and _ep_sizes(reference) != _ep_sizes(model):
+        raise ValueError(
+            f"{causes[0]} copies weight by weight, but the reference model's experts are not sharded as the policy's "
+            "are. Call hf.enable before the trainer is made, or pass a ref_model from hf.from_pretrained."
+        )
+
+
+def _ep_sizes(model: nn.Module) -> list[int]:
+    """Those of the layers whose experts are sharded."""
+    return [module.ep_size for module in model.modules() if isinstance(module, MoE) and module.ep_size > 1]
 
 
 def _writes_no_experts(model: nn.Module) -> bool:

@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-import deepspeed
 import torch
 from torch import Tensor, nn
 
@@ -58,7 +57,7 @@ def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> Named:
 def _whole(parameter: Tensor) -> Tensor:
     if not hasattr(parameter, "ds_id"):
         return parameter.detach()
-    with deepspeed.zero.GatheredParameters([parameter]):
+    with gathered(parameter):
         return parameter.detach().clone()
 
 

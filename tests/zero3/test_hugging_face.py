@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.zero import GatheredParameters
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
 from ds_moe_npu import convert, hf
@@ -147,3 +147,48 @@ def _adapter_with_embeddings(folder):
 
 def test_an_adapter_is_saved_with_its_embeddings_also_inside_the_callers_own_gather(ranks, tmp_path):
     ranks(2, _adapter_with_embeddings, tmp_path)
+
+
+def _inside_a_gather(ep_size):
+    plain = with_lora(models.build())
+    engine = engine_of(copy.deepcopy(plain), ep_size)
+    expected = dict(plain.merge_and_unload().named_parameters())
+    with GatheredParameters(list(engine.parameters())):
+        close(dict(hf.named_weights(engine)), expected)
+        assert all(weight.shape == weight.ds_shape for weight in engine.parameters())
+    assert not any(weight.numel() for weight in engine.parameters())
+
+
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_the_weights_are_handed_over_inside_the_callers_own_gather(ranks, ep_size):
+    ranks(2, _inside_a_gather, ep_size)
+
+
+class SyncRefModelCallback(TrainerCallback):
+    """Named as TRL's, from which those of its self-distillation trainers derive."""
+
+
+def _syncing(folder):
+    def trainer(ep_size, stage, reference_ep_size):
+        section = models.section(ep_size, stage)
+        made = _trainer(build("qwen3_moe"), folder, section, max_steps=1, save_strategy="no")
+        made.args.sync_ref_model, made.ref_model = True, build("qwen3_moe")
+        if reference_ep_size:
+            convert(made.ref_model, models.section(reference_ep_size, stage))
+        return made
+
+    trainer(2, 2, 2).train()
+    with pytest.raises(ValueError, match=r"sync_ref_model.*not sharded.*hf\.enable"):
+        trainer(2, 2, None).train()
+    trainer(1, 3, None).train()
+    with pytest.raises(ValueError, match=r"sync_ref_model.*only rank 0's experts.*stage 2"):
+        trainer(2, 3, 2).train()
+    teaching = trainer(2, 3, 2)
+    teaching.args.sync_ref_model = False
+    teaching.add_callback(type("Teacher", (SyncRefModelCallback,), {})())
+    with pytest.raises(ValueError, match=r"Teacher.*only rank 0's experts"):
+        teaching.train()
+
+
+def test_a_reference_model_that_would_not_follow_the_policy_is_refused_at_the_start(ranks, tmp_path):
+    ranks(2, _isolated, _syncing, tmp_path)

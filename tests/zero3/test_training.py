@@ -97,6 +97,22 @@ def test_a_gradient_norm_taken_in_pieces_is_the_plain_models(ranks):
     ranks(4, _with_small_pieces)
 
 
+def _generating_between_steps(case):
+    make = partial(Ours, num_experts=32) if case == "idle experts" else MODELS[case]
+    engine, history = engine_of(make(2), 2), []
+    for step in range(3):
+        with deepspeed.zero.unwrap_model_for_generation(engine) as whole, torch.no_grad():
+            whole(**batch(9, rank()))
+        history += train(engine, 1, first=step)
+    close(history, train_plainly(make(1).to(engine.device)))
+    assert explain(engine).count("experts: grouped matmul") == 2, explain(engine)
+
+
+@pytest.mark.parametrize("case", ["idle experts", "LoRA"])
+def test_training_goes_on_after_zeros_hooks_are_made_anew(ranks, case):
+    ranks(2, _generating_between_steps, case)
+
+
 def _balancing():
     results = []
     for stage in (2, 3):
