@@ -108,7 +108,9 @@ class Stage3:
         model.weights.update(
             {name: model.weights[first] for name, first in model.ties().items() if first in model.weights}
         )
-        if lost := [name for name in state["module"] if self._global(name, 0) not in model.weights]:
+        # Only in the checkpoints of earlier releases.
+        known = {*model.weights, *model.ties()}
+        if lost := [name for name in state["module"] if self._global(name, 0) not in known]:
             warn_once(f"{folder} has no values for {', '.join(lost)}: they were neither frozen nor in the optimizer.")
 
     @staticmethod

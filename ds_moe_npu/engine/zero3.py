@@ -21,6 +21,7 @@ from ds_moe_npu.intercept import replaced
 from ds_moe_npu.private import DEEPSPEED
 
 OLDEST = "0.19.3"
+_SHAPES, _PIECES = "frozen_param_shapes", "frozen_param_fragments"
 
 
 def refuse_older() -> None:
@@ -106,6 +107,37 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
     if isinstance(result, DeepSpeedZeroOptimizer_Stage3) and not DEEPSPEED.untested:
         result.get_grad_norm_direct = partial(_norm_in_pieces, DEEPSPEED.get("get_grad_norm_direct", result))
     return result
+
+
+def untrained_state(engine: Any, exclude_frozen: bool) -> dict[str, Any]:
+    """Entries for the model file that save the weights outside the optimizer, as the engine saves frozen ones.
+
+    ZeRO-3 itself saves a weight only if it is frozen or in the optimizer.
+    """
+    trained = {weight for group in getattr(engine.optimizer, "fp16_groups", ()) for weight in group}
+    named = dict(engine.module.named_parameters())
+    saved = {name: weight for name, weight in named.items() if weight.requires_grad and weight not in trained}
+    if not saved:
+        return {}
+    if not exclude_frozen:
+        saved |= {name: weight for name, weight in named.items() if not weight.requires_grad}
+    return {
+        _SHAPES: {name: weight.ds_shape for name, weight in saved.items()},
+        _PIECES: {name: weight.ds_tensor.detach().cpu() for name, weight in saved.items()},
+    }
+
+
+def restore_untrained(engine: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Load what `untrained_state` has added to a model file. Returns the file's contents for the engine to load."""
+    if (pieces := checkpoint.get(_PIECES)) is None:
+        return checkpoint
+    excluded = {}
+    for name, weight in engine.module.named_parameters():
+        if name in pieces and weight.requires_grad:
+            weight.ds_tensor.data.copy_(pieces[name])
+        elif name not in checkpoint["module"]:
+            excluded[name] = weight.ds_tensor  # Once a file has pieces, the engine wants one for each frozen weight.
+    return checkpoint | {_PIECES: excluded | pieces}
 
 
 def _hook_module(hook: Callable[..., None], units: set[nn.Module], module: nn.Module, **options: Any) -> None:
