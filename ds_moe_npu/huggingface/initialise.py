@@ -8,13 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from ds_moe_npu.huggingface.block import LOADED, ParallelExperts
+from ds_moe_npu.engine import equal_experts
+from ds_moe_npu.huggingface.block import LOADED, ParallelExperts, blocks
 from ds_moe_npu.intercept import replaced
 
 
 def initialise_whole_stacks(model: Any) -> None:
-    """Make the model's `_init_weights` give each expert the values that it would get unconverted."""
+    """Make the model's `_init_weights` give each expert the values that it would get unconverted.
+
+    Other code fills the shards as they are, and the engine checks the result.
+    """
     model._init_weights = functools.partial(_init_weights, model)
+    for block in blocks(model).values():
+        equal_experts.note_sharded(block)
 
 
 def _init_weights(model: Any, module: nn.Module) -> None:
