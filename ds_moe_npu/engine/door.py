@@ -12,7 +12,7 @@ from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_mod
 from ds_moe_npu.config import divisors_in_words
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.dispatch.timeout import for_new_groups, inherit_timeout
-from ds_moe_npu.engine import optimizer, ownership, refusals, saving, shards, steps, ties, zero3
+from ds_moe_npu.engine import equal_experts, optimizer, ownership, refusals, saving, shards, steps, ties, zero3
 from ds_moe_npu.engine.wrapping import is_wrapped, wrap
 from ds_moe_npu.experts.tags import tag_weights
 from ds_moe_npu.intercept import calling
@@ -46,6 +46,7 @@ def attach(layer: MoE, data_first: bool = False) -> dist.ProcessGroup | None:
     tag_weights(weights, layer.expert_group_name)
     if engine is not None and engine.zero_optimization_partition_weights():
         zero3.place(model, layer)
+    equal_experts.check(layer, group)
     return group
 
 

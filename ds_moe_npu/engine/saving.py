@@ -19,7 +19,6 @@ from ds_moe_npu.engine.savers import refuse_share
 from ds_moe_npu.engine.wrapping import confirm
 from ds_moe_npu.engine.writing import save_whole
 from ds_moe_npu.intercept import replaced
-from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
 from ds_moe_npu.schedulers import copy_settings, same_groups
 
@@ -87,11 +86,9 @@ def _save_experts(
 
 def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
     """Under ZeRO-3 the experts are in each rank's own files, under local numbers. Say which they are."""
-    trained = {weight for group in getattr(engine.optimizer, "fp16_groups", ()) for weight in group}
-    if lost := [name for name, each in engine.module.named_parameters() if each.requires_grad and each not in trained]:
-        warn_once(f"ZeRO-3 does not save {', '.join(lost)}, which are not in the optimizer. Set requires_grad=False.")
     ours = {LAYERS_KEY: fitting.places(engine), "shared_params": ties.weights(engine.module)}
     ours |= shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
+    ours |= zero3.untrained_state(engine, kwargs["exclude_frozen_parameters"])
     if not all(zero3.is_dense(engine, layer) for layer in fitting.layers_of(engine).values()):
         ours |= NOT_FOR_ZERO_TO_FP32
     module_state, marks = engine.module_state_dict, shards.marks(engine.module)
@@ -180,7 +177,7 @@ def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args
 def _load_partitioned_module(
     engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any
 ) -> Any:
-    return load(_with_shards(engine, checkpoint), *args, **kwargs)
+    return load(zero3.restore_untrained(engine, _with_shards(engine, checkpoint)), *args, **kwargs)
 
 
 def _with_shards(engine: Any, checkpoint: State) -> State:
