@@ -96,13 +96,18 @@ def test_a_tool_freezes_what_it_freezes_without_us(tool, options, model, tmp_pat
     close(ours, plain)
 
 
-def test_a_tool_trains_and_saves_under_zero_3(model, tmp_path):
-    config, tool = json.loads((RECIPES / "cpu_ep2.json").read_text()), Trl()
+def _zero_3(folder):
+    config = json.loads((RECIPES / "cpu_ep2.json").read_text())
     config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
-    (tmp_path / "zero3.json").write_text(json.dumps(config))
+    (folder / "zero3.json").write_text(json.dumps(config))
+    return folder / "zero3.json"
+
+
+def test_a_tool_trains_and_saves_under_zero_3(model, tmp_path):
+    tool = Trl()
     with ThreadPoolExecutor() as pool:
         without_us = pool.submit(tool.train, model, tmp_path / "plain", ours=False, options=tool.full)
-        printed = tool.train(model, tmp_path / "ours", config=tmp_path / "zero3.json", options=tool.full).stderr
+        printed = tool.train(model, tmp_path / "ours", config=_zero_3(tmp_path), options=tool.full).stderr
         without_us.result()
     assert "each rank holds 4 of 8 experts" in printed
     ours, plain = (tmp_path / name / "checkpoint-4" for name in ("ours", "plain"))
@@ -144,16 +149,18 @@ def test_loading_takes_a_rank_less_than_half_the_model(tool, large, tmp_path):
     assert all(0.3 < share < 0.5 for share in shares), shares  # A rank's own weights are 0.325.
 
 
-def test_preference_tuning_shares_out_the_reference_model_too(model, tmp_path):
+def test_preference_tuning_shards_the_reference_model_and_syncs_it_or_refuses(model, tmp_path):
     pairs = [{"prompt": f"{n} and {n} make", "chosen": f" {2 * n}.", "rejected": f" {n}, or so."} for n in range(16)]
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "train.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     recipe = (RECIPES / "trl_cpu.yaml").read_text()
     (tmp_path / "dpo.yaml").write_text(recipe.replace("configs/finetune/sample", str(tmp_path / "data" / "train")))
-    tool = Trl("dpo", tmp_path / "dpo.yaml")
-    _compare(tool, model, tmp_path, tool.full, resume=False)
+    tool, syncing = Trl("dpo", tmp_path / "dpo.yaml"), {"sync_ref_model": "true", "ref_model_sync_steps": 1}
+    _compare(tool, model, tmp_path, tool.full | syncing, resume=False)
     held = {file.read_text() for file in (tmp_path / "ours").glob("experts-of-rank-*")}
     assert held == {"model: 8, ref_model: 8"}  # of the 16 in the two layers
+    with pytest.raises(AssertionError, match="Under ZeRO-3, sync_ref_model"):
+        tool.train(model, tmp_path / "refused", config=_zero_3(tmp_path), options=tool.full | syncing)
 
 
 def test_the_grpo_example_has_the_losses_of_a_run_without_us_and_its_reward_rises(tmp_path):

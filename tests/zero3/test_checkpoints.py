@@ -141,21 +141,53 @@ def test_nothing_takes_one_ranks_experts_for_anothers_or_for_all(ranks, tmp_path
         get_fp32_state_dict_from_zero_checkpoint(str(FIXTURE))
 
 
-def _own_optimizer(folder):
-    model, settings = Ours(2), config(2)
+def _is_left_out(name):
+    return name == "bend.weight" or "blocks.1.moe.deepspeed_moe.experts" in name
+
+
+def _with_own_optimizer(ep_size, shift=0):
+    model, settings = Ours(ep_size), config(ep_size)
     del settings["optimizer"]
-    trained = [weight for weight in model.parameters() if weight is not model.bend.weight]
+    model.embedding.requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.data += shift * _is_left_out(name)
+    trained = [weight for name, weight in model.named_parameters() if weight.requires_grad and not _is_left_out(name)]
     optimizer = torch.optim.AdamW([{"params": [], "lr": 1.0}, {"params": trained}], lr=0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
-    engine = start(model, settings, initialize, optimizer=optimizer, lr_scheduler=scheduler)
+    return start(model, settings, initialize, optimizer=optimizer, lr_scheduler=scheduler)
+
+
+def _saving_with_own_optimizer(folder, exclude_frozen):
+    engine = _with_own_optimizer(2)
     train(engine, 1)
     assert engine.get_lr() == [0.005]
-    with pytest.warns(RuntimeWarning, match=r"does not save bend\.weight,"):
-        engine.save_checkpoint(folder)
+    engine.save_checkpoint(folder, exclude_frozen_parameters=exclude_frozen)
+    return train(engine, 2, first=1)
 
 
-def test_an_empty_group_keeps_the_schedule_and_a_weight_outside_the_optimizer_is_reported(ranks, tmp_path):
-    ranks(2, _own_optimizer, tmp_path / "saved")
+def _resuming_with_own_optimizer(folder, ep_size, exclude_frozen):
+    engine = _with_own_optimizer(ep_size, shift=1)
+    engine.load_checkpoint(folder, load_module_strict=not exclude_frozen)
+    return train(engine, 2, first=1)
+
+
+@pytest.mark.parametrize("exclude_frozen", [False, True])
+def test_an_empty_group_keeps_the_schedule_and_weights_outside_the_optimizer_are_saved(ranks, tmp_path, exclude_frozen):
+    after = ranks(2, _saving_with_own_optimizer, tmp_path / "saved", exclude_frozen)[0]
+    assert ranks(2, _resuming_with_own_optimizer, tmp_path / "saved", 2, exclude_frozen)[0] == after
+    succeed("reshard", tmp_path / "saved", tmp_path / "more", "--ep-size", 4, "--world-size", 4)
+    close(ranks(4, _resuming_with_own_optimizer, tmp_path / "more", 4, exclude_frozen)[0], after, atol=1e-5, rtol=1e-5)
+    succeed("export", tmp_path / "saved", tmp_path / "whole")
+    exported, first = load_file(tmp_path / "whole" / "model.safetensors"), exportable(Ours(1))
+    assert all(exported[name].equal(first[name]) for name in filter(_is_left_out, first))
+
+
+def test_export_names_the_weights_that_an_earlier_release_did_not_save(ranks, tmp_path):
+    ranks(2, _saving_with_own_optimizer, tmp_path / "saved", False)
+    for file in tmp_path.glob("saved/*/*_model_states.pt"):
+        state = torch.load(file, weights_only=False)
+        del state["frozen_param_shapes"]["bend.weight"], state["frozen_param_fragments"]["bend.weight"]
+        torch.save(state, file)
     with pytest.warns(RuntimeWarning, match=r"has no values for bend\.weight:"):
         succeed("export", tmp_path / "saved", tmp_path / "whole")
 
