@@ -110,7 +110,7 @@ class ExpertReader:
         key = keys[number if one_each else 0]
         # Opened anew for each tensor: pages of a mapped file count as the process's memory until it is closed.
         with contextlib.nullcontext() if key in self._pickled else safe_open(self._files[key], "pt") as opened:
-            stored = self._pickled[key] if opened is None else opened.get_slice(key)
+            stored: Any = self._pickled[key] if opened is None else opened.get_slice(key)
             if one_each:
                 return stored[...]
             if (shape := list(stored.shape) if opened is None else stored.get_shape())[0] != count:

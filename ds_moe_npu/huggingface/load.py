@@ -105,7 +105,7 @@ class _Loader:
     def __init__(self, config: ConfigLike, kwargs: Mapping[str, Any]) -> None:
         self.zero_init: Any = None  # the `zero.Init` under which transformers would have built the model
         self._config, self._kwargs = config, kwargs
-        self._shards_experts = False
+        self._has_seen_experts = False
         self._reader: ExpertReader | None = None
 
     @functools.cached_property
@@ -130,10 +130,11 @@ class _Loader:
                 return
             if is_deepspeed_zero3_enabled():
                 raise _StartAgain
-            if not self._shards_experts:
-                self._shards_experts, read = True, PreTrainedModel._load_pretrained_model
-                stack.callback(setattr, PreTrainedModel, "_load_pretrained_model", staticmethod(read))
-                PreTrainedModel._load_pretrained_model = staticmethod(functools.partial(self._read_dense, read))
+            if not self._has_seen_experts:
+                self._has_seen_experts, read = True, PreTrainedModel._load_pretrained_model
+                install = functools.partial(setattr, PreTrainedModel, "_load_pretrained_model")
+                install(staticmethod(functools.partial(self._read_dense, read)))
+                stack.callback(install, staticmethod(read))
 
         with contextlib.ExitStack() as stack, register_module_module_registration_hook(notice):
             stack.callback(_loading.reset, _loading.set(True))
@@ -181,8 +182,9 @@ class _Loader:
         self._reader = ExpertReader(model, files, load_config)
         for block in blocks(model).values():
             for name in list(block._parameters):
-                stack = vars(block)[name] = outline(block._parameters.pop(name))
+                stack = block.__dict__[name] = outline(block.get_parameter(name))
                 setattr(stack, LOADED, True)
+                del block._parameters[name]
         # transformers would report their tensors in the files as unused.
         ignored = TRANSFORMERS.get("_keys_to_ignore_on_load_unexpected", model)
         kind = set if isinstance(ignored, set) else list  # which depends on the release
@@ -211,7 +213,7 @@ def _read_experts(model: nn.Module, reader: ExpertReader) -> None:
         if device.type == "meta":
             raise ValueError(f"device_map offloads the layer of {path!r}, which converted experts do not support.")
         for name in [name for name in vars(block) if name in block.stacks()]:
-            whole = vars(block).pop(name)
+            whole = block.__dict__.pop(name)
             shard = nn.Parameter(whole.new_empty(len(block.held), *whole.shape[1:], device=device))
             setattr(shard, LOADED, True)
             block.register_parameter(name, shard)
