@@ -1,7 +1,8 @@
 """Loading, Trainer, saving and generating, with experts that are sharded under ZeRO-3."""
 
 import copy
-from contextlib import nullcontext
+import itertools
+from contextlib import closing, nullcontext
 from unittest import mock
 
 import pytest
@@ -9,17 +10,18 @@ import torch
 from deepspeed.runtime.zero import GatheredParameters
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
 from ds_moe_npu import convert, hf
 from ds_moe_npu.huggingface.layout import ExpertReader
 from tests.hf import models
+from tests.hf.folders import ERNIE, whole_state
 from tests.hf.models import close, logits, reopen
 from tests.hf.test_lora import with_lora
 from tests.hf.test_trainer import _isolated, _losses, _trainer
 from tests.support.layers import rank
-from tests.support.ranks import forget_groups
+from tests.support.ranks import Pool, forget_groups
 from tests.zero3.jobs import build, config, engine_of, train, train_plainly
 
 
@@ -49,6 +51,44 @@ def _loading_and_saving(folder, family, lora):
 def test_a_rank_loads_its_share_and_the_whole_model_is_saved(ranks, tmp_path, family, lora):
     build(family).save_pretrained(tmp_path)
     ranks(4, _isolated, _loading_and_saving, tmp_path, family, lora)
+
+
+_BF16 = {"bf16": {"enabled": True}}
+# The dtype that is asked for, and the ds_config's settings, which overrule it.
+PRECISIONS = [
+    (torch.bfloat16, _BF16),
+    (torch.float32, _BF16),
+    (torch.float16, _BF16),
+    (torch.bfloat16, {}),
+    (torch.bfloat16, _BF16 | {"data_types": {"keep_in_fp32_modules": ["q_proj", "experts", "e_score"]}}),
+    (torch.bfloat16, _BF16 | {"zero": {"offload_param": {"device": "cpu"}}}),
+]
+
+
+def _loading_in_each_precision(folders):
+    def states(load):
+        for folder, (dtype, settings) in itertools.product(folders, PRECISIONS):
+            alive = HfDeepSpeedConfig(section := config(2, **settings))
+            yield whole_state(load(folder, section, dtype=dtype))
+            del alive
+
+    def stock(folder, _section, **options):
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+    expected = list(states(stock))
+    close(list(states(hf.from_pretrained)), expected, atol=0, rtol=0)
+    hf.enable(config(2))
+    close(list(states(stock)), expected, atol=0, rtol=0)
+
+
+def test_loading_gives_the_values_and_dtypes_of_plain_transformers(tmp_path):
+    for family, sizes in {"ernie4_5_moe": ERNIE, "deepseek_v3": {}}.items():
+        model = models.build(family, **sizes)
+        for value in model.state_dict().values():
+            value.normal_()
+        model.save_pretrained(tmp_path / family)
+    with closing(Pool(2)) as pool:  # `hf.enable` lasts for the process.
+        pool.run(_loading_in_each_precision, sorted(tmp_path.iterdir()))
 
 
 def _with_trainer(folder, lora):
@@ -107,3 +147,48 @@ def _adapter_with_embeddings(folder):
 
 def test_an_adapter_is_saved_with_its_embeddings_also_inside_the_callers_own_gather(ranks, tmp_path):
     ranks(2, _adapter_with_embeddings, tmp_path)
+
+
+def _inside_a_gather(ep_size):
+    plain = with_lora(models.build())
+    engine = engine_of(copy.deepcopy(plain), ep_size)
+    expected = dict(plain.merge_and_unload().named_parameters())
+    with GatheredParameters(list(engine.parameters())):
+        close(dict(hf.named_weights(engine)), expected)
+        assert all(weight.shape == weight.ds_shape for weight in engine.parameters())
+    assert not any(weight.numel() for weight in engine.parameters())
+
+
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_the_weights_are_handed_over_inside_the_callers_own_gather(ranks, ep_size):
+    ranks(2, _inside_a_gather, ep_size)
+
+
+class SyncRefModelCallback(TrainerCallback):
+    """Named as TRL's, from which those of its self-distillation trainers derive."""
+
+
+def _syncing(folder):
+    def trainer(ep_size, stage, reference_ep_size):
+        section = models.section(ep_size, stage)
+        made = _trainer(build("qwen3_moe"), folder, section, max_steps=1, save_strategy="no")
+        made.args.sync_ref_model, made.ref_model = True, build("qwen3_moe")
+        if reference_ep_size:
+            convert(made.ref_model, models.section(reference_ep_size, stage))
+        return made
+
+    trainer(2, 2, 2).train()
+    with pytest.raises(ValueError, match=r"sync_ref_model.*not sharded.*hf\.enable"):
+        trainer(2, 2, None).train()
+    trainer(1, 3, None).train()
+    with pytest.raises(ValueError, match=r"sync_ref_model.*only rank 0's experts.*stage 2"):
+        trainer(2, 3, 2).train()
+    teaching = trainer(2, 3, 2)
+    teaching.args.sync_ref_model = False
+    teaching.add_callback(type("Teacher", (SyncRefModelCallback,), {})())
+    with pytest.raises(ValueError, match=r"Teacher.*only rank 0's experts"):
+        teaching.train()
+
+
+def test_a_reference_model_that_would_not_follow_the_policy_is_refused_at_the_start(ranks, tmp_path):
+    ranks(2, _isolated, _syncing, tmp_path)
