@@ -68,40 +68,49 @@ class _OnBlock:
         return self.base_layer(x, *args, updates=(*updates, *self.pending()), **kwargs)
 
     def pending(self: Any) -> list[LowRank]:
-        """What this wrapper adds to the weights as they are now."""
-        return self._updates(self.pending_adapters())
+        """What a forward pass adds to the weights as they are now."""
+        return [self._update(name, sign) for name, sign in self.pending_adapters()]
 
-    def pending_adapters(self: Any) -> list[str]:
-        return [] if self.disable_adapters or self.merged else [n for n in self.active_adapters if n in self.lora_A]
+    def pending_adapters(self: Any) -> list[tuple[str, int]]:
+        return [(name, sign) for name, sign in _pending_adapters(self) if name in self.lora_A]
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         for name in PEFT.get("check_adapters_to_merge")(self, adapter_names):
-            for update in self._updates([name]):
+            if name in self.lora_A:
+                update = self._update(name, 1)
                 if safe_merge and not (update.left.isfinite().all() and update.right.isfinite().all()):
                     raise ValueError(f"The adapter {name!r} is not finite, so it cannot be merged.")
-                self._add(update, 1)
+                self._add(update)
                 self.merged_adapters.append(name)
 
     def unmerge(self: Any) -> None:
         while self.merged_adapters:
-            self._add(self._updates([self.merged_adapters.pop()])[0], -1)
+            if (name := self.merged_adapters.pop()) in self.lora_A:
+                self._add(self._update(name, -1))
 
-    def _updates(self: Any, adapters: Iterable[str]) -> list[LowRank]:
-        return [LowRank(self.parameter_name, *self._factors(name)) for name in adapters if name in self.lora_A]
-
-    def _factors(self: Any, adapter: str) -> tuple[Tensor, Tensor, float]:
-        """[e, rows, r], [e, r, columns] and the scale. A's rows go expert by expert, and B's columns rank by rank."""
+    def _update(self: Any, adapter: str, sign: int) -> LowRank:
+        """Factors [e, rows, r] and [e, r, columns]. A's rows go expert by expert, and B's columns rank by rank."""
         dtype, count = self.get_param().dtype, self.num_experts
         a = self.lora_A[adapter].weight.to(dtype).unflatten(0, (count, -1))
         b = self.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, count)).permute(2, 0, 1)
         # 0.18 takes every stack for [experts, in, out].
         left, right = (b, a) if getattr(self, "_did_swap_in_out_features", False) else (a.mT, b.mT)
-        return left, right, self.scaling[adapter]
+        return LowRank(self.parameter_name, left, right, sign * self.scaling[adapter])
 
     @torch.no_grad()
-    def _add(self: Any, update: LowRank, sign: int) -> None:
+    def _add(self: Any, update: LowRank) -> None:
         stack = getattr(self.get_base_layer(), update.name)
-        stack.baddbmm_(update.left, update.right, alpha=sign * update.scale)
+        stack.baddbmm_(update.left, update.right, alpha=update.scale)
+
+
+def _pending_adapters(layer: Any) -> list[tuple[str, int]]:
+    """The adapters that PEFT's forward pass adds to this layer's weights (1), or takes out of them (-1).
+
+    Once any adapter is merged, no other is added. Both exports follow this rule, for dense layers and experts alike.
+    """
+    if layer.disable_adapters:
+        return [(name, -1) for name in layer.merged_adapters]
+    return [] if layer.merged else [(name, 1) for name in layer.active_adapters]
 
 
 def _is_loading_adapter() -> bool:
@@ -250,13 +259,24 @@ def _outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[s
 
 
 def merged(wrapper: Any) -> nn.Module:
-    """A copy of the module inside, with the adapters added to its weights."""
+    """A copy of the module inside, with weights that make it compute what the wrapper computes now."""
+    if "modules_to_save" in wrapper._modules:
+        names = [] if wrapper.disable_adapters else [n for n in wrapper.active_adapters if n in wrapper.modules_to_save]
+        wrapper = wrapper.modules_to_save[names[0]] if names else wrapper.original_module
+    layer = wrapper._modules.get("token_adapter", wrapper)
     # Parameters that ZeRO has flattened are views, and a deep copy of one would copy the whole buffer.
-    copies = {id(parameter): nn.Parameter(parameter.detach().clone()) for parameter in wrapper.parameters()}
-    wrapper = copy.deepcopy(wrapper, copies)
-    with torch.autocast(next(wrapper.parameters()).device.type, enabled=False):
-        if hasattr(wrapper, "unload_and_optionally_merge_module"):
-            return wrapper.unload_and_optionally_merge_module(not wrapper.disable_adapters, True, None)
-        if not wrapper.disable_adapters:
-            wrapper.merge(safe_merge=True)
-    return wrapper.get_base_layer()
+    copies = {id(parameter): nn.Parameter(parameter.detach().clone()) for parameter in layer.parameters()}
+    with torch.autocast(get_accelerator().device_name(), enabled=False):
+        return _merge_in_place(copy.deepcopy(layer, copies))
+
+
+def _merge_in_place(layer: Any) -> nn.Module:
+    if not is_wrapper(layer):
+        return layer
+    if hasattr(layer, "trainable_tokens_delta") and set(layer.active_adapters).isdisjoint(layer.trainable_tokens_delta):
+        layer.enable_adapters(False)  # Without an active adapter, this kind of layer runs as if it were disabled.
+    if _pending_adapters(layer):
+        layer.unmerge() if layer.merged else layer.merge(safe_merge=True)
+    if hasattr(layer, "unload_and_optionally_merge_module") and not is_wrapper(layer.base_layer):
+        return layer.unload_and_optionally_merge_module(False, True, None)  # It restores an attention's Parameters.
+    return _merge_in_place(layer.base_layer)

@@ -44,7 +44,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     for block in blocks(model).values():
         block.join()
     partitioned = is_partitioned(model)
-    with together(f"save the model to {path}") as meet:
+    with together(f"save the model to {path}") as meet, replaced(model, "_weight_conversions", _naming_rules(model)):
         state = _gathered_state(model, meet) if partitioned else None
         with _new_model(model, Path(path), state) if is_rank_0() else contextlib.nullcontext() as staging:
             layout_of = layouts_for(model)
@@ -90,6 +90,15 @@ def unwrap(model: Any, caller: str) -> PreTrainedModel:
     if any(isinstance(module, MoE) and not isinstance(module, ParallelExperts) for module in model.modules()):
         raise ValueError("transformers cannot open MoE or NPUMoE layers. Save a checkpoint and run ds_moe_npu export.")
     return model
+
+
+def _naming_rules(model: nn.Module) -> list[Any] | None:
+    """The rules by which the model's files were loaded, which saving reverses. None stands for its family's rules.
+
+    transformers' `load_adapter` overwrites them with those of the adapter's file, which would misname every weight.
+    """
+    rules = getattr(model, "_weight_conversions", None)
+    return None if any(rule.source_patterns[0].startswith("base_model") for rule in rules or ()) else rules
 
 
 def _gathered_state(model: nn.Module, meet: Meet) -> dict[str, Tensor]:
