@@ -5,7 +5,7 @@ which says whose shards they are. It loads whole weights, or shards that come wi
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -71,10 +71,19 @@ class ShardedWeight(NamedTuple):
         """The whole tensor, from each rank's `own` shard. A collective of the expert-parallel group."""
         if self.shard.ep_size == 1:
             return own
-        own = own.to(get_accelerator().current_device_name()).contiguous()
-        shards = [torch.empty_like(own) for _ in range(self.shard.ep_size)]
-        dist.all_gather(shards, own, DEEPSPEED.get("_get_expert_parallel_group_dict")()[self.shard.group_name])
-        return join_shards(shards, len(self.shard.held), self.interleaved)
+        return join_shards(all_gather(own, self.shard.ep_size), len(self.shard.held), self.interleaved)
+
+
+def all_gather(own: Tensor, ep_size: int) -> list[Tensor]:
+    """The `own` of each rank of the expert-parallel group."""
+    if ep_size == 1:
+        return [own]
+    if (group := DEEPSPEED.get("_get_expert_parallel_group_dict")().get(f"ep_size_{ep_size}")) is None:
+        raise RuntimeError("These experts cannot be gathered before deepspeed.initialize has made their groups.")
+    own = own.to(get_accelerator().current_device_name()).contiguous()
+    parts = [torch.empty_like(own) for _ in range(ep_size)]
+    dist.all_gather(parts, own, group)
+    return parts
 
 
 def is_converted(module: nn.Module) -> bool:
@@ -140,7 +149,7 @@ def cut_to_shards(module: nn.Module) -> None:
         parameter = weight.parameter
         if weight.shard.ep_size == 1:
             continue
-        with _gathered(parameter):
+        with gathered(parameter):
             values = weight.take(parameter.detach())
         if hasattr(parameter, "ds_id"):  # It becomes an ordinary Parameter, which ZeRO-3 can partition anew.
             for name in [name for name in vars(parameter) if name.startswith("ds_") or name == "item"]:
@@ -154,37 +163,7 @@ def has_sharded_adapters(model: nn.Module) -> bool:
     return any(weight.is_factor and weight.shard.ep_size > 1 for weight in sharded_weights(model).values())
 
 
-def whole_adapters(model: nn.Module, given: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """On rank 0, a state dict for PEFT's `save_pretrained`: with whole factors, and without the stacks. A collective.
-
-    Args:
-        given: this rank's state dict, if it is not to be the model's own.
-    """
-    for layer in filter(is_converted, model.modules()):
-        layer.join()  # type: ignore[operator]
-    sharded, given, state = sharded_by_key(model), model.state_dict(keep_vars=True) if given is None else given, {}
-    if stray := stray_marks(given, sharded):
-        raise RuntimeError(f"The state dict has shards beside {stray[0]}, a name that this model lacks. Pass its own.")
-    # PEFT saves the embeddings too, for instance if the vocabulary has been resized.
-    embeddings = set(map(id, _embeddings(model)))
-    for name, value in given.items():
-        weight, is_adapter = sharded.get(name), ".lora_" in name or ".modules_to_save." in name or value.requires_grad
-        is_unneeded = hasattr(value, "ds_id") and not is_adapter and id(value) not in embeddings
-        if name.endswith(f".{MARK}") or (weight and not weight.is_factor) or is_unneeded:
-            continue
-        with _gathered(value):
-            whole = weight.gather(value.detach()) if weight else value.detach()
-            if dist.get_rank() == 0:
-                state[name] = whole.to("cpu", copy=True) if is_adapter or hasattr(value, "ds_id") else whole
-    return state
-
-
-def _embeddings(model: Any) -> list[Tensor]:
-    getters = (getattr(model, f"get_{side}_embeddings", lambda: None) for side in ("input", "output"))
-    return [weight for get in getters if (module := get()) is not None for weight in module.parameters()]
-
-
-def _gathered(weight: Any) -> contextlib.AbstractContextManager[object]:
+def gathered(weight: Any) -> contextlib.AbstractContextManager[object]:
     """ZeRO-3 refuses to gather a weight that the caller has gathered already."""
     return deepspeed.zero.GatheredParameters([weight], enabled=weight.numel() < getattr(weight, "ds_numel", 0))
 

@@ -16,7 +16,6 @@ from ds_moe_npu.huggingface.compute import weight_names
 from ds_moe_npu.huggingface.generation import keep_in_step
 from ds_moe_npu.huggingface.initialise import initialise_whole_stacks
 from ds_moe_npu.huggingface.request import Request, expected_group
-from ds_moe_npu.huggingface.save import guard_saving
 from ds_moe_npu.huggingface.ties import refuse_ties
 
 
@@ -81,7 +80,6 @@ def finish(model: nn.Module, request: Request) -> None:
         block.dispatcher.label = f"MoE layer {path!r}"
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and any(block.ep_size > 1 for block in blocks(module).values()):
-            guard_saving(module)
             keep_in_step(module)
             initialise_whole_stacks(module)
             lora.shard_after_loading(module)

@@ -8,7 +8,7 @@ import contextvars
 import copy
 import functools
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch

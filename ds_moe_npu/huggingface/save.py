@@ -1,7 +1,6 @@
 """Saving a converted model as an ordinary Hugging Face folder, which is replaced in one step."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,24 +10,22 @@ import deepspeed
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME
 
-from ds_moe_npu.checkpoint.output import replacing
 from ds_moe_npu.checkpoint.together import Meet, together
 from ds_moe_npu.engine.zero3 import gathered, is_partitioned
 from ds_moe_npu.experts.hf_interface import outermost_path
 from ds_moe_npu.huggingface import lora
 from ds_moe_npu.huggingface.block import ParallelExperts, blocks, expert_parallel_blocks
-from ds_moe_npu.huggingface.folder import WEIGHT_FILE, write_in_pieces, write_index
+from ds_moe_npu.huggingface.folder import write_in_pieces, write_index
 from ds_moe_npu.huggingface.gather import Arrival, experts_on_rank_0, is_rank_0
 from ds_moe_npu.huggingface.layout import StackLayout, layouts_for
+from ds_moe_npu.huggingface.replace import replacing
 from ds_moe_npu.huggingface.ties import refuse_ties
 from ds_moe_npu.intercept import replaced
 from ds_moe_npu.log import warn_once
-from ds_moe_npu.private import TRANSFORMERS
 
 ADVICE = "Call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
-_OWN_SAVER = "_moe_npu_own_saver"
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -58,27 +55,6 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
                     for _ in arrivals:  # the other ranks send here
                         pass
             meet()
-
-
-def guard_saving(model: Any) -> None:
-    """The model's own `save_pretrained` runs on one rank, which does not have all the experts."""
-    # What a tool has put around that method, as ms-swift does to name its classifiers, still writes the dense weights.
-    vars(model).setdefault(_OWN_SAVER, vars(model).get("save_pretrained"))
-    model.save_pretrained = functools.partial(_save_alone, model)
-
-
-def _save_alone(
-    model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
-) -> None:
-    if not TRANSFORMERS.get("_hf_peft_config_loaded", model):
-        raise RuntimeError(
-            f"model.save_pretrained cannot write a converted model's experts. {ADVICE}, or give Trainer a "
-            "ds_moe_npu.hf.MoECallback. Nothing has been written."
-        )
-    with contextlib.ExitStack() as stack:  # Only the adapters are written.
-        if is_main_process and is_rank_0() and not kwargs.get("push_to_hub"):
-            save_directory = stack.enter_context(replacing(Path(save_directory), ADAPTER_SAFE_WEIGHTS_NAME.__eq__))
-        type(model).save_pretrained(model, save_directory, is_main_process, **kwargs)
 
 
 def unwrap(model: Any, caller: str) -> PreTrainedModel:
@@ -124,12 +100,10 @@ def _new_model(model: Any, folder: Path, state: dict[str, Tensor] | None) -> Ite
         refuse_ties(model)
     if (folder / ADAPTER_CONFIG_NAME).exists():
         warn_once(f"{folder} also holds an adapter, which transformers will add to the saved model. Keep them apart.")
-    with replacing(folder, WEIGHT_FILE.fullmatch) as staging:
+    with replacing(folder) as staging:
         state = state or lora.merged_dense_state(model)
-        own = vars(model).get(_OWN_SAVER, vars(model).get("save_pretrained"))
-        save = own or functools.partial(type(model).save_pretrained, model)
         with replaced(model, "_hf_peft_config_loaded", False):
-            save(str(staging), state_dict=state, max_shard_size="5GB")
+            model.save_pretrained(str(staging), state_dict=state, max_shard_size="5GB")
         yield staging
         write_index(staging)
 

@@ -6,9 +6,9 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 
-from ds_moe_npu import convert, hf, initialize, log
+from ds_moe_npu import convert, hf, initialize
 from ds_moe_npu.routing.bias import balancers
 from tests.hf.models import batch, build, close, reopen, restoring_linear, section, train
 from tests.hf.test_trainer import _isolated, _losses, _trainer
@@ -125,17 +125,33 @@ def test_trainer_moves_and_saves_the_bias(ranks, tmp_path):
     assert ranks(2, _isolated, under_trainer, tmp_path) == [pytest.approx([RATE] * 2, rel=1e-4)] * 2
 
 
-def with_adapters():
-    log.warn_once.cache_clear()
-    with pytest.warns(RuntimeWarning, match="adapter's files do not hold"):
-        start(get_peft_model(convert(biased(), config()), LoraConfig(target_modules=["o_proj"])), config())
+def with_adapters(folder, family):
+    model = get_peft_model(convert(biased(family), config()), LoraConfig(target_modules=["o_proj"]))
+    train(start(model, config()), 2)
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder)
+    dist.barrier()
+    moved, through_transformers = biases(model.get_base_model()), biased(family)
+    assert not any(torch.equal(moved[name], bias) for name, bias in biases(biased(family)).items())
+    through_transformers.load_adapter(str(folder))
+    close(biases(through_transformers), moved, rtol=0, atol=0)
+    for base in (biased(family), convert(biased(family), config())):
+        close(biases(PeftModel.from_pretrained(base, folder).get_base_model()), moved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_adapter_holds_the_moved_bias(ranks, tmp_path, family):
+    ranks(2, with_adapters, tmp_path, family)
+
+
+def with_a_copied_router():
     lora = LoraConfig(target_modules=["o_proj"], modules_to_save=["gate"])
     with pytest.raises(ValueError, match="take it out of modules_to_save"):
         start(get_peft_model(convert(biased(), config()), lora), config())
 
 
-def test_adapters_earn_a_warning_and_a_router_that_peft_has_copied_is_refused(ranks):
-    ranks(2, with_adapters)
+def test_a_router_that_peft_has_copied_is_refused(ranks):
+    ranks(2, with_a_copied_router)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 from unittest import mock
@@ -9,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, PeftModel
+from peft import PeftModel
 
 from ds_moe_npu import convert, hf
 from ds_moe_npu.huggingface import gather
@@ -19,72 +20,51 @@ from tests.hf.test_lora import with_lora
 from tests.support.faults import before_each_change, full_disk, in_a_process, interrupted
 
 
-def _shown(folder):
-    """What a program that opens the folder finds."""
-    return {name: digest for name, digest in contents(folder).items() if not name.startswith(".")}
-
-
 def _save(kind, folder, width):
-    """Models of two widths differ in every file."""
-    model = build(num_hidden_layers=1, moe_intermediate_size=width, eos_token_id=width)
+    """Models of two widths differ in their configs and their weights."""
+    model = build(num_hidden_layers=1, moe_intermediate_size=width)
     if kind == "transformers":
         return lambda: model.save_pretrained(folder)
-    with mock.patch.dict(os.environ, WORLD_SIZE="2"):  # An adapter on dense weights is saved by one rank alone.
-        convert(model, section(2 if kind == "adapter" else 1))
-    if kind == "adapter":
-        model.add_adapter(LoraConfig(r=width, target_modules=["q_proj"]))
-        return lambda: model.save_pretrained(folder)
+    convert(model, section(1))
     return lambda: hf.save_pretrained(model, folder)
 
 
+def _width(folder):
+    """That of the model which transformers finds in the folder. All its weights must be that model's."""
+    found = reopen(folder)
+    width = found.config.moe_intermediate_size
+    close(found.state_dict(), build(num_hidden_layers=1, moe_intermediate_size=width).state_dict(), atol=0, rtol=0)
+    return width
+
+
 def _stop_at_every_moment(root, fault, earlier):
-    folder = root / "model"
+    folder, no_links = root / "model", OSError(errno.EPERM, "Operation not permitted")
     (folder / "logs").mkdir(parents=True)
     for name in ("tokenizer.json", "logs/run.txt"):
         (folder / name).write_text("the user's")
     _save(earlier, folder, 4)()
-    old, save = _shown(shutil.copytree(folder, root / "old")), _save(earlier.replace("transformers", "ours"), folder, 6)
-    save()
-    new, outcomes, opened = contents(folder), [], set()
-    assert {name for name in old if old[name] == new.get(name)} == {"tokenizer.json", "logs/run.txt"}
-    for moment in itertools.count():
-        shutil.rmtree(folder)
-        shutil.copytree(root / "old", folder)
-        if not interrupted(fault, moment, folder, save):
-            return outcomes, opened
-        assert _shown(folder) in (old, new), moment
-        outcomes.append(is_new := _shown(folder) == new)
-        if (folder / "config.json").is_symlink() and is_new not in opened:
-            assert reopen(folder).config.moe_intermediate_size == (6 if is_new else 4)
-            opened.add(is_new)
-        save()
-        assert contents(folder) == new
-        assert not [path for path in folder.iterdir() if path.is_symlink() or path.name.startswith(".")]
+    shutil.copytree(folder, root / "old")
+    save, save_again, widths = _save("ours", folder, 6), _save("ours", folder, 8), []
+    with mock.patch.object(os, "link", side_effect=no_links), mock.patch.object(os, "symlink", side_effect=no_links):
+        for moment in itertools.count():
+            shutil.rmtree(folder)
+            shutil.copytree(root / "old", folder)
+            if not interrupted(fault, moment, folder, save):
+                return widths
+            widths.append(_width(folder))
+            save_again()
+            assert _width(folder) == 8
+            index = json.loads((folder / "model.safetensors.index.json").read_text())
+            others = {"config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json", "logs"}
+            assert set(os.listdir(folder)) == others | set(index["weight_map"].values())
+            assert "transformers_weights" not in (folder / "config.json").read_text()
+            assert (folder / "logs/run.txt").read_text() == "the user's"
 
 
-@pytest.mark.parametrize(
-    ("fault", "earlier"), [("kill", "transformers"), ("kill", "ours"), ("kill", "adapter"), ("error", "ours")]
-)
+@pytest.mark.parametrize(("fault", "earlier"), [("kill", "transformers"), ("kill", "ours"), ("error", "ours")])
 def test_folder_is_the_old_model_or_the_new_and_the_next_save_clears_up(tmp_path, fault, earlier):
-    outcomes, opened = in_a_process(_stop_at_every_moment, tmp_path, fault, earlier)
-    assert min(outcomes.count(False), outcomes.count(True)) > 5
-    assert (fault, earlier) != ("kill", "ours") or opened == {False, True}
-
-
-def test_without_links_the_model_is_still_replaced_and_never_mixed(tmp_path):
-    _save("transformers", tmp_path, 4)()
-    (tmp_path / ".saving-of-the-release").mkdir()
-    old, seen, save = _shown(tmp_path), [], _save("ours", tmp_path, 6)
-    with (
-        mock.patch.object(os, "link", side_effect=OSError(errno.EPERM, "Operation not permitted")),
-        before_each_change(tmp_path, lambda *_: seen.append(_shown(tmp_path))),
-        pytest.warns(RuntimeWarning, match="does not allow links"),
-    ):
-        save()
-    assert reopen(tmp_path).config.moe_intermediate_size == 6
-    opening = [files for files in seen if {"model.safetensors", "model.safetensors.index.json"} & files.keys()]
-    assert all(files in (old, _shown(tmp_path)) for files in opening)
-    assert not list(tmp_path.glob(".*"))
+    widths = in_a_process(_stop_at_every_moment, tmp_path, fault, earlier)
+    assert min(widths.count(4), widths.count(6)) > 5
 
 
 def test_files_that_are_links_are_replaced_and_their_targets_stay(tmp_path):

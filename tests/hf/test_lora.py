@@ -50,7 +50,7 @@ def _life_cycle(folder, family, adapters_first):
     if dist.get_rank() == 0:
         with (
             mock.patch.object(savers, "ROLL_CALL_S", 0.1),
-            pytest.raises(RuntimeError, match=r"save_pretrained\(path\) on all ranks"),
+            pytest.raises(RuntimeError, match="Call it on all ranks"),
         ):
             engine.module.save_pretrained(folder / "adapter")
         assert not (folder / "adapter").exists()
@@ -123,14 +123,30 @@ def _sharded_factors():
     assert all(torch.equal(apart[name], each) for name, each in _adapters(ours).items() if ".experts." in name)
 
     states = [None, None]
-    dist.all_gather_object(states, get_peft_model_state_dict(ours))
+    dist.all_gather_object(states, ours.state_dict())
     with pytest.raises(RuntimeError, match=r"lora_A.*Load the whole weight"):
-        set_peft_model_state_dict(ours, states[1 - dist.get_rank()])
+        ours.load_state_dict(states[1 - dist.get_rank()])
     close(logits(ours), logits(plain))
 
 
 def test_a_rank_holds_its_own_experts_factors_and_refuses_anothers(ranks):
     ranks(2, _sharded_factors)
+
+
+def _adapter_state():
+    plain = with_lora(build(), init_lora_weights=False)
+    ours = with_lora(convert(build(), section(2)), init_lora_weights=False)
+    for given in (None, ours.state_dict()):
+        close(state := get_peft_model_state_dict(ours, given), get_peft_model_state_dict(plain), atol=0, rtol=0)
+    set_peft_model_state_dict(blank := with_lora(convert(build(), section(2))), state)
+    close(logits(blank), logits(plain))
+    if dist.get_rank() == 0:
+        with mock.patch.object(savers, "ROLL_CALL_S", 0.1), pytest.raises(RuntimeError, match="on all ranks"):
+            get_peft_model_state_dict(ours)
+
+
+def test_get_peft_model_state_dict_gives_the_whole_adapter(ranks):
+    ranks(2, _adapter_state)
 
 
 def _through_transformers(folder):

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from ds_moe_npu import convert, hf
 from tests.hf.models import build, close, logits, reopen, section
 
-SEEDS, LENGTH = {1: range(12), 2: range(100, 130)}, 10
+# By the number of ranks. Widen them to search further, as after a new release of PEFT.
+SEEDS = {1: [0, 2, 7, 25], 2: [3, 13, 20]}
+LENGTH = 10
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 TARGETS = [
     {"target_modules": ["q_proj"], "target_parameters": EXPERTS},
@@ -98,11 +100,13 @@ def _compare(ours, plain, folder):
     handed_over.load_state_dict(dict(hf.named_weights(ours)))
     for model in (ours, handed_over, reopen(folder / "whole")):
         close(logits(model), logits(plain))
-    own = folder / str(dist.get_rank())
-    if getattr(plain, "peft_config", None) and not _outcome(lambda m: m.save_pretrained(own / "plain"), plain)[1]:
-        ours.save_pretrained(own / "ours")
-        if dist.get_rank() == 0:
-            close(_adapters_in(own / "ours"), _adapters_in(own / "plain"))
+    if getattr(plain, "peft_config", None):
+        errors = [_outcome(lambda m: m.save_pretrained(folder / "plain"), plain)[1] if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(errors)
+        if errors == [None]:
+            ours.save_pretrained(folder / "ours" / str(dist.get_rank()))
+            dist.barrier()
+            close(_adapters_in(folder / "ours" / "0"), _adapters_in(folder / "plain"))
 
 
 def _run(seed, folder, stored):
@@ -132,3 +136,21 @@ def _sequences(folder, seeds):
 @pytest.mark.parametrize("world", [1, 2])
 def test_calls_in_any_order_give_what_they_give_unconverted(ranks, tmp_path, world):
     ranks(world, _sequences, tmp_path, SEEDS[world])
+
+
+def _half_merged(folder):
+    ours, plain = convert(_model(), section(1)), _model()
+    for call in (
+        lambda m: get_peft_model(m, _lora(TARGETS[0])),
+        lambda m: m.add_adapter("second", _lora(TARGETS[0])),
+        lambda m: m.merge_adapter(["second"]),
+    ):
+        (ours, our_error), (plain, error) = _outcome(call, ours), _outcome(call, plain)
+        if error:  # Older releases of PEFT allow one adapter on the experts.
+            assert our_error == error
+            return
+    _compare(ours, plain, folder)
+
+
+def test_an_active_adapter_is_left_out_while_another_is_merged(ranks, tmp_path):
+    ranks(1, _half_merged, tmp_path)

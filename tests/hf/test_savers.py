@@ -1,4 +1,8 @@
-"""No other library's way of saving writes one rank's experts as the whole model."""
+"""Other libraries' ways of saving write the whole model, and never one rank's experts."""
+
+import sys
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,13 +14,14 @@ from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ds_moe_npu import convert, hf, initialize
-from tests.hf.models import build, close, logits, reopen, section
+from ds_moe_npu import convert, initialize
+from ds_moe_npu.engine import savers, zero3
+from ds_moe_npu.private import DEEPSPEED
+from tests.hf.models import build, close, logits, reopen, section, train, train_plainly
 from tests.hf.test_lora import with_lora
-from tests.hf.test_trainer import _isolated, _losses, _OwnModel, _trainer
+from tests.hf.test_trainer import _isolated, _losses, _trainer
+from tests.support.ranks import forget_groups
 from tests.support.training import Model, start
-
-CURE = r"hf\.save_pretrained.*Nothing has been written"
 
 
 class Outer(PreTrainedModel):
@@ -34,39 +39,114 @@ def _adapted(model, **options):
     return get_peft_model(model, LoraConfig(r=2, **options))
 
 
-def _refusals(folder):
-    converted, own, partly = convert(build(), section(2)), Outer(Model(ep_size=2)), build()
+def _file(folder):
+    (file,) = folder.glob("*.safetensors")
+    return load_file(file)
+
+
+def _converted(folder):
+    accelerator, partly, converted = Accelerator(cpu=True), build(), convert(build(), section(2))
+    plain = build()
     convert(partly.model, section(2))
-    accelerator, inside = Accelerator(cpu=True), Outer(Model(ep_size=2))
-    inside.add_adapter(LoraConfig(r=2, target_modules=["w1"]))
-    for save in (
-        lambda path: accelerator.save_model(converted, path),
-        lambda path: accelerator.save_model(model=Model(ep_size=2), save_directory=path),
-        lambda path: own.save_pretrained(path, state_dict=accelerator.get_state_dict(own)),
-        own.save_pretrained,
-        Outer(converted).save_pretrained,
-        partly.save_pretrained,
-        Shared(ep_size=2).save_pretrained,
-        inside.save_pretrained,
-        _adapted(Model(ep_size=2), target_modules=["w1"]).save_pretrained,
-        _adapted(Model(ep_size=2), target_modules=["mix"], modules_to_save=["moe"]).save_pretrained,
-    ):
-        with pytest.raises(RuntimeError, match=CURE):
-            save(folder / "refused")
-    assert not (folder / "refused").exists()
+    ways = {
+        "own": lambda model, path: model.save_pretrained(path),
+        "given": lambda model, path: model.save_pretrained(path, accelerator.is_main_process, model.state_dict()),
+        "part": lambda model, path: model.model.save_pretrained(path),
+        "outer": lambda model, path: Outer(model).save_pretrained(path),
+        "accelerate": accelerator.save_model,
+    }
+    for name, save in ways.items():
+        for kind, model in {"converted": converted, "partly": partly, "plain": plain}.items():
+            if kind != "plain" or dist.get_rank() == 0:
+                save(model, folder / name / kind)
+        dist.barrier()
+        for kind in ("converted", "partly"):
+            close(_file(folder / name / kind), _file(folder / name / "plain"), atol=0, rtol=0)
 
-    hf.save_pretrained(partly, folder / "partly")
-    close(reopen(folder / "partly").state_dict(), build().state_dict(), atol=0, rtol=0)
     if dist.get_rank() == 0:
-        whole = Outer(Model(ep_size=1)).state_dict()
-        own.save_pretrained(folder / "whole", state_dict=dict(whole))
-        close(load_file(folder / "whole/model.safetensors"), whole, check_device=False)
-        _adapted(Model(ep_size=2), target_modules=["mix"]).save_pretrained(folder / "dense")
-        assert len(load_file(folder / "dense/adapter_model.safetensors")) == 4
+        for save in ways.values():
+            with mock.patch.object(savers, "ROLL_CALL_S", 0.1), pytest.raises(RuntimeError, match="on all ranks"):
+                save(converted, folder / "alone")
+        assert not (folder / "alone").exists()
+        converted.save_pretrained(folder / "whole", state_dict=build().state_dict())
+        close(logits(reopen(folder / "whole")), logits(build()))
+        _adapted(converted, target_modules=["q_proj"]).save_pretrained(folder / "dense")
+        assert len(_file(folder / "dense")) == 4
 
 
-def test_a_share_of_the_experts_is_refused_and_all_else_is_saved(ranks, tmp_path):
-    ranks(2, _isolated, _refusals, tmp_path)
+def test_on_all_ranks_every_saver_writes_what_it_writes_unconverted(ranks, tmp_path):
+    ranks(2, _isolated, _converted, tmp_path)
+
+
+def _numbered(model):
+    """Fills each weight of an expert with that expert's global number, and the others with -1."""
+    for name, weight in model.named_parameters():
+        local = name.partition("deepspeed_experts.")[2].partition(".")[0]
+        weight.data.fill_(int(local) + 2 * dist.get_rank() if local else -1)
+    return model
+
+
+def _assert_numbered(state):
+    numbers = {name: name.partition("deepspeed_experts.")[2].partition(".")[0] for name in state}
+    assert set(numbers.values()) - {""} == {"0", "1", "2", "3"}
+    assert all((state[name] == int(number or -1)).all() for name, number in numbers.items())
+
+
+def _own_layers(folder):
+    forget_groups()
+    with pytest.raises(RuntimeError, match=r"before deepspeed\.initialize"):
+        Shared(ep_size=2).save_pretrained(folder / "early")
+    inside = Outer(Model(ep_size=2))
+    inside.add_adapter(LoraConfig(r=2, target_modules=["w1"]))
+    models = {
+        "transformers": Outer(Model(ep_size=2)),
+        "hub": Shared(ep_size=2),
+        "inside": inside,
+        "peft": _adapted(Model(ep_size=2), target_modules=["w1"]),
+        "copied": _adapted(Model(ep_size=2), target_modules=["mix"], modules_to_save=["moe"]),
+    }
+    for name, model in models.items():
+        engine = start(model, section(2), initialize)
+        _numbered(model).save_pretrained(folder / name)
+        _assert_numbered(_file(folder / name))
+    Accelerator(cpu=True).save_model(engine, folder / "accelerate")
+    _assert_numbered(_file(folder / "accelerate"))
+
+
+def test_an_npumoes_experts_are_saved_under_their_global_numbers(ranks, tmp_path):
+    ranks(2, _isolated, _own_layers, tmp_path)
+
+
+def _strategy():
+    class DeepspeedStrategy:
+        """As OpenRLHF's: all ranks call `save_model`, and rank 0 alone calls `save_pretrained`."""
+
+        def save_model(self, model, tokenizer, output_dir, **kwargs):
+            if dist.get_rank() == 0:
+                model.module.save_pretrained(output_dir, state_dict=model.module.state_dict(), **kwargs)
+            dist.barrier()
+
+    return types.SimpleNamespace(DeepspeedStrategy=DeepspeedStrategy)
+
+
+@mock.patch.object(savers, "ROLL_CALL_S", 5)
+def _openrlhf(folder, lora, stage):
+    plain, model = (with_lora(each) if lora else each for each in (build(), convert(build(), section(2, stage))))
+    with mock.patch.dict(sys.modules, {"openrlhf.utils.deepspeed.deepspeed": (library := _strategy())}):
+        savers.guard()
+    engine, tokenizer = start(model, section(2, stage), initialize), mock.Mock()
+    close(train(engine, 1), train_plainly(plain, 1))
+    library.DeepspeedStrategy().save_model(engine, tokenizer, str(folder), max_shard_size="8KB")
+    saved = PeftModel.from_pretrained(build(), folder) if lora else reopen(folder)
+    close(logits(saved), logits(plain), atol=2e-3, rtol=0)
+    assert (folder / "config.json").exists()
+    assert tokenizer.save_pretrained.call_count == (dist.get_rank() == 0)
+
+
+@pytest.mark.parametrize("stage", [2] if DEEPSPEED.is_before(zero3.OLDEST) else [2, 3])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_openrlhf_saves_the_whole_model(ranks, tmp_path, lora, stage):
+    ranks(2, _isolated, _openrlhf, tmp_path, lora, stage)
 
 
 def _whole_on_each_rank(folder):
@@ -85,17 +165,15 @@ def test_at_ep_size_1_every_saver_writes_the_whole_model(ranks, tmp_path):
 
 
 def _without_the_callback(folder):
-    data, config = [{"x": x} for x in torch.randn(64, 6, 8)], section(2)
-    trainer = _trainer(_OwnModel(ep_size=2), folder, config, ours=False, data=data, max_steps=2)
-    with pytest.warns(RuntimeWarning, match="only DeepSpeed's files"):
-        _losses(trainer)
-    assert list(folder.glob("checkpoint-2/global_step2/layer_1_expert_3_*"))
-    with pytest.raises(RuntimeError, match=CURE):
-        trainer.save_model()
-    assert not list(folder.rglob("*.safetensors"))
+    trainer = _trainer(convert(build(), section(2)), folder, section(2), ours=False, max_steps=2)
+    _losses(trainer)
+    trainer.save_model()
+    dist.barrier()
+    for saved in (folder, folder / "checkpoint-2"):
+        close(logits(reopen(saved)), logits(trainer.model))
 
 
-def test_trainer_without_the_callback_keeps_its_checkpoints_and_writes_no_partial_model(ranks, tmp_path):
+def test_trainer_without_the_callback_writes_the_whole_model(ranks, tmp_path):
     ranks(2, _isolated, _without_the_callback, tmp_path)
 
 
