@@ -1,4 +1,4 @@
-"""Making transformers' Trainer save every expert, or refuse to save."""
+"""Making transformers' Trainer save a converted model."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from ds_moe_npu.intercept import replaced
 
 
 def replace_save_model(trainer: Any, model: nn.Module) -> None:
-    """Trainer's own `save_model`, which its checkpoints call too, would write rank 0's experts only."""
+    """Trainer's own `save_model`, which its checkpoints call too, would gather all experts in host memory."""
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     if layers and all(isinstance(layer, ParallelExperts) for layer in layers):
         if _writes_no_experts(model) or not expert_parallel_blocks(model):
@@ -25,11 +25,6 @@ def replace_save_model(trainer: Any, model: nn.Module) -> None:
         if isinstance(model, PreTrainedModel):
             stock = functools.partial(type(trainer).save_model, trainer)
             vars(trainer)["save_model"] = functools.partial(_save_whole_model, trainer, stock)
-            return
-    if any(layer.ep_size > 1 for layer in layers):
-        if trainer.args.save_only_model:
-            raise ValueError("save_only_model would leave this model's checkpoints without weights. Turn it off.")
-        vars(trainer)["save_model"] = _save_no_model
 
 
 def refuse_unsavable(model: nn.Module) -> None:
@@ -66,13 +61,3 @@ def _save_whole_model(
         replaced(trainer.accelerator, "get_state_dict", lambda *_, **__: {}),
     ):
         stock(output_dir, _internal_call)
-
-
-def _save_no_model(output_dir: str | None = None, _internal_call: bool = False) -> None:
-    """For a model that transformers could not open. A periodic checkpoint has its weights in DeepSpeed's files."""
-    if not _internal_call:
-        raise RuntimeError(
-            "trainer.save_model would write rank 0's experts only, and hf.save_pretrained takes only converted "
-            "transformers models. Call trainer.model_wrapped.save_checkpoint(path) on all ranks, then run "
-            "ds_moe_npu export."
-        )

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ds_moe_npu import hf
+from ds_moe_npu.checkpoint.export import export
 from ds_moe_npu.checkpoint.reshard import reshard
 from tests.hf.models import VOCABULARY, build, close, logits, reopen, restoring_linear, section
 from tests.hf.test_lora import with_lora
@@ -160,12 +162,15 @@ def _own_layers(folder):
     _losses(trainer)
     assert trainer.model.blocks[0].moe.deepspeed_moe.gate.e_score_correction_bias.abs().max() > 0
     assert list(folder.glob("checkpoint-4/global_step4/layer_1_expert_3_*"))
-    assert not list(folder.glob("*/model*"))
-    with pytest.raises(RuntimeError, match="ds_moe_npu export"):
-        trainer.save_model()
+    trainer.save_model()
+    dist.barrier()
+    export(folder / "checkpoint-4", folder / f"exported by {dist.get_rank()}")
+    exported = load_file(folder / f"exported by {dist.get_rank()}" / "model.safetensors")
+    for saved in (folder, folder / "checkpoint-4"):
+        close(load_file(saved / "model.safetensors"), exported)
 
 
-def test_trainer_steps_npumoe_layers_and_writes_no_partial_model(ranks, tmp_path):
+def test_trainer_steps_npumoe_layers_and_saves_all_their_experts(ranks, tmp_path):
     ranks(2, _isolated, _own_layers, tmp_path)
 
 
