@@ -37,13 +37,14 @@ _GUARDED = "_moe_npu_guarded"
 
 def guard() -> None:
     """Wrap the savers of the libraries that have been imported by now."""
-    for (module, owner, name), wrapper in _SAVERS.items():
-        kind = vars(sys.modules[module]).get(owner) if module in sys.modules else None
-        if (stock := getattr(kind, name, None)) and not hasattr(stock, _GUARDED):
-            setattr(kind, name, _wrapped(stock, wrapper))
-    select = getattr(sys.modules.get("peft.utils.save_and_load"), "get_peft_model_state_dict", None)
-    if select and not hasattr(select, _GUARDED):
-        _wrap_in_place(select, _select_adapter)
+    for (module, kind, name), wrapper in _SAVERS.items():
+        owner = vars(sys.modules[module]).get(kind) if kind and module in sys.modules else sys.modules.get(module)
+        if not (stock := getattr(owner, name, None)) or hasattr(stock, _GUARDED):
+            continue
+        if inspect.isfunction(stock) and stock.__closure__ is None:
+            _wrap_in_place(stock, wrapper)
+        else:
+            setattr(owner, name, _wrapped(stock, wrapper))
 
 
 def refuse_share(saver: str, model: nn.Module, keys: Iterable[str] | None = None) -> None:
@@ -92,7 +93,7 @@ def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[..., Any], A
 
 
 def _wrap_in_place(function: Any, wrapper: Callable[[Callable[..., Any], Arguments], Any]) -> None:
-    """Wrap a function by replacing its code, since the program may have imported it by name already."""
+    """Wrap a function by replacing its code, since the program may already hold it, imported or bound to a model."""
 
     def call(*args: Any, _wrapped_stock: Callable[..., Any], **kwargs: Any) -> Any:
         return _wrapped_stock(*args, **kwargs)
@@ -227,11 +228,12 @@ def _gather_wrapped_adapters(trainer: Any) -> None:
     _gathered_by_trainer[inner] = stamp, stamp(), whole_state.gather(inner, adapters_only=True)
 
 
-_SAVERS: dict[tuple[str, str, str], Callable[..., Any]] = {
+_SAVERS: dict[tuple[str, str | None, str], Callable[..., Any]] = {
     ("accelerate.accelerator", "Accelerator", "save_model"): _save_with_accelerate,
     ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained"): _save_with_the_hub,
     ("openrlhf.utils.deepspeed.deepspeed", "DeepspeedStrategy", "save_model"): _save_with_openrlhf,
     ("peft.peft_model", "PeftModel", "save_pretrained"): _save_pretrained,
+    ("peft.utils.save_and_load", None, "get_peft_model_state_dict"): _select_adapter,
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"): _save_pretrained,
     ("transformers.trainer", "Trainer", "save_model"): _save_with_trainer,
 }

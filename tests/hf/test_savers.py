@@ -1,5 +1,6 @@
 """Other libraries' ways of saving write the whole model, and never one rank's experts."""
 
+import contextlib
 import sys
 import types
 from unittest import mock
@@ -20,7 +21,7 @@ from ds_moe_npu.private import DEEPSPEED
 from tests.hf.models import build, close, logits, reopen, section, train, train_plainly
 from tests.hf.test_lora import with_lora
 from tests.hf.test_trainer import _isolated, _losses, _trainer
-from tests.support.ranks import forget_groups
+from tests.support.ranks import Pools, forget_groups
 from tests.support.training import Model, start
 
 
@@ -115,6 +116,19 @@ def _own_layers(folder):
 
 def test_an_npumoes_experts_are_saved_under_their_global_numbers(ranks, tmp_path):
     ranks(2, _isolated, _own_layers, tmp_path)
+
+
+def _bound_early(folder):
+    model = build()
+    save = model.save_pretrained  # as a tool holds it, in a patch of its own
+    convert(model, section(2))
+    save(folder)
+    close(logits(reopen(folder)), logits(build()))
+
+
+def test_a_saver_that_was_bound_before_the_first_conversion_is_wrapped_too(tmp_path):
+    with contextlib.closing(Pools()) as new_ranks:
+        new_ranks.run(2, _bound_early, tmp_path)
 
 
 def _strategy():
