@@ -16,7 +16,6 @@ from ds_moe_npu.huggingface.compute import weight_names
 from ds_moe_npu.huggingface.generation import keep_in_step
 from ds_moe_npu.huggingface.initialise import initialise_whole_stacks
 from ds_moe_npu.huggingface.request import Request, expected_group
-from ds_moe_npu.huggingface.save import guard_saving
 from ds_moe_npu.huggingface.ties import refuse_ties
 
 
@@ -84,7 +83,6 @@ def finish(model: nn.Module, request: Request) -> None:
         if any(block.ep_size > 1 or block.is_dense for block in layers):
             keep_in_step(module)
         if any(block.ep_size > 1 for block in layers):
-            guard_saving(module)
             initialise_whole_stacks(module)
             lora.shard_after_loading(module)
     lora.adopt_wrappers(model)
