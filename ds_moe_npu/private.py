@@ -137,11 +137,11 @@ DEEPSPEED = PrivateNames(
             "_save_checkpoint": "raising on all ranks if one cannot save",
             "_save_moe_checkpoint": "saving converted experts, and recording tied weights",
             "_take_model_step": "moving balancing biases and monitoring routing statistics",
-            "_zero3_consolidated_16bit_state_dict": "refusing to save one rank's experts alone",
+            "_zero3_consolidated_16bit_state_dict": "saving every rank's experts",
             # Public, but wrapped all the same.
             "load_checkpoint": "checking how a checkpoint is loaded",
             "load_module_state_dict": "resuming converted experts, frozen experts and shared layers",
-            "save_16bit_model": "refusing to save one rank's experts alone",
+            "save_16bit_model": "saving every rank's experts",
             "save_checkpoint": "recording what export and reshard read",
             "step": "checking that optimizer steps are seen",
         },

@@ -13,12 +13,11 @@ import sys
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import deepspeed
 import torch.distributed as dist
-from deepspeed.moe.layer import MoE
 from torch import nn
 
 from ds_moe_npu.checkpoint.together import together
@@ -45,17 +44,6 @@ def guard() -> None:
             _wrap_in_place(stock, wrapper)
         else:
             setattr(owner, name, _wrapped(stock, wrapper))
-
-
-def refuse_share(saver: str, model: nn.Module, keys: Iterable[str] | None = None) -> None:
-    """Raise if these keys, by default those of the model's state dict, have only some of a layer's experts."""
-    state = model.state_dict()
-    if is_partial(model, state if keys is None else {key: state[key] for key in keys if key in state}):
-        layer = next(each for each in model.modules() if isinstance(each, MoE) and each.ep_size > 1)
-        raise RuntimeError(
-            f"{saver} would write only rank 0's {layer.num_local_experts} of {layer.num_experts} experts. Call "
-            "engine.save_checkpoint(DIR) and run `ds_moe_npu export DIR OUT_DIR`, or call hf.save_pretrained."
-        )
 
 
 def roll_call(saver: str, cure: str = "Call it on all ranks, and rank 0 will write") -> None:

@@ -12,9 +12,9 @@ from deepspeed.moe.utils import is_moe_param
 
 from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey
 from ds_moe_npu.checkpoint.stacks import stacks_of
-from ds_moe_npu.engine import fitting, shard_files, shards, ties, zero3
+from ds_moe_npu.engine import fitting, shard_files, shards, ties, whole_state, zero3
 from ds_moe_npu.engine.refusals import obstacle_to_saving
-from ds_moe_npu.engine.savers import refuse_share
+from ds_moe_npu.engine.savers import roll_call
 from ds_moe_npu.engine.wrapping import confirm
 from ds_moe_npu.engine.writing import save_whole
 from ds_moe_npu.intercept import replaced
@@ -103,10 +103,14 @@ def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_
 
 
 def _consolidate(engine: Any, gather: Callable[..., Any], exclude_frozen_parameters: bool = False) -> Any:
-    weights = engine.module.named_parameters()
-    keys = [name for name, weight in weights if weight.requires_grad or not exclude_frozen_parameters]
-    refuse_share("Gathering ZeRO-3's 16-bit weights", engine.module, keys)
-    return gather(exclude_frozen_parameters=exclude_frozen_parameters)
+    frozen = {
+        name for name, weight in engine.module.named_parameters(remove_duplicate=False) if not weight.requires_grad
+    }
+    state = {key: value for key, value in engine.module.state_dict(keep_vars=True).items() if key not in frozen}
+    if not whole_state.is_partial(engine.module, state):
+        return gather(exclude_frozen_parameters=exclude_frozen_parameters)
+    roll_call("Gathering ZeRO-3's 16-bit weights")
+    return whole_state.gather(engine.module, state)
 
 
 def _dense_state(engine: Any, _stock: Callable[..., State], full_state_dict: State) -> State:
@@ -118,9 +122,16 @@ def _dense_state(engine: Any, _stock: Callable[..., State], full_state_dict: Sta
 
 
 def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # Gathering instead would hang the scripts that call this on rank 0 alone, which DeepSpeed tolerates.
-    refuse_share("save_16bit_model", engine.module)
-    return save(*args, **kwargs)
+    own_state = engine.module_state_dict
+
+    def whole(**options: Any) -> State:
+        if not whole_state.is_partial(engine.module, state := own_state(**options)):
+            return state
+        roll_call("save_16bit_model")
+        return whole_state.gather(engine.module, state)
+
+    with replaced(engine, "module_state_dict", whole):
+        return save(*args, **kwargs)
 
 
 def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,6 @@ from ds_moe_npu.engine.gradients import seen_whole, skips_so_far
 from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.engine.stats import monitor_events, read_stats
 from ds_moe_npu.engine.wrapping import confirm, wrap
-from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
 from ds_moe_npu.routing.bias import Balancer, balancers
 
@@ -42,11 +41,6 @@ def watch(engine: Any) -> None:
         router.expect_steps()
         group = DEEPSPEED.get("_get_sequence_data_parallel_group")()
         dist.broadcast(router.current_bias(), dist.get_global_rank(group, 0), group)  # The engine leaves buffers out.
-    if routers and getattr(engine.module, "peft_config", None):
-        warn_once(
-            "moe_npu.router.balance moves the routers' biases, which an adapter's files do not hold. Save the whole "
-            "model, with hf.save_pretrained or engine.save_checkpoint."
-        )
     # accelerate sets it to infinity.
     interval = every if isinstance(every := engine.steps_per_print(), int) and every > 0 else _DEFAULT_INTERVAL
     layers = [module for module in modules if isinstance(module, MoE)]

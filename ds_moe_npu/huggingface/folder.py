@@ -1,7 +1,6 @@
 """Writing the files of a Hugging Face folder."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -11,9 +10,6 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ds_moe_npu.checkpoint.writers import safetensors_head
-
-# The files that hold a model, whichever of them an earlier save wrote. transformers prefers a single file to an index.
-WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def write_in_pieces(path: Path, tensors: Mapping[str, Tensor], pieces: Iterable[tuple[str, int, Tensor]]) -> None:

@@ -83,7 +83,7 @@ def _gathered_state(model: nn.Module, meet: Meet) -> dict[str, Tensor]:
     whole: dict[Tensor, Tensor] = {}
     for parameter in dict.fromkeys(value for value in state.values() if isinstance(value, nn.Parameter)):
         meet()
-        with deepspeed.zero.GatheredParameters([parameter]):
+        with gathered(parameter):
             if is_rank_0():
                 whole[parameter] = parameter.detach().to("cpu", copy=True)
     for path, wrapper in lora.dense_wrappers(model):

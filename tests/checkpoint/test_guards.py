@@ -138,16 +138,15 @@ def test_loading_rank_0s_state_dict_is_refused_and_the_engines_loads_are_not(ran
 
 
 def save_16bit(folder, ours):
-    with pytest.raises(RuntimeError, match=r"only rank 0's 2 of 4 experts.*ds_moe_npu export"):
-        launch(Job(2, "bf16"), 2, initialize=initializer(ours)).save_16bit_model(folder / "split")
+    launch(Job(2, "bf16"), 2, initialize=initializer(ours)).save_16bit_model(folder / "split")
     launch(Job(2, "bf16"), 1, initialize=initializer(ours)).save_16bit_model(folder / "whole")
 
 
 @both_initializers
-def test_save_16bit_model_writes_all_experts_or_refuses(ranks, tmp_path, ours):
+def test_save_16bit_model_writes_all_experts(ranks, tmp_path, ours):
     ranks(2, save_16bit, tmp_path, ours)
-    assert not (tmp_path / "split").exists()
-    assert torch.load(tmp_path / "whole/pytorch_model.bin", "cpu").keys() == Net(Job(2), 1).state_dict().keys()
+    for folder in ("split", "whole"):
+        assert torch.load(tmp_path / folder / "pytorch_model.bin", "cpu").keys() == Net(Job(2), 1).state_dict().keys()
 
 
 def resume_without_resharding(folder):

@@ -79,9 +79,6 @@ def _saving(folder):
     close(logits(model), logits(build()))
 
     before = sorted(folder.iterdir())
-    for part in (model, model.model):
-        with pytest.raises(RuntimeError, match=r"hf\.save_pretrained"):
-            part.save_pretrained(folder / "partial")
     with pytest.raises((OSError, RuntimeError), match=r"config\.json"):
         hf.save_pretrained(model, folder / "config.json")
     for parameter in model.parameters():
@@ -99,8 +96,9 @@ def _saving(folder):
     dist.broadcast_object_list(first)
     with pytest.raises(RuntimeError, match="from rank 0 of ep_size 2") if dist.get_rank() else nullcontext():
         model.load_state_dict(first[0])
-    with pytest.raises(RuntimeError, match=r"hf\.save_pretrained"):
-        start(model, section(2), initialize).save_16bit_model(folder / "partial")
+    start(model, section(2), initialize).save_16bit_model(folder / "16")
+    if dist.get_rank() == 0:
+        close(torch.load(folder / "16/pytorch_model.bin"), reopen(folder).cpu().state_dict(), atol=0, rtol=0)
 
 
 def test_a_save_is_whole_or_fails_on_every_rank_and_leaves_the_old_model(ranks, tmp_path):

@@ -204,8 +204,9 @@ class Renaming(torch.nn.Module):
 
 def _renamed_shards(folder):
     engine = start(Renaming(convert(build(), section(2))), section(2), initialize)
-    with pytest.raises(RuntimeError, match="only rank 0's 4 of 8 experts"):
-        engine.save_16bit_model(folder / "16")
+    engine.save_16bit_model(folder / "16")
+    if dist.get_rank() == 0:
+        close(torch.load(folder / "16/pytorch_model.bin"), build().cpu().state_dict())
 
     model, plain = (with_lora(each, init_lora_weights=False) for each in (convert(build(), section(2)), build()))
     layers = model.base_model.model.model.layers

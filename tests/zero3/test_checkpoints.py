@@ -130,9 +130,12 @@ def _misfits(folder):
         with pytest.raises(ValueError, match=message):
             engine.load_checkpoint(FIXTURE)
     engine = engine_of(Ours(2), 2, zero={"stage3_gather_16bit_weights_on_model_save": True})
-    with pytest.raises(RuntimeError, match="only rank 0's 2 of 4 experts"):
-        engine.save_16bit_model(folder)
-    assert not list(folder.iterdir())
+    engine.save_16bit_model(folder)
+    if torch.distributed.get_rank() == 0:
+        saved = torch.load(folder / "pytorch_model.bin")
+        assert {key: value.shape for key, value in saved.items()} == {
+            key: value.shape for key, value in Ours(1).state_dict().items()
+        }
 
 
 def test_nothing_takes_one_ranks_experts_for_anothers_or_for_all(ranks, tmp_path):

@@ -149,19 +149,21 @@ def test_an_adapter_is_saved_with_its_embeddings_also_inside_the_callers_own_gat
     ranks(2, _adapter_with_embeddings, tmp_path)
 
 
-def _inside_a_gather(ep_size):
+def _inside_a_gather(ep_size, folder):
     plain = with_lora(models.build())
     engine = engine_of(copy.deepcopy(plain), ep_size)
     expected = dict(plain.merge_and_unload().named_parameters())
     with GatheredParameters(list(engine.parameters())):
         close(dict(hf.named_weights(engine)), expected)
+        hf.save_pretrained(engine, folder)
+        close(dict(reopen(folder).named_parameters()), expected)
         assert all(weight.shape == weight.ds_shape for weight in engine.parameters())
     assert not any(weight.numel() for weight in engine.parameters())
 
 
 @pytest.mark.parametrize("ep_size", [1, 2])
-def test_the_weights_are_handed_over_inside_the_callers_own_gather(ranks, ep_size):
-    ranks(2, _inside_a_gather, ep_size)
+def test_the_weights_are_handed_over_and_saved_inside_the_callers_own_gather(ranks, tmp_path, ep_size):
+    ranks(2, _inside_a_gather, ep_size, tmp_path)
 
 
 class SyncRefModelCallback(TrainerCallback):
