@@ -156,6 +156,9 @@ DEEPSPEED = PrivateNames(
             "independent_gradient_partition_epilogue": "a faster backward pass",
             "reduce_ready_partitions_and_remove_grads": "a faster backward pass",
         },
+        "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": {
+            "_register_deepspeed_module": "keeping ZeRO-3's hooks off the experts"
+        },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.
         "deepspeed.runtime.bf16_optimizer": {"get_norm_with_moe_layers": "the gradient norm of a pipeline"},
@@ -214,7 +217,7 @@ TORCH = PrivateNames(
             "_sequence_nr": "replaying routes",
             "_set_sequence_nr": "keeping the experts' gradients in one order on all ranks",
         },
-        "torch.nn:Module": {"_call_impl": "the decode buffer in generate"},
+        "torch.nn:Module": {"_call_impl": "keeping the ranks' passes in step"},
         "torch.autograd:Variable": {"_execution_engine": "noticing a backward pass that was left half way"},
         "torch.utils.checkpoint": {"_StopRecomputationError": "noticing an exchange that was left half way"},
         "torch.distributed:ProcessGroup": {
@@ -231,7 +234,10 @@ TORCH = PrivateNames(
         "torch.nn.parallel:DistributedDataParallel": {
             "_ddp_params_and_buffers_to_ignore": "seeing which weights DistributedDataParallel leaves alone"
         },
-        "torch.utils._pytree": {"tree_leaves": "the doctor's checks, and replaying routes"},
+        "torch.utils._pytree": {
+            "tree_leaves": "the doctor's checks, and replaying routes",
+            "tree_map_only": "keeping the ranks' passes in step",
+        },
     },
     since={"_grouped_mm": "2.9"},
 )
@@ -246,7 +252,7 @@ TRANSFORMERS = PrivateNames(
             "_init_weights": "initialising a converted model",
             "_is_hf_initialized": "keeping loaded experts from being initialised again",
             "_keys_to_ignore_on_load_unexpected": "hf.from_pretrained",
-            "_tied_weights_keys": "hf.from_pretrained",
+            "_load_pretrained_model": "hf.from_pretrained",
         },
         "transformers.conversion_mapping": {"get_model_conversion_mapping": "loading and saving"},
         "transformers.core_model_loading": {
@@ -257,8 +263,7 @@ TRANSFORMERS = PrivateNames(
             "revert_weight_conversion": "saving converted models",
         },
         "transformers:GenerationMixin": {
-            "_has_unfinished_sequences": "generating on ranks that finish at different steps",
-            "_prefill": "generating on several ranks, and recording its routes",
+            "_prefill": "recording the routes of generate",
         },
         "transformers.integrations.deepspeed": {"_hf_deepspeed_config_weak_ref": "loading under ZeRO-3"},
         "transformers.integrations.moe": {

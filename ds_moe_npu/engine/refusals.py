@@ -1,6 +1,6 @@
 """The engine's settings under which a model with our layers would not train as it does without them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -12,7 +12,6 @@ from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.engine.parallelism import is_ulysses, tensor_parallel_size
 from ds_moe_npu.engine.shards import expert_weights, is_converted
-from ds_moe_npu.log import warn_once
 from ds_moe_npu.private import DEEPSPEED
 
 _NOT_AT_STAGE_3 = (
@@ -34,25 +33,6 @@ def check(engine: Any, layers: Sequence[MoE]) -> None:
             )
     for setting, harm, cure in (*_conflicts(engine, layers), *_faults_of_releases(engine)):
         raise ValueError(f"ds_moe_npu does not support {setting} for this model: {harm}. {cure}.")
-    if obstacle := obstacle_to_saving(engine, layers):
-        warn_once(obstacle)
-
-
-def obstacle_to_saving(engine: Any, layers: Collection[MoE]) -> str | None:
-    """Training itself is right, so only `save_checkpoint` raises this."""
-    slices, ranks = (
-        tensor_parallel_size(engine.mpu),
-        dist.get_world_size() // bwc_pipeline_parallel_world_size(engine.mpu),
-    )
-    data_first = _ds_config(engine).get(DATA_FIRST)
-    # The first replica writes an expert under its own slice's number, and every replica looks for it under its own.
-    replicated = (layer for layer in layers if layer.ep_size < ranks and not layer.enable_expert_tensor_parallelism)
-    if slices > 1 and any(layer.ep_size % slices or data_first for layer in replicated):
-        return (
-            "With this tensor-parallel mpu, DeepSpeed would write a checkpoint that it cannot load, so save_checkpoint "
-            f"is refused. Make each ep_size a multiple of {slices}, and leave {DATA_FIRST} off."
-        )
-    return None
 
 
 def _ds_config(engine: Any) -> dict[str, Any]:
@@ -138,6 +118,16 @@ def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, s
             yield "compile.deepcompile", mixing, "Turn it off"
         if str(engine.optimizer_name()).lower() in _ONE_BIT:
             yield f"the optimizer {engine.optimizer_name()}", mixing, "Use Adam"
+    slices = tensor_parallel_size(engine.mpu)
+    ranks = dist.get_world_size() // bwc_pipeline_parallel_world_size(engine.mpu)
+    # The first replica writes an expert under its own slice's number, and every replica looks for it under its own.
+    replicated = (layer for layer in layers if layer.ep_size < ranks and not layer.enable_expert_tensor_parallelism)
+    if slices > 1 and any(layer.ep_size % slices or config.get(DATA_FIRST) for layer in replicated):
+        yield (
+            "this tensor-parallel mpu",
+            "DeepSpeed would write checkpoints that it cannot load",
+            f"Make each ep_size a multiple of {slices}, and leave {DATA_FIRST} off",
+        )
     is_replicated = any(1 < layer.ep_size < dist.get_world_size() for layer in layers)
     if is_replicated and engine.zero_elastic_checkpoint() and config.get(DATA_FIRST):
         yield (

@@ -13,7 +13,6 @@ from deepspeed.moe.utils import is_moe_param
 from ds_moe_npu.checkpoint.names import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey
 from ds_moe_npu.checkpoint.stacks import stacks_of
 from ds_moe_npu.engine import fitting, shard_files, shards, ties, whole_state, zero3
-from ds_moe_npu.engine.refusals import obstacle_to_saving
 from ds_moe_npu.engine.savers import roll_call
 from ds_moe_npu.engine.wrapping import confirm
 from ds_moe_npu.engine.writing import save_whole
@@ -28,8 +27,6 @@ _LOADING = "_moe_npu_loading"  # on the engine, inside `load_checkpoint`: its ar
 
 def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Add what export and reshard would otherwise have to infer: the ds_config, and at stage 0 the names."""
-    if engine.has_moe_layers and (obstacle := obstacle_to_saving(engine, fitting.layers_of(engine).values())):
-        raise ValueError(obstacle)
     copy_settings(optimizer := engine.optimizer)
     at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
     has_stacks = bool(shard_files.converted_layers(engine))

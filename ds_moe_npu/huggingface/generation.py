@@ -101,7 +101,7 @@ def _call(module: Any, takes_turns_alone: bool, /, *args: Any, **kwargs: Any) ->
         return output
     # The dummy passes get a gradient of zero, so that all ranks run the same backward passes.
     zero = sum(each[:0].sum() for each in turns.dummy_outputs)
-    return torch.utils._pytree.tree_map_only(Tensor, lambda each: each + zero if each.requires_grad else each, output)
+    return TORCH.get("tree_map_only")(Tensor, lambda each: each + zero if each.requires_grad else each, output)
 
 
 @torch.compiler.disable

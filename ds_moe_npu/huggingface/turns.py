@@ -130,9 +130,9 @@ class Turns:
             if any(isinstance(value, Cache) for value in kwargs.values()):
                 kwargs = {name: value for name, value in kwargs.items() if not isinstance(value, Cache)}
                 kwargs |= {name: None for name in kwargs if name.endswith("attention_mask")} | {"use_cache": False}
-            message = [torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), (args, kwargs))]
+            message = [TORCH.get("tree_map_only")(Tensor, lambda tensor: tensor.detach().cpu(), (args, kwargs))]
         dist.broadcast_object_list(message, self._group.global_rank(source), self._group.process_group, self._device)
-        return torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), message[0])
+        return TORCH.get("tree_map_only")(Tensor, lambda tensor: tensor.to(self._device), message[0])
 
     def _dummy_pass(self, chosen: Pass, inputs: Any) -> None:
         """Run the chosen pass on a peer's inputs, or on one token of padding. It leaves no trace in the model."""
