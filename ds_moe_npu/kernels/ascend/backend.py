@@ -31,6 +31,7 @@ class AscendBackend(Backend):
     grouped_weight_grad = staticmethod(matmul.grouped_weight_grad)
 
     def __init__(self) -> None:
+        chip.bind_device()  # Importing any public name gets here, so this comes before any collective.
         chip.require_moe_operators()
         self.operators = load_operators()
         self._plain = TorchBackend()
