@@ -21,6 +21,9 @@ from ds_moe_npu.log import inform_once, warn_once
 
 _converted = False
 
+# Bind the device and build now, before any collective.
+choose(get_accelerator().device_name())
+
 
 def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from ds_moe_npu.huggingface.load import load
@@ -72,8 +75,6 @@ def _report(model: nn.Module) -> None:
         return
     _converted = True
     environment.confirm()
-    # Build now rather than in the first step, where the other ranks' collectives would be timing out.
-    choose(get_accelerator().device_name())
     # The same words whichever wrappers the model has by now, so that they are said once.
     shares = dict.fromkeys(f"{each.num_experts // each.ep_size} of {each.num_experts}" for each in layers)
     inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(shares)} experts")
