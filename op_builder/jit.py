@@ -5,8 +5,9 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
-import shutil
+import subprocess
 import sysconfig
 import tempfile
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 import ninja
+import psutil  # type: ignore[import-untyped]
 import torch
 from deepspeed.ops.op_builder.builder import OpBuilder
 from filelock import FileLock
@@ -23,11 +25,12 @@ from ds_moe_npu.log import logger
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 _CHECKSUM = "sha256"  # of a library, appended to it
-_LONGEST_BUILD_S = 24 * 3600
+_NINJA = ("ninja:", "FAILED:")  # how its own lines begin
+_SHOWN_LINES = 20  # of a compiler's output
 
 
 class BuildError(RuntimeError):
-    """An extension could not be built or loaded. The first line of the message is the cause."""
+    """An extension could not be built or loaded."""
 
 
 class CachedBuilder(OpBuilder):
@@ -74,54 +77,65 @@ class CachedBuilder(OpBuilder):
 
     def _build(self, verbose: bool) -> Path:
         damage = "".join(f"{file} is damaged, and " for file in self._cached_files() if not _is_whole(file))
-        compiler = os.environ.get("CXX", "").strip() or "c++"
-        if shutil.which(shlex.split(compiler)[0]) is None:
-            raise BuildError(f"{damage}the C++ compiler {compiler!r} was not found. Install g++, or name one in CXX.")
+        compiler = os.environ.get("CXX", "c++")
+        try:
+            version = subprocess.check_output([*shlex.split(compiler), "-dumpversion"], text=True).strip()
+        except (OSError, subprocess.CalledProcessError) as error:
+            cure = "Install g++, or name one in CXX."
+            raise BuildError(f"{damage}the C++ compiler {compiler!r} was not found, or does not run. {cure}") from error
         name = self.library_name()
         folder = _writable_cache_folder()
-        library = folder / f"{name}.so"
+        library, log = folder / f"{name}.so", folder / f"{name}-{platform.node()}.log"
         # The operating system frees this lock when its holder dies. torch's own lock is a file that would stay.
         with FileLock(folder / f"{name}.lock"):
             if _is_whole(library):
                 return library
-            # Some network file systems lock only within a node, so another node's build may well be running.
-            prefix = f"{name}.build-{_node()}-"
-            for scratch in folder.glob(f"{name}.build-*"):
-                with contextlib.suppress(OSError):
-                    if scratch.name.startswith(prefix) or time.time() - scratch.stat().st_mtime > _LONGEST_BUILD_S:
-                        shutil.rmtree(scratch, ignore_errors=True)
-            if damage:
-                logger.warning("%sit is built again", damage)
-            logger.info("building the %s extension in %s (once, up to a minute)", self.FOLDER, folder)
-            started = time.monotonic()
-            with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as own:
-                self._compile(name, own, verbose)
-                _publish(Path(own, library.name), library)
-            logger.debug("built in %.0f s", time.monotonic() - started)
-        return library
+            # A failure since this process started is that of another rank. An older one may have been mended.
+            if not log.exists() or log.stat().st_mtime < psutil.Process().create_time():
+                if damage:
+                    logger.warning("%sit is built again", damage)
+                logger.info("building the %s extension in %s (once, up to a minute)", self.FOLDER, folder)
+                try:
+                    # Some network file systems lock only within a node, so each build has a folder of its own.
+                    with tempfile.TemporaryDirectory(prefix=name, dir=folder, ignore_cleanup_errors=True) as own:
+                        self._compile(name, own, verbose)
+                        _publish(Path(own, library.name), library)
+                    return library
+                except Exception as error:
+                    log.write_text(str(error), errors="replace")
+                    os.utime(log, (time.time(),) * 2)  # by this node's clock, and not the file server's
+            raise BuildError(_describe_failure(compiler, version, log))
 
     def _compile(self, name: str, folder: str, verbose: bool) -> None:
         from torch.utils import cpp_extension
 
-        # torch would give a second attempt in this process another name, and so another file.
+        # torch would give a second build in this process another name, and so another file.
         cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(name, None)
-        try:
-            with _ninja_on_path():
-                cpp_extension.load(
-                    name,
-                    self.sources(),
-                    extra_cflags=self.strip_empty_entries(self.cxx_args()),
-                    extra_ldflags=self.strip_empty_entries(self.extra_ldflags()),
-                    extra_include_paths=self.strip_empty_entries(self.include_paths()),
-                    build_directory=folder,
-                    # `load` imports it. With torch 2.7's pybind11, a module initialised twice aborts Python at exit.
-                    is_python_module=False,
-                    verbose=verbose,
-                )
-        except Exception as error:
-            lines = str(error).splitlines() or [repr(error)]
-            cause = next((line for line in lines if "error:" in line), lines[0])
-            raise BuildError(f"compiling failed: {cause.strip()[:300]}\n{error}") from error
+        with _ninja_on_path():
+            cpp_extension.load(
+                name,
+                self.sources(),
+                extra_cflags=self.strip_empty_entries(self.cxx_args()),
+                extra_ldflags=self.strip_empty_entries(self.extra_ldflags()),
+                extra_include_paths=self.strip_empty_entries(self.include_paths()),
+                build_directory=folder,
+                # `load` imports it. With torch 2.7's pybind11, a module initialised twice aborts Python at exit.
+                is_python_module=False,
+                verbose=verbose,
+            )
+
+
+def _describe_failure(compiler: str, version: str, log: Path) -> str:
+    """Say that the compiler is too old, or else give the start of its messages, without ninja's and the commands."""
+    output = log.read_text()
+    oldest = 10 if "-std=c++20" in output else 9
+    if (major := re.match(r"\d+", version)) and int(major[0]) < oldest:
+        return (
+            f"the C++ compiler {compiler} {version} is too old for torch's headers, which need gcc {oldest} or later. "
+            "Install a newer g++, and name it in CXX."
+        )
+    lines = [line for line in output.splitlines() if f"{compiler} " not in line and not line.startswith(_NINJA)]
+    return "\n".join([f"{compiler} {version} failed, and {log} has all its output:", *lines[:_SHOWN_LINES]])
 
 
 def _is_whole(library: Path) -> bool:
@@ -145,12 +159,6 @@ def _publish(built: Path, library: Path) -> None:
     except OSError:  # the name is taken, or the file system has no hard links
         if not _is_whole(library):
             os.replace(built, library)
-
-
-def _node() -> str:
-    """Equal only for processes that are sure to see each other's locks. Containers may have equal host names."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return hashlib.sha256(platform.node().encode() + (boot.read_bytes() if boot.exists() else b"")).hexdigest()[:12]
 
 
 def _cache_folders() -> Iterator[Path]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-import platform
+import re
 import shutil
 import tempfile
 import time
@@ -120,7 +120,7 @@ def test_build_killed_half_way_is_done_by_the_next_start(sources, environment):
     assert not any(cache.rglob("*.so"))
 
     library, _ = in_new_process(load, sources, environment)
-    assert [path for path in library.parent.iterdir() if path.suffix != ".lock"] == [library]
+    assert library.is_file()
 
 
 @pytest.mark.slow
@@ -150,20 +150,48 @@ def test_builds_without_ninja_on_the_path(sources, environment, tmp_path):
     assert library.is_file()
 
 
-def fail_then_mend(sources, environment):
-    enter({**environment, "CPLUS_INCLUDE_PATH": None})
-    (sources / "tiny.cpp").write_text(f"#include <elsewhere.h>\n{SOURCE}")
-    with pytest.raises(BuildError, match=r"^compiling failed: .*elsewhere\.h"):
+def fake_compiler(folder, version, complaint):
+    """One that always fails, and adds a line to the file `attempts` whenever it is asked to compile."""
+    script = folder / "fake-g++"
+    script.write_text(
+        f'#!/bin/sh\ncase "$*" in *tiny.cpp*) echo >> "{folder}/attempts"; printf "{complaint}"; exit 1;; esac\n'
+        f"echo {version}\n"
+    )
+    script.chmod(0o755)
+    return script
+
+
+def failure_of(sources, environment):
+    enter(environment)
+    with pytest.raises(BuildError) as caught:
         TinyBuilder(sources).load()
-    assert TinyBuilder(sources).cached_library() is None
-    Path(environment["TMPDIR"], "elsewhere.h").touch()
-    os.environ["CPLUS_INCLUDE_PATH"] = str(environment["TMPDIR"])
-    return TinyBuilder(sources).load().answer()
+    return str(caught.value)
+
+
+def test_failed_build_is_tried_once_for_all_ranks(sources, environment, tmp_path):
+    environment["CXX"] = fake_compiler(tmp_path, "12.2.0", r"cannot find -lgomp\nerror: ld returned 1\n")
+    with ProcessPoolExecutor(3, CONTEXT) as pool:
+        futures = [pool.submit(failure_of, sources, environment) for _ in range(3)]
+        (message,) = {future.result(TIMEOUT_S) for future in futures}
+    assert (tmp_path / "attempts").read_text() == "\n"
+    assert "cannot find -lgomp\nerror: ld returned 1" in message
+    assert "too old" not in message
+
+
+def test_old_compiler_is_named(sources, environment, tmp_path):
+    environment["CXX"] = fake_compiler(tmp_path, "7.3.0", "error: something obscure")
+    message = in_new_process(failure_of, sources, environment)
+    assert re.search(r"fake-g\+\+ 7\.3\.0 is too old.* gcc (9|10) or later", message)
 
 
 @pytest.mark.slow
-def test_failed_build_names_the_error_and_can_be_tried_again(sources, environment):
-    assert in_new_process(fail_then_mend, sources, environment) == 42
+def test_failed_build_names_the_error_and_the_next_start_tries_again(sources, environment):
+    (sources / "tiny.cpp").write_text(f"#include <elsewhere.h>\n{SOURCE}")
+    assert "elsewhere.h: No such file" in in_new_process(failure_of, sources, environment)
+    (log,) = environment["TORCH_EXTENSIONS_DIR"].rglob("*.log")
+    os.utime(log, (time.time() - 5,) * 2)  # The start of a process is known only to the second.
+    (environment["TMPDIR"] / "elsewhere.h").touch()
+    assert in_new_process(load, sources, {**environment, "CPLUS_INCLUDE_PATH": environment["TMPDIR"]})[0].is_file()
 
 
 def test_damaged_library_is_named_if_it_cannot_be_built_again(sources, environment):
@@ -193,13 +221,9 @@ def test_nodes_that_cannot_see_each_others_locks_leave_each_other_alone(sources,
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     monkeypatch.setattr(jit, "FileLock", contextlib.nullcontext)
     monkeypatch.setattr(jit, "_import_library", Path.read_bytes)
-    abandoned = tmp_path / "ds_moe_npu" / f"{TinyBuilder(sources).library_name()}.build-elsewhere"
-    abandoned.mkdir(parents=True)
-    os.utime(abandoned, (0, 0))
 
     def compile_on(node, name, folder, _verbose):
         if node == "first":
-            monkeypatch.setattr(platform, "node", lambda: "second")
             assert build_on("second").startswith(b"second")
         Path(folder, f"{name}.so").write_text(node)
 
@@ -209,7 +233,7 @@ def test_nodes_that_cannot_see_each_others_locks_leave_each_other_alone(sources,
         return builder.load()
 
     assert build_on("first").startswith(b"second"), "the library that the second node is running stays"
-    assert list(abandoned.parent.iterdir()) == [TinyBuilder(sources).cached_library()]
+    assert list((tmp_path / "ds_moe_npu").iterdir()) == [TinyBuilder(sources).cached_library()]
 
 
 def test_each_torch_version_instruction_set_and_source_has_its_own_build(sources, monkeypatch):
@@ -248,3 +272,13 @@ def test_no_compiler_gives_one_warning_and_the_torch_back_end(environment):
     for name, reason in chosen:
         assert name == "torch"
         assert "no-such-compiler" in reason
+
+
+def test_back_end_that_cannot_be_loaded_gives_its_whole_cause(monkeypatch):
+    def fail(*_):
+        raise BuildError("compiling failed:\nthe cause")
+
+    monkeypatch.setattr(CpuBuilder, "load", fail)
+    monkeypatch.setattr(kernels, "_load", kernels._load.__wrapped__)
+    with pytest.raises(RuntimeError, match="compiling failed:\nthe cause"):
+        kernels.choose("cpu", "cpu")
