@@ -34,33 +34,41 @@ def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> I
     device = get_accelerator().current_device_name()
     batches = {name: _batches(stack) for name, stack in block.stacks().items()}
     buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in batches.items()}
-    peers = ranks[1:] if block.shard.ep_rank == 0 else [0]
-    pending = deque((buffers[name], peer) for name, own in batches.items() for _ in own for peer in peers)
-    move: Any = dist.recv if block.shard.ep_rank == 0 else dist.send
+    ep_rank, senders = block.shard.ep_rank, range(1, len(ranks))
+    pending = deque((buffers[name], sender) for name, own in batches.items() for _ in own for sender in senders)
 
     def move_next() -> None:
-        move(*pending[0], block.dispatcher.group)
+        _move_to_rank_0(*pending[0], block.dispatcher.group)
         pending.popleft()
 
     def arrivals() -> Iterator[Arrival]:
         for name, number, weight in own_experts(model, block):
-            if block.shard.ep_rank > 0:
+            if ep_rank == 0:
+                yield name, number, weight
+            else:
                 buffers[name].copy_(weight)
+            for sender in senders:
                 move_next()
-                continue
-            yield name, number, weight
-            for index in range(1, len(ranks)):
-                move_next()
-                yield name, number + index * block.num_local_experts, buffers[name]
+                if ep_rank == 0:
+                    yield name, number + sender * block.num_local_experts, buffers[name]
 
     meet()
     try:
         yield arrivals()
     except Exception:
-        for buffer, peer in pending:
+        for buffer, sender in pending:
             with contextlib.suppress(RuntimeError):  # that rank is gone
-                move(buffer, peer, block.dispatcher.group)
+                _move_to_rank_0(buffer, sender, block.dispatcher.group)
         raise
+
+
+def _move_to_rank_0(buffer: Tensor, sender: int, group: Any) -> None:
+    """Copy the sender's buffer to rank 0's by an all-to-all, since `send` would make a communicator for each peer."""
+    rank, peers = group.rank(), range(group.size())
+    sent = [len(buffer) if (rank, peer) == (sender, 0) else 0 for peer in peers]
+    received = [len(buffer) if (rank, peer) == (0, sender) else 0 for peer in peers]
+    into, rows = (buffer if any(counts) else buffer.new_empty(0, *buffer.shape[1:]) for counts in (received, sent))
+    dist.all_to_all_single(into, rows, received, sent, group)
 
 
 def is_rank_0() -> bool:
