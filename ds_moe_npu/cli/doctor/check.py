@@ -67,7 +67,7 @@ def _judge(site: Site, check: Check, result: Result) -> Result:
         actual, expected = ([t.detach().cpu() for t in tree_leaves(side)] for side in (check.run(), check.reference()))
         ms, reference_ms = _milliseconds(site, check.run), _milliseconds(site, check.reference)
     except Exception as error:
-        return result._replace(failure=f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        return result._replace(failure=f"{type(error).__name__}: {' '.join(str(error).split())}")
     result = result._replace(ms=ms, reference_ms=reference_ms)
     if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
         return result._replace(failure="wrong shape or dtype")

@@ -1,9 +1,12 @@
-"""The collectives alone, against values that each rank can work out for itself."""
+"""Every kind of collective that we use, against values that each rank can work out for itself."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from deepspeed import comm
 from torch import Tensor
 
 from ds_moe_npu.cli.doctor.check import Check, Site
@@ -13,13 +16,67 @@ from ds_moe_npu.dispatch import ExpertGroup
 def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
     if site.ranks == 1:
         return
-    assert torch.distributed.group.WORLD is not None
-    ep_group = ExpertGroup(torch.distributed.group.WORLD, "doctor")
+    assert dist.group.WORLD is not None
+    ep_group = ExpertGroup(dist.group.WORLD, "doctor")
     if dtype == torch.float32:
         table = torch.arange(site.ranks * 5, dtype=torch.int32).view(site.ranks, 5)
         yield Check("all-gather of counts", partial(ep_group.gather, table[site.rank].to(site.device)), lambda: table)
+        yield from _without_floats(site, table.long())
+    yield from _of_floats(site, dtype)
     yield _all_to_all("uneven all-to-all", site, ep_group, dtype, lambda source, target: (2 * source + target) % 5 * 16)
     yield _all_to_all("all-to-all of empty tensors", site, ep_group, dtype, lambda *pair: 7 if pair == (0, 1) else 0)
+
+
+def _without_floats(site: Site, table: Tensor) -> Iterator[Check]:
+    """`table` has a row of int64 for each rank."""
+
+    def barrier() -> tuple[()]:
+        dist.barrier()
+        return ()
+
+    def objects() -> Tensor:
+        rows: list[Any] = [None] * site.ranks
+        dist.all_gather_object(rows, table[site.rank].tolist())
+        return torch.tensor(rows)
+
+    yield Check("barrier", barrier, tuple)
+    yield Check("all-gather of objects", objects, lambda: table)
+    yield Check("all-reduce of counts", _in_place(site, table, dist.all_reduce), lambda: table.sum(0))
+    # Every other rank, as the replicas of an expert are. All ranks make both groups.
+    group = [dist.new_group(list(range(first, site.ranks, 2))) for first in (0, 1)][site.rank % 2]
+    in_group = _in_place(site, table, partial(dist.all_reduce, group=group))
+    yield Check("all-reduce in a new group", in_group, lambda: table[site.rank % 2 :: 2].sum(0))
+
+
+def _of_floats(site: Site, dtype: torch.dtype) -> Iterator[Check]:
+    # A row for each rank. A column has one value that is not 0, so its sum is exact however many ranks there are.
+    table = (torch.eye(site.ranks).repeat(1, 8) * torch.arange(1, 8 * site.ranks + 1).remainder(251)).to(dtype)
+    own = table[site.rank].to(site.device)
+
+    def into_list() -> list[Tensor]:
+        dist.all_gather(rows := [torch.zeros_like(own) for _ in table], own)
+        return rows
+
+    def scattered() -> Tensor:
+        comm.reduce_scatter_fn(part := own.new_zeros(8), own)  # as ZeRO-3 calls it
+        return part
+
+    maximum = partial(dist.all_reduce, op=dist.ReduceOp.MAX)
+    yield Check("all-gather into a list", into_list, lambda: list(table))
+    yield Check("all-reduce", _in_place(site, table, dist.all_reduce), lambda: table.sum(0))
+    yield Check("all-reduce of the maximum", _in_place(site, table + 1, maximum), lambda: table.amax(0) + 1)
+    yield Check("broadcast", _in_place(site, table, partial(dist.broadcast, src=1)), lambda: table[1])
+    yield Check("reduce-scatter", scattered, lambda: table.sum(0).view(-1, 8)[site.rank])
+
+
+def _in_place(site: Site, table: Tensor, collective: Callable[[Tensor], object]) -> Callable[[], Tensor]:
+    """A function that gives what `collective` makes of this rank's row of `table`."""
+
+    def run() -> Tensor:
+        collective(row := table[site.rank].to(site.device, copy=True))
+        return row
+
+    return run
 
 
 def _all_to_all(
