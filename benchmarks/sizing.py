@@ -1,9 +1,9 @@
-"""The manual's sizing table: what `ds_moe_npu plan` picks for three models, on cards of 64 GiB."""
+"""The manual's sizing table: what `ds_moe_npu plan` picks for three models, on cards that offer 61 GiB."""
 
 from pathlib import Path
 
 from ds_moe_npu.huggingface.sizes import read_sizes
-from ds_moe_npu.planning import GIB, Job, Sizes, best
+from ds_moe_npu.planning import CARD_GIB, GIB, Job, Sizes, best
 
 MODELS = {"Qwen3-30B": "qwen3-30b-a3b", "Qwen3-235B": "qwen3-235b-a22b", "DeepSeek-V3": "deepseek-v3"}
 WAYS = {
@@ -16,7 +16,7 @@ CARDS = (8, 16, 32, 64, 128, 256)
 
 
 def cell(model: Sizes, job: Job) -> str:
-    chosen = best(model, job, 64 * GIB)
+    chosen = best(model, job, CARD_GIB * GIB)
     return "no" if chosen is None else f"Z{chosen.stage}, ep {chosen.ep_size}: {chosen.total / GIB:.0f}"
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 GIB = 2**30
+CARD_GIB = 61  # what an Ascend card of "64 GB" offers
+EXPERT_GROUP = 178_956_971  # the most weights that DeepSpeed puts in one optimizer group of experts
 BUCKET = 50_000_000  # values in ZeRO's buckets
 RESERVE = 4 * GIB  # for the device's runtime, its communicators and a fragmented heap
 BUSIEST = 2  # times the mean of the rows, on the rank that gets the most
@@ -88,7 +90,11 @@ def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
     if stage == 3:  # A layer's dense weights are gathered once more, to recompute it.
         sent += 2 * max(model.dense - 2 * model.vocabulary * model.hidden, 0) * (job.ranks - 1) / job.ranks
     sent += sum(_tokens_sent(layer, job.tokens, ep_size) for layer in model.layers)
-    working = _working(model, job, stage, ep_size, 0 if job.offload else share)
+    # The step widens the gradients to the masters' dtype a group at a time, or at stage 3 a subgroup at a time.
+    (_, dense_trained, _), (_, experts_trained, replicas) = kinds
+    expert_group = min(experts_trained, max(EXPERT_GROUP, experts_trained / len(model.layers)))
+    widened = max(dense_trained / job.ranks, expert_group / replicas) if stage == 2 else min(share, 10 * BUCKET)
+    working = _working(model, job, stage, ep_size, 0 if job.offload else widened)
     if job.offload:
         return Plan(stage, ep_size, weights, 0, 0, optimizer * 4 / 3, working, sent)
     return Plan(stage, ep_size, weights, gradients, optimizer, 0, working, sent)
@@ -103,7 +109,7 @@ def _tokens_sent(layer: Layer, tokens: int, ep_size: int) -> float:
     return tokens * (ep_size - 1) * (1 - elsewhere) * (5 * 2 * layer.hidden + 12 * layer.k)
 
 
-def _working(model: Sizes, job: Job, stage: int, ep_size: int, share: float) -> float:
+def _working(model: Sizes, job: Job, stage: int, ep_size: int, widened: float) -> float:
     """With each layer recomputed. The peak is in the loss, in one layer's backward pass, or in the optimizer's step."""
     largest = max(model.layers, key=lambda layer: layer.weights)
     layer_weights = largest.weights / ep_size + model.dense / model.depth
@@ -113,8 +119,7 @@ def _working(model: Sizes, job: Job, stage: int, ep_size: int, share: float) -> 
     in_loss = 10 * job.tokens * model.vocabulary + 2 * model.vocabulary * model.hidden
     kept = 2 * job.tokens * model.hidden * model.depth
     gathered = 2 * (2 * max(layer_weights, model.vocabulary * model.hidden) + 10 * BUCKET) if stage == 3 else 0
-    # The step turns the gradients into the masters' dtype: all at once, or at stage 3 a subgroup at a time.
-    in_step = (2 if job.bf16_optimizer else 4) * (share if stage == 2 else min(share, 10 * BUCKET))
+    in_step = (2 if job.bf16_optimizer else 4) * widened
     return max(kept + gathered + max(in_layer, in_loss), in_step) + 2 * 3 * BUCKET + RESERVE
 
 

@@ -5,12 +5,12 @@ It reads the model's config alone, and needs transformers. The job is in bf16, w
 
 import argparse
 import json
-import math
 from pathlib import Path
 from typing import Any
 
-from ds_moe_npu.planning import GIB, Job, Plan, Sizes, best, ds_config, plans
+from ds_moe_npu.planning import CARD_GIB, GIB, Job, Plan, Sizes, best, ds_config, plans
 
+_MAXIMA = {"ranks": 2**20, "memory": 2**20, "tokens": 2**24, "lora": 2**16}
 _LEANER: dict[str, Any] = {
     "--bf16-optimizer": {"bf16_optimizer": True},
     "--offload": {"offload": True},
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a config.json, a folder with one, or a name on the Hugging Face Hub")
     add("--ranks", type=int, required=True, metavar="N", help="how many devices the job has")
-    add("--memory", type=float, required=True, metavar="GIB", help="of each of them")
+    add("--memory", type=float, default=CARD_GIB, metavar="GIB", help=f"usable on each (default: {CARD_GIB})")
     add("--tokens", type=int, default=4096, metavar="T", help="in a rank's micro-batch (default: 4096)")
     add("--lora", type=int, metavar="R", help="LoRA of this rank on the experts and the linear layers but the head")
     add("--bf16-optimizer", action="store_true", help="keep master weights and Adam's moments in bf16")
@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    for flag in ("ranks", "memory", "tokens", "lora"):
-        if (value := getattr(args, flag)) is not None and not 0 < value < math.inf:
-            raise ValueError(f"--{flag} is {value}, but it should be above 0.")
+    for flag, maximum in _MAXIMA.items():
+        if (value := getattr(args, flag)) is not None and not 0 < value <= maximum:
+            raise ValueError(f"--{flag} is {value}, but it should be above 0 and at most {maximum:,}.")
     from ds_moe_npu.huggingface.sizes import read_sizes
 
     model, memory = read_sizes(args.model), args.memory * GIB

@@ -8,6 +8,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 from peft import LoraConfig, get_peft_model
 
 from ds_moe_npu import initialize, planning
@@ -106,7 +107,7 @@ def test_bytes_held_are_within_a_hundredth_of_the_plan_and_bytes_sent_within_a_t
 
 
 def test_the_command_prints_each_layout_and_writes_the_config_that_fits(tmp_path):
-    words = ["plan", QWEN, "--ranks", 16, "--memory", 64, "--output", tmp_path / "ds_config.json"]
+    words = ["plan", QWEN, "--ranks", 16, "--output", tmp_path / "ds_config.json"]
     assert command(*words)[0] == 0
     written = (tmp_path / "ds_config.json").read_text()
     assert json.loads(written)["moe_npu"]["ep_size"] > 1
@@ -124,10 +125,58 @@ def test_the_command_prints_each_layout_and_writes_the_config_that_fits(tmp_path
         (["--ranks", 1, "--memory", 8], "Use more ranks"),
         (["--ranks", 0, "--memory", 8], "--ranks is 0"),
         (["--ranks", 8, "--memory", "nan"], "--memory is nan"),
+        (["--ranks", 8], "Nothing fits in 61 GiB"),
+        (["--ranks", 10**400], "at most 1,048,576"),
+        (["--ranks", 8, "--tokens", 10**400], "--tokens is 1000"),
+        (["--ranks", 8, "--lora", -1], "--lora is -1"),
     ],
 )
 def test_the_command_says_why_there_is_no_plan(words, message):
     assert message in command("plan", QWEN, *words)[1]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_hidden_layers", 10**6),
+        ("num_hidden_layers", 0),
+        ("num_experts_per_tok", 0),
+        ("num_experts_per_tok", 129),
+        ("num_experts", 10**12),
+        ("num_experts", -8),
+        ("hidden_size", 0),
+        ("moe_intermediate_size", 0),
+        ("num_attention_heads", 0),
+        ("vocab_size", -1),
+        ("vocab_size", 10**30),
+    ],
+)
+def test_an_impossible_size_is_refused_by_name(tmp_path, key, value):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(QWEN.read_text()) | {key: value}))
+    assert f"{key} is {value}, but it should be from" in command("plan", tmp_path, "--ranks", 8, "--memory", 61)[1]
+
+
+@pytest.mark.timeout(60)
+def test_the_sizes_of_a_part_of_the_model_are_checked_too(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_vl_moe", "vision_config": {"depth": 1000000}}')
+    assert "vision_config.depth is 1000000" in command("plan", tmp_path, "--ranks", 8, "--memory", 61)[1]
+
+
+def test_stage_2_widens_the_gradients_of_one_group_at_a_time():
+    """With a few tokens, the step is the peak. All of a rank's gradients in fp32 would be 14 GiB."""
+    working = planning.plan(read_sizes(QWEN), planning.Job(8, tokens=16), stage=2, ep_size=8).working
+    assert working < planning.RESERVE + 2 * planning.GIB
+
+
+@pytest.mark.parametrize("tool", ["llamafactory", "swift", "trl"])
+def test_the_ascend_recipes_fit_a_card(tool):
+    """With sequences of 2,048 tokens, and LoRA of rank 16 on the experts too."""
+    recipe = yaml.safe_load((ROOT / "configs" / "finetune" / f"{tool}_ascend.yaml").read_text())
+    config = json.loads((ROOT / recipe["deepspeed"]).read_text())
+    job = planning.Job(8, 2048 * recipe["per_device_train_batch_size"], lora=16)
+    chosen = planning.plan(read_sizes(QWEN), job, config["zero_optimization"]["stage"], config["moe_npu"]["ep_size"])
+    assert chosen.total < planning.CARD_GIB * planning.GIB
 
 
 def test_a_model_without_experts_is_refused(tmp_path):
