@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from deepspeed.ops.op_builder.cpu.builder import CPUOpBuilder
 
+from ds_moe_npu.log import warn_once
 from ds_moe_npu.op_builder.jit import CachedBuilder
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -24,6 +25,15 @@ class CpuBuilder(CachedBuilder, CPUOpBuilder):
         # Without -fopenmp, at::parallel_for compiles to a serial loop.
         common = ["-O2", "-fopenmp", "-ffp-contract=fast", "-fvisibility=hidden"]
         return [*common, *instruction_flags(torch.backends.cpu.get_cpu_capability(), _processor_features())]
+
+
+def warn_of_scalar_adam() -> None:
+    """Warn if DeepSpeed builds its CPU Adam without SIMD here, as older releases do on Arm hosts such as Kunpeng."""
+    if CpuBuilder().simd_width() == "-D__SCALAR__":
+        warn_once(
+            "zero_optimization.offload_optimizer is set, and this DeepSpeed builds its CPU Adam without SIMD on this "
+            "processor, which slows every step. DeepSpeed 0.20.3 uses NEON on Arm: upgrade, or do not offload."
+        )
 
 
 def instruction_flags(capability: str, features: frozenset[str]) -> list[str]:

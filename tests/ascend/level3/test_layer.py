@@ -1,6 +1,7 @@
 """Forward and backward of `NPUMoE` on the device: its values, its waits and its launches."""
 
 import functools
+import json
 import os
 from typing import NamedTuple
 from unittest import mock
@@ -15,7 +16,7 @@ from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
 from tests.ascend.level3.device import computing, watching
 from tests.ascend.level3.reference import Reference, deepspeed_gate, grouped_router
-from tests.ascend.stack import SOC_NAMES
+from tests.ascend.stack import ROOT, SOC_NAMES
 from tests.support import accelerator, layers
 from tests.support.layers import HIDDEN, PLAIN, WIDTH, assert_same, build, experts_of, rank
 from tests.support.training import ds_config, start
@@ -159,7 +160,9 @@ def test_fused_step_is_right_and_waits_once(ranks):
 def _train():
     arguments, section, route = ROUTINGS["groups"]
     make = functools.partial(build, section=section, num_experts=EXPERTS, **arguments)
-    engine = start(make(ep_size=2), ds_config(2, gradient_clipping=0), initialize)
+    adam = json.loads((ROOT / "configs" / "ascend_ep8.json").read_text())["optimizer"]
+    adam["params"] |= {"lr": 0.01, "eps": 1e-4, "betas": [0.9, 0.999], "weight_decay": 0.01}
+    engine = start(make(ep_size=2), ds_config(2, gradient_clipping=0) | {"optimizer": adam}, initialize)
     reference = Reference(make(), route)
     optimizer = torch.optim.AdamW(reference.parameters(), lr=0.01, eps=1e-4, foreach=False)
 
@@ -172,7 +175,9 @@ def _train():
         loss, expected = loss_of(engine, batches[rank()]), [loss_of(reference, x.cpu().double()) for x in batches]
         assert loss.item() == pytest.approx(expected[rank()].item(), rel=1e-4)
         engine.backward(loss)
-        engine.step()
+        with watching() as seen:
+            engine.step()
+        assert "aclnnApplyAdamWV2" in seen.launches
         optimizer.zero_grad()
         (sum(expected) / 2).backward()
         optimizer.step()
