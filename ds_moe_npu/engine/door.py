@@ -17,6 +17,7 @@ from ds_moe_npu.engine.wrapping import is_wrapped, wrap
 from ds_moe_npu.experts.tags import tag_weights
 from ds_moe_npu.intercept import calling
 from ds_moe_npu.log import inform_once
+from ds_moe_npu.op_builder.cpu import warn_of_scalar_adam
 from ds_moe_npu.private import DEEPSPEED
 
 
@@ -64,6 +65,8 @@ def take_part(engine: Any) -> None:
         wrap(engine, optimizer.WRAPPERS | saving.WRAPPERS)
     if groups.mpu is None:  # else the group is the user's own
         inherit_timeout(DEEPSPEED.get("_get_sequence_data_parallel_group")())
+    if engine.zero_use_cpu_optimizer():
+        warn_of_scalar_adam()
     steps.watch(engine)
     for _, module, dispatcher in dispatchers(engine.module):
         if not isinstance(module, MOELayer):  # the engine finds those itself

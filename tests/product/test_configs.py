@@ -1,11 +1,16 @@
 import json
+import warnings
+from unittest import mock
 
 import pytest
 import yaml
+from deepspeed import DeepSpeedEngine
+from deepspeed.ops.op_builder.builder import OpBuilder
 from deepspeed.runtime.config import DeepSpeedConfig
 
-from ds_moe_npu import MoEConfig
+from ds_moe_npu import MoEConfig, NPUMoE, initialize
 from tests.product.commands import ROOT
+from tests.support.layers import HIDDEN, Gated
 
 RECIPES = ROOT / "configs" / "finetune"
 
@@ -27,3 +32,24 @@ def test_an_ascend_recipe_is_the_tested_cpu_recipe_on_another_device_and_model(t
     assert differing - of_the_device <= {"deepspeed", "model", "model_name_or_path", "template"}
     assert ascend.keys() <= cpu.keys()
     assert [MoEConfig.load(ROOT / recipe["deepspeed"]).ep_size for recipe in (ascend, cpu)] == [8, 2]
+
+
+def _offload_with(simd):
+    def stop(*_):
+        raise InterruptedError  # before DeepSpeed compiles its Adam
+
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW"}, "zero_optimization": zero}
+    with (
+        mock.patch.object(OpBuilder, "simd_width", return_value=simd),
+        mock.patch.object(DeepSpeedEngine, "_configure_basic_optimizer", stop),
+        warnings.catch_warnings(record=True) as caught,
+        pytest.raises(InterruptedError),
+    ):
+        initialize(model=NPUMoE(HIDDEN, Gated(), num_experts=2), config=config)
+    return any("without SIMD" in str(warning.message) for warning in caught)
+
+
+def test_offloading_to_a_cpu_adam_without_simd_earns_a_warning(ranks):
+    assert ranks(2, _offload_with, "-D__NEON__") == [False, False]
+    assert ranks(2, _offload_with, "-D__SCALAR__") == [True, True]
