@@ -9,8 +9,10 @@ import pytest
 import torch
 from deepspeed.moe.layer import MoE
 
-from ds_moe_npu import MoEConfig, NPUExperts, NPUMoE, convert
+from ds_moe_npu import MoEConfig, NPUExperts, NPUMoE, convert, initialize
+from ds_moe_npu.cli import main
 from ds_moe_npu.config import read_ds_config
+from ds_moe_npu.enabling import enable
 from ds_moe_npu.log import inform_once, logger
 from tests.support.layers import HIDDEN, Gated
 
@@ -185,3 +187,48 @@ def test_back_end_asked_for_by_name_is_never_replaced():
 def test_from_config_needs_a_width():
     with pytest.raises(ValueError, match="intermediate_size is not set"):
         NPUMoE.from_config(WHOLE, HIDDEN)
+
+
+def _nested(depth):
+    return '{"moe_npu": {}, "a": ' + "[" * (depth - 1) + "0" + "]" * (depth - 1) + "}"
+
+
+def _oversized(form, folder):
+    if form == "file":
+        (folder / "deep.json").write_text(_nested(2000))
+        return folder / "deep.json"
+    if form in ("text", "base64"):
+        return _nested(2000) if form == "text" else base64.urlsafe_b64encode(_nested(2000).encode()).decode()
+    config = {"moe_npu": {}}
+    if form == "cyclic":
+        config["a"] = ([config],)
+    for _ in range({"deep": 2000, "repeated": 25}.get(form, 0)):
+        config["a"] = [config.get("a")] * (2 if form == "repeated" else 1)
+    return config
+
+
+ENTRANCES = {
+    "layer": lambda config: NPUMoE(HIDDEN, Gated(), config=config),
+    "initialize": lambda config: initialize(model=MoE(HIDDEN, Gated()), config=config),
+    "enable": enable,
+}
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("entrance", ENTRANCES)
+@pytest.mark.parametrize("form", ["deep", "cyclic", "repeated", "file", "text", "base64"])
+def test_oversized_config_is_refused(tmp_path, form, entrance):
+    with pytest.raises(ValueError, match="more than 100,000 values" if form == "repeated" else "more than 32 levels"):
+        ENTRANCES[entrance](_oversized(form, tmp_path))
+
+
+@pytest.mark.parametrize("form", ["file", "text", "base64"])
+def test_run_refuses_an_oversized_config(tmp_path, capsys, form):
+    assert main(["run", "--config", str(_oversized(form, tmp_path)), "--", "true"]) == 1
+    assert "more than 32 levels" in capsys.readouterr().err
+
+
+def test_config_may_have_32_levels():
+    assert read_ds_config(_nested(32)) == json.loads(_nested(32))
+    with pytest.raises(ValueError, match="more than 32 levels"):
+        read_ds_config(_nested(33))
