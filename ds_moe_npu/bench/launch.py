@@ -35,6 +35,7 @@ class Failure(NamedTuple):
     cause: str
     case: str | None = None
     contender: str | None = None
+    traceback: str = ""
 
 
 def measure(
@@ -72,10 +73,10 @@ def _run_until_done(job: dict[str, Any], cases: Sequence[Case], prefix: Sequence
         outcome = _attempt({**job, "dropped": dropped, "attempt": number}, cases[0], prefix, timeout_s)
         if not isinstance(outcome, Failure):
             return outcome
-        rank, cause, case, contender = outcome
+        rank, cause, case, contender, traceback = outcome
         if case is None or contender is None or by_name[case].needs(contender):
-            raise RuntimeError(f"rank {rank} failed: {cause}")
-        dropped[case][contender] = reason = f"failed on rank {rank}: {cause.splitlines()[0]}"
+            raise RuntimeError(f"rank {rank} failed: {cause}") from RuntimeError(traceback)
+        dropped[case][contender] = reason = f"failed on rank {rank}: {cause}"
         inform_once(f"starting again without {contender}, which {reason}")
 
 
@@ -139,11 +140,13 @@ def _wait_for_all_ranks(workers: Workers, folder: Path, timeout_s: int, attempt:
 def _failure(workers: Workers, folder: Path) -> Failure | None:
     for rank, worker in workers.items():
         if status := worker.poll():
-            error = folder / f"error-{rank}.txt"
             cause = f"it ended with status {status}" if status > 0 else f"it died ({signal.strsignal(-status)})"
             if status == -signal.SIGKILL:
                 cause = "it was killed, probably for lack of memory"
-            return Failure(rank, error.read_text() if error.exists() else cause, *_turn(folder, rank))
+            error = folder / f"error-{rank}.json"
+            cause, traceback = json.loads(error.read_text()) if error.exists() else (cause, "")
+            case, contender = _turn(folder, rank)
+            return Failure(rank, cause, case, contender, traceback)
     return None
 
 

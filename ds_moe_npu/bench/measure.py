@@ -136,7 +136,7 @@ def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[s
     except Exception as error:
         if case.needs(name):
             raise
-        failure = _first_line(error)
+        failure = _cause(error)
     if failure := _first_of_ranks(failure):
         return {"not_run": failure}
     try:
@@ -148,7 +148,7 @@ def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[s
         # Other ranks may be waiting in one of the step's collectives. Only ending them all gets them out.
         if case.needs(name) or case.ranks > 1:
             raise
-        return {"not_run": _first_line(error)}
+        return {"not_run": _cause(error)}
     if failure := _first_of_ranks(_fell_back(layer, case.settings.get(name, {}))):
         return {"not_run": failure}
     (difference,) = largest_of_ranks(check.largest_difference(results, expected))
@@ -185,8 +185,8 @@ def _first_step(layer: nn.Module, workload: Workload) -> tuple[list[Tensor], int
     return digest, sum(storage.nbytes() for storage in saved.values())
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _cause(error: Exception) -> str:
+    return str(error).strip() or repr(error)
 
 
 def _first_of_ranks(text: str | None) -> str | None:

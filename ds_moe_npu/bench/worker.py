@@ -66,7 +66,8 @@ def main() -> None:
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:
-        (folder / f"error-{rank}.txt").write_text(f"{str(error).strip() or repr(error)}\n{traceback.format_exc()}")
+        cause = str(error).strip() or repr(error)
+        (folder / f"error-{rank}.json").write_text(json.dumps([cause, traceback.format_exc()]))
         # If the cause is another rank's death, that shall be noticed first.
         time.sleep(5 * POLL_S)
         # An orderly exit could wait for the other ranks.

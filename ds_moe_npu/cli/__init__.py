@@ -23,8 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback:
             raise
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        print(f"ds_moe_npu {args.command}: {cause}", file=sys.stderr)
+        print(f"ds_moe_npu {args.command}: {str(error).strip() or repr(error)}", file=sys.stderr)
         return 1
     return 0
 
@@ -38,6 +37,6 @@ def _parser() -> argparse.ArgumentParser:
         description = module.__doc__ or ""
         command = commands.add_parser(name, help=description.partition("\n")[0], description=description)
         module.add_arguments(command)
-        command.add_argument("--traceback", action="store_true", help="show a failure in full")
+        command.add_argument("--traceback", action="store_true", help="show where a failure was raised")
         command.set_defaults(run=module.run)
     return parser

@@ -25,7 +25,7 @@ def _load(name: str) -> Backend | str:
     try:
         return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)()
     except (ImportError, RuntimeError) as error:
-        return str(error).strip().partition("\n")[0]
+        return str(error).strip()
 
 
 def choose(device_type: str, name: str | None = None, dtype: torch.dtype = torch.float32) -> tuple[Backend, str]:

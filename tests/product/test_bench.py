@@ -304,7 +304,7 @@ if os.environ.get("RANK") == "1" and "ds_moe_npu.bench.worker" in sys.orig_argv:
     from ds_moe_npu.bench.contenders import _PEERS, STOCK, VendorLayer
 
     def no_memory(*_):
-        raise torch.OutOfMemoryError("out of memory")
+        raise torch.OutOfMemoryError("out of memory\non device 1")
 
     def failing(workload, build=_PEERS[STOCK]):
         layer = build(workload)
@@ -327,7 +327,7 @@ def test_two_ranks_of_torchrun_go_on_without_contenders_that_fail_on_one(tmp_pat
     words = ["ds_moe_npu", "bench", "--json", "--shape", TINY_TEXT, "--repeats", 1, "--chunks", 3]
     printed = python(*torchrun, *words, cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}").stdout
     figures = json.loads(printed)["cases"][0]["warm"]["contenders"]
-    assert figures[STOCK] == {"not_run": "failed on rank 1: out of memory"}
+    assert figures[STOCK] == {"not_run": "failed on rank 1: out of memory\non device 1"}
     assert figures[VENDOR] == {"not_run": "failed on rank 1: it was killed, probably for lack of memory"}
     assert {name for name in figures if "ms" in figures[name]} == {OURS, BLOCKING, pipelined(3), AUTOEP}
 

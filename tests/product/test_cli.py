@@ -30,6 +30,11 @@ def test_failure_is_one_line(command, tmp_path, broken_torch):
     assert line.endswith("libtorch.so: cannot open shared object file")
 
 
+def test_failure_keeps_every_line_of_its_cause(capsys):
+    assert main(["run", "--config", '{"moe_npu": {"k": 0, "chunks": 0}}', "--", "true"]) == 1
+    assert re.search(r"moe_npu.k is 0.*\nmoe_npu.chunks is 0", capsys.readouterr().err)
+
+
 def test_traceback_is_shown_on_request(tmp_path, broken_torch):
     result = python("-m", "ds_moe_npu", "bench", "--traceback", cwd=tmp_path, status=1, PYTHONPATH=broken_torch)
     assert str(broken_torch / "torch.py") in result.stderr

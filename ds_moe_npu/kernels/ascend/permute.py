@@ -55,6 +55,6 @@ def load_operators() -> PermuteOperators:
     try:
         return AscendBuilder().load()
     except BuildError as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
+        cause = str(error).rstrip(".")
         warn_once(f"the Ascend permute extension cannot be built: {cause}. torch_npu's permute operators run instead.")
         return TorchNpuPermute()
