@@ -80,7 +80,7 @@ def _on_all_ranks(ep_group: ExpertGroup, step: Callable[[], Any]) -> list[Any]:
     try:
         message = json.dumps(["", step()])
     except (OSError, RuntimeError) as error:
-        message = json.dumps([str(error).partition("\n")[0].rstrip(".").encode("ascii", "replace").decode()[:480], 0])
+        message = json.dumps([" ".join(str(error).split()).rstrip(".").encode("ascii", "replace").decode()[:480], 0])
     padded = torch.frombuffer(bytearray(message.encode().ljust(_MESSAGE_BYTES)), dtype=torch.int32)
     headers, table = gather_counts(ep_group, Header(operator=OPERATORS.index("opening the decode buffer")), padded)
     agree(ep_group, headers)
