@@ -24,7 +24,7 @@ from ds_moe_npu.private import TORCH
 
 _TORCH, _DEEPSPEED = "torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing"
 # The functions that run a checkpoint's first pass, and those that run its recomputation, each with its module.
-_FIRST_PASSES = {"checkpoint": _TORCH, "non_reentrant_checkpoint": _DEEPSPEED}
+_FIRST_PASSES = {"checkpoint": _TORCH, "_checkpoint_impl": _TORCH, "non_reentrant_checkpoint": _DEEPSPEED}
 _RECOMPUTATIONS = {"unpack_hook": _TORCH, "checkpoint_unpack": _DEEPSPEED}
 _MODULE_OF = _FIRST_PASSES | _RECOMPUTATIONS
 _PLANS = "_moe_npu_plans"
