@@ -23,6 +23,8 @@ TOOLS := llamafactory swift trl
 PIP_llamafactory := llamafactory==0.9.5 'deepspeed<=0.18.4'
 PIP_swift := ms-swift==4.6.0 $(shell grep ^deepspeed constraints.txt)
 PIP_trl := trl==1.20.0 $(shell grep -E '^(deepspeed|transformers|peft)' constraints.txt)
+# As in LLaMA-Factory's Ascend image. The others have 3.11.
+PYTHON_llamafactory := 3.12
 CONDA_llamafactory := 'torchvision=0.22.*' 'torchaudio=2.7.*'
 FREE_PORT := import socket; probe = socket.socket(); probe.bind(("127.0.0.1", 0)); print(probe.getsockname()[1])
 TWO_CPU_RANKS = DS_ACCELERATOR=cpu $(BIN)/deepspeed --num_accelerators 2 --master_port $$($(BIN)/python -c '$(FREE_PORT)')
@@ -147,6 +149,6 @@ $(TORCH27)/.installed: $(TORCH27)/.created constraints.txt pyproject.toml setup.
 
 # PyPI's torchvision, which LLaMA-Factory needs, does not import beside torch's CPU build.
 $(TOOLS:%=.venv-%/.installed): .venv-%/.installed: constraints.txt pyproject.toml setup.py
-	$(call create-with-torch27,3.11,_2,$(CONDA_$*))
+	$(call create-with-torch27,$(or $(PYTHON_$*),3.11),_2,$(CONDA_$*))
 	$(UV_INSTALL) --editable '.[hf]' $(PIP_$*) pytest pytest-timeout
 	touch $@

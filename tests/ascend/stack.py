@@ -3,6 +3,7 @@
 torch_npu must stay out of the main environment: where it is installed without CANN, `import torch` fails.
 """
 
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -15,7 +16,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-VERSION = importlib.metadata.version("torch").partition("+")[0]  # torch_npu's releases follow torch's
+# torch_npu's releases follow torch's. The variable names one with a suffix, such as 2.7.1.post8.
+VERSION = os.environ.get("TORCH_NPU_VERSION") or importlib.metadata.version("torch").partition("+")[0]
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / ".cache" / "ascend"
 WHEEL = CACHE / f"torch_npu-{VERSION}-{sys.implementation.cache_tag}"
@@ -46,12 +48,23 @@ def cann_home():
 
 
 def prepare():
+    unpacked(VERSION)
+    _fill_once(cann_home(), _build_cann)
+
+
+def unpacked(version):
+    """The folder of this release's wheel."""
+    folder = CACHE / f"torch_npu-{version}-{sys.implementation.cache_tag}"
+    _fill_once(folder, functools.partial(_unpack_wheel, version))
+    return folder
+
+
+def _fill_once(folder, fill):
     CACHE.mkdir(parents=True, exist_ok=True)
-    for folder, fill in [(WHEEL, _unpack_wheel), (cann_home(), _build_cann)]:
-        with FileLock(CACHE / "lock"), tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            if not folder.exists():
-                fill(Path(scratch, "new"))
-                Path(scratch, "new").rename(folder)
+    with FileLock(CACHE / "lock"), tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        if not folder.exists():
+            fill(Path(scratch, "new"))
+            Path(scratch, "new").rename(folder)
 
 
 def environment(level):
@@ -82,10 +95,10 @@ def environment(level):
     return variables
 
 
-def _unpack_wheel(folder):
+def _unpack_wheel(version, folder):
     download = folder.with_name("download")
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary", ":all:"]
-    subprocess.run([*pip, "--dest", download, f"torch_npu=={VERSION}"], check=True)
+    subprocess.run([*pip, "--dest", download, f"torch_npu=={version}"], check=True)
     with zipfile.ZipFile(next(download.glob("*.whl"))) as wheel:
         wheel.extractall(folder)
     # pybind11 modules share their types only under one label, which holds the compiler's version. conda-forge builds
