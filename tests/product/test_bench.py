@@ -304,7 +304,7 @@ if os.environ.get("RANK") == "1" and "ds_moe_npu.bench.worker" in sys.orig_argv:
     from ds_moe_npu.bench.contenders import _PEERS, STOCK, VendorLayer
 
     def no_memory(*_):
-        raise torch.OutOfMemoryError("out of memory\non device 1")
+        raise torch.OutOfMemoryError("out of memory\\non device 1")
 
     def failing(workload, build=_PEERS[STOCK]):
         layer = build(workload)
