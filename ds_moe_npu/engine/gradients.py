@@ -84,6 +84,9 @@ def _at_stage_0(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
         home = inspect.getmodule(DEEPSPEED.get("unscale_and_clip_grads", optimizer))
         DEEPSPEED.get("get_global_norm", home)
         yield home, "get_global_norm", lambda norm_list: norm
+        # DeepSpeed 0.20.4 makes a collective here for each group, and a pipeline's stages may differ in their number.
+        if hasattr(optimizer, "_shared_grads_norm"):
+            yield optimizer, "_shared_grads_norm", lambda group: norm
     elif is_pipeline(engine) or any(layer.ep_size > 1 for layer in layers):
         if _scaler_of(engine) is not None:
             _share_overflow(engine)
