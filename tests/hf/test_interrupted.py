@@ -136,8 +136,9 @@ def _fail_on_each_rank(folder):
         dist.barrier()
         assert contents(folder) == old
         dist.barrier()
-    hf.save_pretrained(model, folder)
-    close(reopen(folder).state_dict(), build().state_dict(), atol=0, rtol=0)
+    for each in (model, convert(build(), section(4))):
+        hf.save_pretrained(each, folder)
+        close(reopen(folder).state_dict(), build().state_dict(), atol=0, rtol=0)
 
 
 def test_all_ranks_raise_with_the_cause_and_can_save_afterwards(ranks, tmp_path):
