@@ -5,12 +5,11 @@ import argparse
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.bench import contenders, machine
-from ds_moe_npu.bench.cases import OURS, STOCK, Case
-from ds_moe_npu.bench.measure import step
-from ds_moe_npu.bench.table import columns
-from ds_moe_npu.bench.workload import Workload
-from ds_moe_npu.cli.bench import add_shape_argument
+from ds_moe_npu.cli.bench import add_shape_argument, baselines, worker
+from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case
+from ds_moe_npu.cli.bench.measure import step
+from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.cli.bench.workload import Workload
 
 QUANTITIES = ("output", "input gradient", "router gradient", "gate and up gradient", "down gradient")
 
@@ -31,7 +30,7 @@ def reference(workload: Workload) -> list[Tensor]:
 
 
 def computed(name: str, workload: Workload) -> list[Tensor]:
-    output, token_grad, *parameter_grads = step(layer := contenders.build(name, workload), workload)
+    output, token_grad, *parameter_grads = step(layer := baselines.build(name, workload), workload)
     named = dict(zip(dict(layer.named_parameters()), parameter_grads, strict=True))
     router, gate, up, down = (
         torch.stack([grad for key, grad in named.items() if key.endswith(f"{part}.weight")])
@@ -45,7 +44,7 @@ def main() -> None:
     add_shape_argument(parser)
     case = Case("accuracy", parser.parse_args().shape)
     errors = {}
-    with machine.single_rank() as device:
+    with worker.single_rank() as device:
         workload = Workload.make(case, device)
         expected = reference(workload)
         for name in (OURS, STOCK):

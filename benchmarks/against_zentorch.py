@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ds_moe_npu import ops
-from ds_moe_npu.bench.cases import CASES
-from ds_moe_npu.bench.table import columns
-from ds_moe_npu.bench.workload import Workload, route
+from ds_moe_npu.cli.bench.cases import CASES
+from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.cli.bench.workload import Workload, route
 from ds_moe_npu.kernels.cpu import CpuBackend
 from ds_moe_npu.kernels.indices import count_ids
 from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, Projection

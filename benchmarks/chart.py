@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ds_moe_npu.bench.cases import AUTOEP, OURS, STOCK, TRANSFORMERS, TRANSFORMERS_EP, ZENTORCH
+from ds_moe_npu.cli.bench.cases import AUTOEP, OURS, STOCK, TRANSFORMERS, TRANSFORMERS_EP, ZENTORCH
 
 COLOURS = {
     STOCK: "#c8c8c8",

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ds_moe_npu.bench import contenders, machine
-from ds_moe_npu.bench.cases import OURS, STOCK, Case
-from ds_moe_npu.bench.measure import step
-from ds_moe_npu.bench.table import columns
-from ds_moe_npu.bench.workload import Workload
-from ds_moe_npu.cli.bench import add_shape_argument
+from ds_moe_npu.cli.bench import add_shape_argument, baselines, worker
+from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case
+from ds_moe_npu.cli.bench.measure import step
+from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.cli.bench.workload import Workload
 
 
 class Census(TorchDispatchMode):
@@ -59,7 +58,7 @@ def waits(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def count(name: str, workload: Workload) -> Census:
-    layer = contenders.build(name, workload)
+    layer = baselines.build(name, workload)
     step(layer, workload)
     # The profile hook belongs to this thread, so the backward must run on it too.
     with torch.autograd.set_multithreading_enabled(False), Census() as census:
@@ -78,7 +77,7 @@ def main() -> None:
     args = parser.parse_args()
     fewer = dataclasses.replace(args.shape, experts=max(args.shape.experts // 4, args.shape.k))
     rows, details = [["", "experts", "calls", "views", "synchronisations"]], []
-    with machine.single_rank() as device:
+    with worker.single_rank() as device:
         for shape in (fewer, args.shape):
             workload = Workload.make(Case("calls", shape), device)
             for name in (OURS, STOCK):

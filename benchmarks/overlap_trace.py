@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ds_moe_npu.bench import contenders, link, machine
-from ds_moe_npu.bench.cases import BLOCKING, CASES, OURS
-from ds_moe_npu.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.bench.measure import step
-from ds_moe_npu.bench.workload import Workload
+from ds_moe_npu.cli.bench import baselines, launch, worker
+from ds_moe_npu.cli.bench.cases import BLOCKING, CASES, OURS
+from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
+from ds_moe_npu.cli.bench.measure import step
+from ds_moe_npu.cli.bench.workload import Workload
 
 Span = tuple[str, float, float]  # a name, and its start and length in ms
 COLOURS = {
@@ -67,11 +67,11 @@ def draw(traces: dict[str, list[Span]], path: Path) -> None:
 
 
 def run_rank(meeting: Path, rank: int, picture: Path) -> None:
-    workload = Workload.make(CASES["slow-link"], machine.join(meeting, rank, 2), rank)
+    workload = Workload.make(CASES["slow-link"], worker.join(meeting, rank, 2), rank)
     torch.set_num_threads(1)
     traces = {}
     for title, name in (("blocking", BLOCKING), ("pipelined", OURS)):
-        layer = contenders.build(name, workload)
+        layer = baselines.build(name, workload)
         traces[title] = sorted((record(layer, workload) for _ in range(STEPS)), key=end)[STEPS // 2]
     if rank == 0:
         draw(traces, picture)
@@ -88,7 +88,7 @@ def main() -> None:
         run_rank(args.meeting, int(os.environ["RANK"]), args.picture)
         return
     environment = {**os.environ, **WARM_ALLOCATOR, "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    with link.slow_link() as prefix, tempfile.TemporaryDirectory() as folder:
+    with launch.slow_link() as prefix, tempfile.TemporaryDirectory() as folder:
         command = [*prefix, "timeout", "300", sys.executable, __file__, args.picture, "--meeting", f"{folder}/meeting"]
         ranks = [subprocess.Popen(command, env={**environment, "RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
         sys.exit(max(abs(rank.wait()) for rank in ranks))

@@ -16,9 +16,9 @@ from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import Batch, ExpertGroup, LocalExperts
 from ds_moe_npu.dispatch.counts import PARTS, exchange_counts
 from ds_moe_npu.dispatch.exchange import TokenExchange
-from ds_moe_npu.dispatch.lockstep import Lockstep
-from ds_moe_npu.dispatch.timers import profiler_phases
+from ds_moe_npu.dispatch.group import Lockstep
 from ds_moe_npu.kernels import choose
+from ds_moe_npu.utils.timers import profiler_phases
 
 REPEATS = 200
 

@@ -12,13 +12,12 @@ from pathlib import Path
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ds_moe_npu.bench import contenders, machine
-from ds_moe_npu.bench.cases import OURS, Case
-from ds_moe_npu.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.bench.measure import median_seconds, step
-from ds_moe_npu.bench.table import columns
-from ds_moe_npu.bench.workload import Workload
-from ds_moe_npu.cli.bench import add_shape_argument
+from ds_moe_npu.cli.bench import add_shape_argument, baselines, worker
+from ds_moe_npu.cli.bench.cases import OURS, Case
+from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
+from ds_moe_npu.cli.bench.measure import median_seconds, step
+from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.cli.bench.workload import Workload
 
 FACTOR = 10
 REPEATS = 11
@@ -49,11 +48,11 @@ def main() -> None:
     shape = parser.parse_args().shape
     if not WARM_ALLOCATOR.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **WARM_ALLOCATOR})
-    with machine.single_rank() as device:
+    with worker.single_rank() as device:
         shapes = (shape, dataclasses.replace(shape, tokens=FACTOR * shape.tokens))
         workloads = [Workload.make(Case(f"{each.tokens} tokens", each), device) for each in shapes]
         workloads.append(Workload.make(Case("skewed", shape, skewed=True), device))
-        layer = contenders.build(OURS, workloads[0])
+        layer = baselines.build(OURS, workloads[0])
         calls = {workload.case.name: functools.partial(step, layer, workload) for workload in workloads}
         step(layer, workloads[0])
         peaks = [peak_bytes(call, device) / 2**20 for call in calls.values()]

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from deepspeed.ops.op_builder.cpu.builder import CPUOpBuilder
 
-from ds_moe_npu.log import warn_once
 from ds_moe_npu.op_builder.jit import CachedBuilder
+from ds_moe_npu.utils.log import warn_once
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]

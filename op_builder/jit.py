@@ -21,7 +21,7 @@ import torch
 from deepspeed.ops.op_builder.builder import OpBuilder
 from filelock import FileLock
 
-from ds_moe_npu.log import logger
+from ds_moe_npu.utils.log import logger
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 _CHECKSUM = "sha256"  # of a library, appended to it

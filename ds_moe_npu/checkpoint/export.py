@@ -1,19 +1,123 @@
-"""A checkpoint as safetensors files of the whole model."""
+"""Consolidating a checkpoint into the whole model's weights, and writing them as safetensors files."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from tqdm import tqdm
 
-from ds_moe_npu.checkpoint.model import find_tag
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY
-from ds_moe_npu.checkpoint.output import check_output, staged
+from ds_moe_npu.checkpoint.format import FORMAT, FORMAT_KEY, TIED, ExpertKey
+from ds_moe_npu.checkpoint.layouts import open_optimizer
+from ds_moe_npu.checkpoint.model import SavedModel, find_tag
+from ds_moe_npu.checkpoint.mp_ranks import open_parts
+from ds_moe_npu.checkpoint.reader import Inert
+from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.checkpoint.stored import Stored
-from ds_moe_npu.checkpoint.whole import whole_weights
 from ds_moe_npu.checkpoint.writers import write_safetensors
+from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
+from ds_moe_npu.utils.atomic_write import check_output, staged
 
 SHARD_BYTES = 5 * 10**9
+
+
+class Weight(NamedTuple):
+    values: Stored
+    is_master: bool
+    dtype: torch.dtype  # in which the job's model held it
+    is_stack: bool  # of a converted model
+
+
+def whole_weights(folder: Path, tag: str, *, masters: bool) -> list[dict[str, Weight]]:
+    """Those of each tensor-parallel rank. Without `masters`, master copies are read only if nothing else is saved."""
+    if is_stage_3(folder):
+        stage_3 = Stage3(folder, tag)
+        whole = Restacked(_complete(stage_3.model), 1)
+        model, trained = whole.model, whole.parameters(stage_3.trained)
+        return [
+            {
+                name: Weight(each, name in trained, _held_as(model, name), name in model.stacks)
+                for name, each in model.weights.items()
+            }
+        ]
+    slices = [[_complete(model) for model in stages] for stages in open_parts(folder, tag)]
+    wholes = {model.part: Restacked(model, 1) for stages in slices for model in stages}
+    found = {m.part: wholes[m.part].tensors(_masters(m)) if masters else {} for stages in slices for m in stages}
+    return [_join_stages([wholes[model.part].model for model in stages], found) for stages in slices]
+
+
+def _complete(model: SavedModel) -> SavedModel:
+    for name, value in model.weights.items():
+        if not isinstance(value, Stored):
+            kind = value.name if isinstance(value, Inert) else type(value).__name__
+            raise ValueError(f"The model's {name} is a {kind}, but safetensors holds only plain tensors.")
+    return replace(model, weights=model.weights | _shared_experts(model))
+
+
+def _held_as(model: SavedModel, name: str) -> torch.dtype:
+    """Under ZeRO-3, the model file has an empty tensor for each of rank 0's weights."""
+    key = ExpertKey.parse(name)
+    return model.state["module"].get(str(key._replace(number=0)) if key else name, model.weights[name]).dtype
+
+
+def _join_stages(stages: list[SavedModel], masters: dict[int, dict[str, Stored]]) -> dict[str, Weight]:
+    """`masters` has those of every part. A tied layer comes from the first stage that has it."""
+    joined: dict[str, Weight] = {}
+    for model in stages:
+        own, first = dict(masters[model.part]), model.part - model.share.rank
+        for peer in range(first, first + model.share.size):
+            own |= {name: master for name, master in masters[peer].items() if ExpertKey.parse(name)}
+        for name, weight in model.weights.items():
+            if name in joined and not name.startswith(TIED) and not model.is_by_layer:
+                raise ValueError(
+                    f"Several pipeline stages in {model.folder} have a weight {name}. export joins only the stages of "
+                    "a PipelineModule, which numbers its layers throughout."
+                )
+            if name not in joined or (name in own and not joined[name].is_master):
+                values = own.get(name, weight).shaped(weight.shape)
+                joined[name] = Weight(values, name in own, weight.dtype, name in model.stacks)
+    return joined
+
+
+def _shared_experts(model: SavedModel) -> dict[str, Stored]:
+    """The experts under the later names of a shared layer. The checkpoint has at most rank 0's under those."""
+
+    def has_no_files(name: str) -> bool:
+        return (key := ExpertKey.parse(name)) is not None and key.layer not in model.num_experts
+
+    ties = {name: first for name, first in model.ties().items() if has_no_files(name) and first in model.weights}
+    untied = filter(None, (ExpertKey.parse(name) for name in model.weights if has_no_files(name) and name not in ties))
+    for layer, count in {key.layer: key.number + 1 for key in untied}.items():
+        if count not in model.num_experts.values():
+            raise ValueError(
+                f"{model.folder} does not say of which layer {layer.rstrip('.')!r} is a second name, and has only "
+                "rank 0's experts under it. Load it and save it again with NPUMoE, which records that."
+            )
+    return {name: model.weights[first] for name, first in ties.items()}
+
+
+def _masters(model: SavedModel) -> dict[str, Stored]:
+    """The master copy of each weight that has one, under every name of a tied weight."""
+    optimizer = open_optimizer(model, masters_only=True)
+    parameters = {} if optimizer is None else optimizer.parameters
+    masters = {name: own.master for name, own in parameters.items() if own.master is not None and name in model.weights}
+    by_kind = defaultdict(list)
+    for name in masters:
+        by_kind[model.weights[name].shape, (ExpertKey.parse(name) or ())[:2]].append(name)
+    ties, has_record = model.ties(), model.state.get("shared_params") is not None
+    for name, weight in model.weights.items():
+        if name in masters:
+            continue
+        key, twin = ExpertKey.parse(name), ties.get(name)
+        if twin is None and (key or not has_record):
+            alike = by_kind[weight.shape, (key or ())[:2]]
+            twin = next((other for other in alike if model.look_tied(name, other)), None)
+        if twin in masters and model.rounds_to(masters[twin], name):
+            masters[name] = masters[twin]
+    return masters
 
 
 def export(source: Path, output: Path, tag: str | None = None) -> str:

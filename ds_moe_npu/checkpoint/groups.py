@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split_for_optimizer
 
+from ds_moe_npu.checkpoint.format import ExpertKey
 from ds_moe_npu.checkpoint.model import SavedModel
-from ds_moe_npu.checkpoint.names import ExpertKey
 from ds_moe_npu.checkpoint.optimizer import SavedGroup
 from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.log import logger
+from ds_moe_npu.utils.log import logger
 
 DEFAULT_LIMIT = inspect.signature(split_for_optimizer).parameters["max_group_size"].default
 _Uncut = tuple[int, dict[str, Any], list[str]]  # the index of a saved group, its options, and names

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
+from ds_moe_npu.checkpoint.format import MODEL_FILE, MisfitError, OtherValuesError, of_part, unpartitioned_file
 from ds_moe_npu.checkpoint.model import SavedModel, find_tag
-from ds_moe_npu.checkpoint.names import MODEL_FILE, of_part, unpartitioned_file
+from ds_moe_npu.checkpoint.mp_ranks import open_parts
 from ds_moe_npu.checkpoint.optimizer import SavedOptimizer
-from ds_moe_npu.checkpoint.parts import open_parts
-from ds_moe_npu.checkpoint.record import MisfitError, OtherValuesError
 from ds_moe_npu.checkpoint.unpartitioned import Unpartitioned, has_masters
 from ds_moe_npu.checkpoint.zero import Partitioned
-from ds_moe_npu.log import logger, warn_once
+from ds_moe_npu.utils.log import logger, warn_once
 
 
 def open_optimizer(model: SavedModel, *, masters_only: bool = False) -> SavedOptimizer | None:

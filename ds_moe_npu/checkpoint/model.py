@@ -8,11 +8,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, ExpertKey, expert_file, of_part, shard_file, shard_name
-from ds_moe_npu.checkpoint.pending import PENDING, is_half_moved
+from ds_moe_npu.checkpoint.format import (
+    FORMAT,
+    FORMAT_KEY,
+    ExpertKey,
+    MisfitError,
+    Stack,
+    check_belongs,
+    expert_file,
+    of_part,
+    record_of,
+    shard_file,
+    shard_name,
+    stacks_of,
+)
 from ds_moe_npu.checkpoint.reader import read
-from ds_moe_npu.checkpoint.record import MisfitError, check_belongs, record_of
-from ds_moe_npu.checkpoint.stacks import Stack, stacks_of
+from ds_moe_npu.checkpoint.staging import PENDING, is_half_moved
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.dispatch import ExpertPlacement
 

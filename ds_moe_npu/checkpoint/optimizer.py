@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ds_moe_npu.checkpoint.format import NAMES_KEY
 from ds_moe_npu.checkpoint.model import SavedModel
-from ds_moe_npu.checkpoint.names import NAMES_KEY
 from ds_moe_npu.checkpoint.stored import Stored
 
 State = dict[str, Any]

@@ -9,20 +9,18 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from ds_moe_npu.checkpoint.format import FORMAT_KEY, MODEL_FILE, of_part, record_of, shard_file, shard_name
 from ds_moe_npu.checkpoint.groups import groups_at
-from ds_moe_npu.checkpoint.layer_files import layer_files
 from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import SavedModel, find_tag
-from ds_moe_npu.checkpoint.names import FORMAT_KEY, MODEL_FILE, of_part, shard_file, shard_name
+from ds_moe_npu.checkpoint.mp_ranks import layer_files, open_parts
 from ds_moe_npu.checkpoint.optimizer import SavedFile, State
-from ds_moe_npu.checkpoint.output import check_output, staged
-from ds_moe_npu.checkpoint.parts import open_parts
 from ds_moe_npu.checkpoint.reader import read
-from ds_moe_npu.checkpoint.record import record_of
 from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.checkpoint.writers import write_torch
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
-from ds_moe_npu.schedulers import follow_groups
+from ds_moe_npu.utils.atomic_write import check_output, staged
+from ds_moe_npu.utils.schedulers import follow_groups
 
 MAX_WORLD_SIZE = 2**16
 _TRAINER_STATE, _TRAINER_SCHEDULER = "trainer_state.json", "scheduler.pt"

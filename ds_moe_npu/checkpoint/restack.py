@@ -10,10 +10,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ds_moe_npu.checkpoint.format import (
+    FORMAT,
+    FORMAT_KEY,
+    STACKS_KEY,
+    ExpertKey,
+    Stack,
+    join_shards,
+    shard_name,
+    take_shard,
+)
 from ds_moe_npu.checkpoint.model import SavedModel
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, STACKS_KEY, ExpertKey, shard_name
 from ds_moe_npu.checkpoint.optimizer import Parameter, is_elementwise
-from ds_moe_npu.checkpoint.stacks import Stack, join_shards, take_shard
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.dispatch import ExpertPlacement
 

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import torch
 
-from ds_moe_npu.checkpoint.inert import InertPickler
+from ds_moe_npu.checkpoint.reader import InertPickler
 from ds_moe_npu.checkpoint.stored import Storage, Stored
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
 
 _ALIGNMENT = 64
 _ZIP_HEADER_BYTES = 30 + 20 + 4  # the fixed part, the zip64 field, and the head of the padding field

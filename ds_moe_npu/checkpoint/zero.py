@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from deepspeed.utils.tensor_fragment import fragment_address
 
+from ds_moe_npu.checkpoint.format import OtherValuesError, zero_file
 from ds_moe_npu.checkpoint.model import SavedModel
-from ds_moe_npu.checkpoint.names import zero_file
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
     SavedFile,
@@ -22,8 +22,7 @@ from ds_moe_npu.checkpoint.optimizer import (
     options_of,
     torch_state_dict,
 )
-from ds_moe_npu.checkpoint.record import OtherValuesError
-from ds_moe_npu.log import logger
+from ds_moe_npu.utils.log import logger
 
 _MASTERS, _BASE, _FRAGMENTS = "single_partition_of_fp32_groups", "base_optimizer_state", "param_slice_mappings"
 _PADDINGS = "param_alignment_paddings"

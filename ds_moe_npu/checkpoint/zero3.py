@@ -13,17 +13,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ds_moe_npu.checkpoint.groups import check_uniform, spread
-from ds_moe_npu.checkpoint.model import SavedModel, check_format
-from ds_moe_npu.checkpoint.names import (
+from ds_moe_npu.checkpoint.format import (
     DATA_FIRST,
     FORMAT_KEY,
     LAYERS_KEY,
     NOT_FOR_ZERO_TO_FP32,
     ExpertKey,
+    MisfitError,
+    record_of,
+    stacks_of,
     stage_3_model_file,
     zero_file,
 )
+from ds_moe_npu.checkpoint.groups import check_uniform, spread
+from ds_moe_npu.checkpoint.model import SavedModel, check_format
+from ds_moe_npu.checkpoint.mp_ranks import WITHOUT_US
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
     SavedFile,
@@ -34,13 +38,10 @@ from ds_moe_npu.checkpoint.optimizer import (
     options_of,
     torch_state_dict,
 )
-from ds_moe_npu.checkpoint.parts import WITHOUT_US
 from ds_moe_npu.checkpoint.reader import read
-from ds_moe_npu.checkpoint.record import MisfitError, record_of
 from ds_moe_npu.checkpoint.restack import Restacked
-from ds_moe_npu.checkpoint.stacks import stacks_of
 from ds_moe_npu.checkpoint.stored import Stored
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.utils.log import warn_once
 
 _MASTERS, _BASE, _PLACES = "fp32_flat_groups", "optimizer_state_dict", "ds_zero_partition_groups"
 

@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> None:
 
         print(export(args.checkpoint, args.output, args.tag))
     else:
-        from ds_moe_npu.huggingface.export import export_folder
+        from ds_moe_npu.hf.export import export_folder
 
         print(export_folder(args.checkpoint, args.output, args.hf, args.tag))

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ds_moe_npu.planning import CARD_GIB, GIB, Job, Plan, Sizes, best, ds_config, plans
+from ds_moe_npu.cli.planner import CARD_GIB, GIB, Job, Plan, Sizes, best, ds_config, plans
 
 _MAXIMA = {"ranks": 2**20, "memory": 2**20, "tokens": 2**24, "lora": 2**16}
 _LEANER: dict[str, Any] = {
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     for flag, maximum in _MAXIMA.items():
         if (value := getattr(args, flag)) is not None and not 0 < value <= maximum:
             raise ValueError(f"--{flag} is {value}, but it should be above 0 and at most {maximum:,}.")
-    from ds_moe_npu.huggingface.sizes import read_sizes
+    from ds_moe_npu.cli.model_sizes import read_sizes
 
     model, memory = read_sizes(args.model), args.memory * GIB
     job = Job(args.ranks, args.tokens, args.lora or 0, args.bf16_optimizer, args.offload)
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _report(model: Sizes, job: Job, memory: float) -> list[str]:
-    from ds_moe_npu.bench.table import columns
+    from ds_moe_npu.cli.bench.report import columns
 
     def row(plan: Plan) -> list[str]:
         sizes = (plan.weights, plan.gradients, plan.optimizer, plan.working, plan.total, plan.host, plan.sent)

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ds_moe_npu.log import logger
+from ds_moe_npu.utils.log import logger
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ds_moe_npu.config.source import Source, entries, named_on_command_line, read_ds_config
-from ds_moe_npu.log import inform_once
+from ds_moe_npu.utils.log import inform_once
 
 SECTION = "moe_npu"
 # The scalar arguments of DeepSpeed's MoE, in its order.

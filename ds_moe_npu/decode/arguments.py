@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_moe_npu.checks import check_eager, check_indices, check_shape
 from ds_moe_npu.decode.call import ALGORITHMS, LARGEST_SIZE, Call, LocalTerms, RankRoles, check_choice, read_size
 from ds_moe_npu.kernels import DTYPES
+from ds_moe_npu.utils.validation import check_eager, check_indices, check_shape
 
 
 class Options(NamedTuple):

@@ -2,16 +2,19 @@
 
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from ds_moe_npu.checks import check_shape
-from ds_moe_npu.decode import arguments
+from ds_moe_npu.decode import arguments, hccl_buffer
 from ds_moe_npu.decode.arguments import Options
-from ds_moe_npu.decode.ascend import sizes
 from ds_moe_npu.decode.call import Dispatched, LocalTerms, Results, Tokens, check_choice
-from ds_moe_npu.decode.choice import open_exchange
-from ds_moe_npu.decode.exchange import Exchange
+from ds_moe_npu.decode.exchange import Exchange, Unavailable
+from ds_moe_npu.decode.host import Collectives, HostExchange
+from ds_moe_npu.decode.shared_memory import SharedMemory
 from ds_moe_npu.dispatch import ExpertGroup
+from ds_moe_npu.kernels import choose
+from ds_moe_npu.utils.log import warn_once
+from ds_moe_npu.utils.validation import check_shape
 
 
 class MoeDistributeBuffer:
@@ -72,7 +75,9 @@ class MoeDistributeBuffer:
         torch_npu's operators, which this buffer calls, need about twice as much. Use `required_hccl_buffsize`.
         """
         shape = world_size, num_max_dispatch_tokens_per_rank, hidden, num_moe_expert, topk
-        return sizes.reference_mib(sizes.Volume.checked(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg))
+        return hccl_buffer.reference_mib(
+            hccl_buffer.Volume.checked(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
+        )
 
     @staticmethod
     def required_hccl_buffsize(
@@ -91,10 +96,10 @@ class MoeDistributeBuffer:
 
         `chip` is "A2", "A3" or "950". By default it is this machine's, and "A3" on a machine without one.
         """
-        check_choice("chip", chip, (*sizes.CHIPS, None))
+        check_choice("chip", chip, (*hccl_buffer.CHIPS, None))
         shape = world_size, num_max_dispatch_tokens_per_rank, hidden, num_moe_expert, topk
-        volume = sizes.Volume.checked(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
-        return sizes.required_mib(volume, chip or sizes.default_chip())
+        volume = hccl_buffer.Volume.checked(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
+        return hccl_buffer.required_mib(volume, chip or hccl_buffer.default_chip())
 
     def npu_moe_distribute_dispatch_v2(
         self,
@@ -250,3 +255,24 @@ class MoeDistributeBuffer:
         return self.exchange.combine(
             call, Results(expand_x, expert_ids, x_active_mask, weights, *opaque, performance_info, local)
         )
+
+
+def open_exchange(ep_group: ExpertGroup, plain: bool = False) -> Exchange:
+    """The fastest exchange for this group's device; torch.distributed if `plain`. All ranks get the same one."""
+    accelerator = get_accelerator()
+    on_cpu = dist.get_backend(ep_group.process_group) == "gloo" or accelerator.device_name() == "cpu"
+    device = torch.device("cpu" if on_cpu else accelerator.current_device_name())
+    collectives = Collectives(ep_group, device)
+    if plain:
+        return HostExchange(collectives, collectives, "moe_npu.backend is 'torch'")
+    backend, reason = choose(device.type)
+    if device.type != "npu" and backend.name != "ascend":
+        return HostExchange(collectives, SharedMemory(ep_group) if on_cpu else collectives)
+
+    from ds_moe_npu.decode.ascend import AscendExchange
+
+    try:
+        return AscendExchange(collectives, "" if backend.name == "ascend" else reason)
+    except Unavailable as error:
+        warn_once(f"the decode buffer runs over torch.distributed, which is slower: {error}.")
+        return HostExchange(collectives, collectives, str(error))

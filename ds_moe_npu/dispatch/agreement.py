@@ -1,21 +1,25 @@
-"""The message that all ranks gather before any rows travel.
+"""What the ranks compare before any rows travel, in the forward pass and in its recomputation.
 
 It starts with a header that describes the rank's call. All ranks see all headers, so they raise together, and choose
 together everything that changes the collectives.
+
+torch ends a recomputation as soon as it has all the tensors that the first pass saved. If nothing was saved after the
+layer, the down projection and the combine can be left out. That can differ between the ranks: dropout, for one, saves
+nothing on a rank without tokens. So the ranks compare, for all their checkpoints in one message, as backward begins.
 """
 
 import contextlib
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.checks import FLOATS
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.recomputation import reuses_plans
 from ds_moe_npu.kernels.indices import constant_cache, to_device
+from ds_moe_npu.utils.validation import FLOATS
 
 # Messages of unequal length abort a rank, so their length cannot follow the number of experts, on which the ranks
 # may disagree. Each group starts with a capacity of this many counts, and grows it on all ranks at once.
@@ -188,3 +192,40 @@ def _in_step(ep_group: ExpertGroup, messages: Tensor) -> np.ndarray:
             "and resume from a checkpoint."
         )
     return table
+
+
+class EarlyStop:
+    """For one pass inside a checkpoint, whose `state` is torch's or DeepSpeed's. Only torch's can stop early."""
+
+    def __init__(self, state: Any, ep_group: ExpertGroup | None, device: torch.device) -> None:
+        self._state, self._group, self._device = weakref.ref(state), ep_group, device
+        self._saved = -1  # how many tensors the checkpoint had when the pass ended
+        self._on_all_ranks: bool | None = None
+        if ep_group:
+            ep_group.lockstep.early_stops.append(self)
+
+    def end_pass(self) -> None:
+        self._saved = len(getattr(self._state(), "weak_holders", ()))
+
+    def applies(self) -> bool:
+        """Whether the recomputation ends with this pass, on all ranks. The first call may be a collective."""
+        if self._group is None:
+            return self._applies_here()
+        if self._on_all_ranks is None:
+            self._compare(ExpertGroup(self._group.process_group, self._group.label))
+        return bool(self._on_all_ranks)
+
+    def _applies_here(self) -> bool:
+        state = self._state()
+        can_stop = getattr(state, "early_stop", False) and getattr(state, "forward_completed", False)
+        return bool(can_stop) and len(getattr(state, "weak_holders", ())) == self._saved
+
+    def _compare(self, ep_group: ExpertGroup) -> None:
+        undecided, self._on_all_ranks = list(ep_group.lockstep.early_stops), False
+        ep_group.lockstep.early_stops.clear()
+        mine = to_device(np.array([each._applies_here() for each in undecided], np.int32), self._device)
+        header = Header(operator=OPERATORS.index("the backward pass of a checkpoint"), layer=len(undecided))
+        headers, table = gather_counts(ep_group, header, mine)
+        agree(ep_group, headers)
+        for each, applies in zip(undecided, table.min(axis=0), strict=True):
+            each._on_all_ranks = bool(applies)

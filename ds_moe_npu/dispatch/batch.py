@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch.timers import Phase
-from ds_moe_npu.kernels.autograd.experts import GroupedExperts
-from ds_moe_npu.kernels.autograd.order import hold_gradients
+from ds_moe_npu.kernels.expert_weights import GroupedExperts, hold_gradients
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP
-from ds_moe_npu.log import Fallback
+from ds_moe_npu.utils.log import Fallback
+from ds_moe_npu.utils.timers import Phase
 
 _requires_grad = attrgetter("requires_grad")
 

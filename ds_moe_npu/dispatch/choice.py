@@ -20,7 +20,7 @@ from ds_moe_npu.dispatch.pipeline import run_pipeline
 from ds_moe_npu.dispatch.plan import DispatchInfo, Plan
 from ds_moe_npu.dispatch.recomputation import Recall
 from ds_moe_npu.kernels.indices import TokensPerExpert, count_bins
-from ds_moe_npu.log import Fallback
+from ds_moe_npu.utils.log import Fallback
 
 # Each chunk reads all the weights again and costs its own collectives, so it must be worth both.
 MIN_CHUNK_ROWS_PER_EXPERT = 96

@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_moe_npu.dispatch.deferred import when_on_host
 from ds_moe_npu.dispatch.plan import DispatchInfo
 from ds_moe_npu.dispatch.recomputation import is_recomputation
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.utils.log import warn_once
 
 # A fresh gate drops about a fifth of the tokens at the default capacity, and soon less.
 _HEAVY_SHARE = 0.25

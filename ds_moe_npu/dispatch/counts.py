@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_moe_npu.checks import FLOATS
 from ds_moe_npu.dispatch.agreement import OPERATORS, Agreement, ErrorsShared, Header, agree, gather_counts
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.placement import ExpertPlacement
 from ds_moe_npu.dispatch.recomputation import Recall
 from ds_moe_npu.kernels.indices import constant_cache, count_bins, to_device
+from ds_moe_npu.utils.validation import FLOATS
 
 # Unless `moe_npu.chunks` says otherwise, counts are kept for this many equal runs of a rank's tokens, the parts. They
 # are joined into chunks once the volumes are known.

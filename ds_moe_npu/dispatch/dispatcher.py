@@ -12,23 +12,22 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ds_moe_npu.checks import check_eager, check_routes, compute_dtype
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch.agreement import ErrorsShared
+from ds_moe_npu.dispatch.agreement import EarlyStop, ErrorsShared
 from ds_moe_npu.dispatch.batch import Batch, LocalExperts
 from ds_moe_npu.dispatch.choice import choose_plan, predict
 from ds_moe_npu.dispatch.counters import RoutingCounters
 from ds_moe_npu.dispatch.deferred import when_on_host
-from ds_moe_npu.dispatch.early_stop import EarlyStop
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.plan import DispatchInfo, OverlapFn, Plan
 from ds_moe_npu.dispatch.recomputation import Checkpoint, CountHistory, Recall, find_checkpoint, routing_changed
-from ds_moe_npu.dispatch.timers import Phase, profiler_phases, timed_phases
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import ELEMENTWISE
-from ds_moe_npu.log import Fallback
-from ds_moe_npu.private import DEEPSPEED, TORCH
+from ds_moe_npu.utils.log import Fallback
+from ds_moe_npu.utils.private import DEEPSPEED, TORCH
+from ds_moe_npu.utils.timers import Phase, profiler_phases, timed_phases
+from ds_moe_npu.utils.validation import check_eager, check_routes, compute_dtype
 
 USUAL_ACTIVATIONS = f"The fast path takes {', '.join(ELEMENTWISE)}, without hooks or parameters"
 _NO_KERNEL = Fallback("the activation runs as separate PyTorch operators", "no kernel has it", USUAL_ACTIVATIONS)

@@ -1,5 +1,7 @@
 """Lending experts for one step, to the ranks that would otherwise wait for the busiest.
 
+The choice follows from one step's counts and nothing else. So all ranks make the same, and so does a recomputation.
+
 A borrower has its own experts followed by the borrowed ones. The slots are renumbered to match, and counted anew.
 The weights' gradients go home inside the pipeline's backward pass, so no hook, optimizer or checkpoint sees a loan.
 """
@@ -9,6 +11,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +20,76 @@ from torch import Tensor
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import Renumbering, RowCounts, exchange_counts
 from ds_moe_npu.dispatch.group import ExpertGroup
-from ds_moe_npu.dispatch.loans import Loan, choose_loans
+from ds_moe_npu.dispatch.placement import ExpertPlacement
 from ds_moe_npu.kernels.mlp import MLP, Stack, stacked
-from ds_moe_npu.log import Fallback
+from ds_moe_npu.utils.log import Fallback
 
+# A step with loans needs a second count message, and a borrower one more chunk. Less to gain would not repay them.
+TOLERATED_EXCESS = 0.05
 _UNLIKE = Fallback(
     "no experts are lent",
     "the ranks' experts differ in their sizes, their activation, their adapters or in which weights are frozen",
     "Make them alike, or remove moe_npu.spare_experts",
 )
+
+
+class Loan(NamedTuple):
+    """The borrower gets a copy of the expert, and computes it for some runs of some ranks' tokens."""
+
+    borrower: int
+    expert: int  # its global id
+    runs: np.ndarray  # [W, parts] bool: by the rank that has the tokens, and the part of them
+    rows: int
+
+
+def choose_loans(slots: np.ndarray, spare: int, least_rows: int) -> list[Loan]:
+    """Again and again, the busiest rank lends its busiest expert to the idlest rank that has room for one.
+
+    Args:
+        slots: [W, parts, E]: how many slots each run of each rank's tokens has for each expert.
+        spare: how many experts a rank may borrow.
+        least_rows: for fewer, the expert's journey would take longer than its work.
+
+    Returns:
+        The loans by borrower, and then by expert. There are none unless they take enough off the busiest rank.
+    """
+    ranks, _, experts = slots.shape
+    placement, at_home = ExpertPlacement(experts, ranks), slots.sum(axis=(0, 1), dtype=np.int64)
+    load, room = at_home.reshape(ranks, -1).sum(axis=1), np.full(ranks, spare)
+    mean, most, loans = load.mean(), load.max(), []
+    tolerated = max(least_rows, TOLERATED_EXCESS * mean)
+    unlent: dict[int, np.ndarray] = {}
+    while room.any():
+        lender, borrower = int(load.argmax()), int(np.where(room > 0, load, np.inf).argmin())
+        if (excess := load[lender] - mean) < tolerated:
+            break
+        held = placement.held_by(lender)
+        expert = held[int(at_home[held.start : held.stop].argmax())]
+        left = unlent.setdefault(expert, slots[:, :, expert].astype(np.int64))
+        runs = _runs(left, lender, borrower, min(excess, mean - load[borrower]), least_rows)
+        rows = int(left[runs].sum())
+        if rows < least_rows or load[borrower] + rows >= load[lender]:
+            break
+        loans.append(Loan(borrower, expert, runs, rows))
+        left[runs] = 0
+        at_home[expert] -= rows
+        load[[lender, borrower]] += -rows, rows
+        room[borrower] -= 1
+    return sorted(loans, key=lambda loan: loan[:2]) if most - load.max() >= tolerated / 2 else []
+
+
+def _runs(left: np.ndarray, lender: int, borrower: int, wanted: float, least_rows: int) -> np.ndarray:
+    """Those of an expert's runs [W, parts] that come nearest to `wanted` rows.
+
+    The borrower's own go first, since they then need not travel, and the lender's last, since they then have to.
+    """
+    sources = np.arange(len(left))
+    order = np.argsort((sources == lender).astype(int) - (sources == borrower), kind="stable")
+    totals = left[order].cumsum()
+    last = np.where(totals >= least_rows, abs(totals - wanted), np.inf).argmin()
+    runs = np.empty(left.shape, bool)
+    runs[order] = np.arange(left.size).reshape(left.shape) <= last
+    return runs & (left > 0)
 
 
 @dataclass(frozen=True)

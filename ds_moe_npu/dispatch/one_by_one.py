@@ -13,10 +13,9 @@ from ds_moe_npu.dispatch.agreement import anchor
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.exchange import Combine, TokenExchange
 from ds_moe_npu.dispatch.plan import OverlapFn, Plan, load_marker, save_marker
-from ds_moe_npu.dispatch.timers import profiler_phases
-from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
-from ds_moe_npu.kernels.autograd.saved import check_backward
+from ds_moe_npu.kernels.autograd import Permute, Unpermute, check_backward
 from ds_moe_npu.kernels.indices import TokensPerExpert
+from ds_moe_npu.utils.timers import profiler_phases
 
 
 def run_one_by_one(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_moe_npu.dispatch.agreement import EarlyStop
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import RowCounts
-from ds_moe_npu.dispatch.early_stop import EarlyStop
 from ds_moe_npu.dispatch.exchange import TokenExchange
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.lending import Lending
 from ds_moe_npu.dispatch.recomputation import Recall
-from ds_moe_npu.kernels.autograd.saved import check_backward
+from ds_moe_npu.kernels.autograd import check_backward
 from ds_moe_npu.kernels.indices import TokensPerExpert
 
 # Called once in a pass, while tokens travel. It is where a shared expert runs.

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import noop_context_fn
 
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
 
 _TORCH, _DEEPSPEED = "torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing"
 # The functions that run a checkpoint's first pass, and those that run its recomputation, each with its module.

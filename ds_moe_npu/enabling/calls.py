@@ -12,13 +12,12 @@ from typing import Any
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
+from ds_moe_npu.api import convert, initialize_with, is_convertible
 from ds_moe_npu.config import SECTION, read_ds_config
-from ds_moe_npu.conversion import convert, is_convertible
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.enabling import environment
-from ds_moe_npu.initialization import initialize_with
 from ds_moe_npu.kernels import choose
-from ds_moe_npu.log import inform_once, warn_once
+from ds_moe_npu.utils.log import inform_once, warn_once
 
 _converted = False
 
@@ -27,7 +26,7 @@ choose(get_accelerator().device_name())
 
 
 def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from ds_moe_npu.huggingface.load import load
+    from ds_moe_npu.hf.load import load
 
     result = load(functools.partial(stock, *args, **kwargs), config)
     _report(result[0] if isinstance(result, tuple) else result)
@@ -35,8 +34,7 @@ def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwa
 
 
 def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
-    from ds_moe_npu.callback import MoECallback, ds_config_of
-    from ds_moe_npu.huggingface.trainer import refuse_unsavable, refuse_vllm
+    from ds_moe_npu.hf.trainer import MoECallback, ds_config_of, refuse_unsavable, refuse_vllm
 
     stock(self, *args, **kwargs)
     if not is_convertible(self.model):

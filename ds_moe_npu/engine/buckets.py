@@ -14,8 +14,8 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
-from ds_moe_npu.intercept import replaced
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import DEEPSPEED
 
 _HOOK_ALL = "create_gradient_handling_hooks"
 

@@ -14,11 +14,11 @@ from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 from torch import Tensor
 
-from ds_moe_npu.engine import stages, zero3
+from ds_moe_npu.engine import parallelism, zero3
 from ds_moe_npu.engine.parallelism import tensor_parallel_size
 from ds_moe_npu.engine.shards import expert_weights
-from ds_moe_npu.intercept import replaced
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import DEEPSPEED
 
 Replacement = tuple[object, str, Any]  # an attribute, and its value during the step
 
@@ -27,7 +27,7 @@ Replacement = tuple[object, str, Any]  # an attribute, and its value during the 
 def seen_whole(engine: Any, layers: Sequence[MoE]) -> Iterator[None]:
     """An optimizer step inside clips, or is skipped, according to the gradients of all ranks' experts."""
     with contextlib.ExitStack() as stack:
-        if layers or stages.expert_groups(engine):
+        if layers or parallelism.expert_groups(engine):
             whole = _under_zero if engine.zero_optimization() else _at_stage_0
             for owner, name, value in (*_across_stages(engine), *whole(engine, layers)):
                 stack.enter_context(replaced(owner, name, value))
@@ -36,7 +36,7 @@ def seen_whole(engine: Any, layers: Sequence[MoE]) -> Iterator[None]:
 
 def _across_stages(engine: Any) -> Iterator[Replacement]:
     """The optimizers add up the stages' norms group by group, which hangs unless all stages have as many groups."""
-    optimizer, names = engine.optimizer, stages.expert_groups(engine)
+    optimizer, names = engine.optimizer, parallelism.expert_groups(engine)
     if not names:
         return
     if hasattr(optimizer, "bit16_groups"):  # ZeRO's
@@ -79,7 +79,7 @@ def _at_stage_0(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
         # DeepSpeed 0.20.4 makes a collective here for each group, and a pipeline's stages may differ in their number.
         if hasattr(optimizer, "_shared_grads_norm"):
             yield optimizer, "_shared_grads_norm", lambda group: norm
-    elif stages.expert_groups(engine) or any(layer.ep_size > 1 for layer in layers):
+    elif parallelism.expert_groups(engine) or any(layer.ep_size > 1 for layer in layers):
         if _scaler_of(engine) is not None:
             _share_overflow(engine)
         yield engine, "clip_fp32_gradients", lambda: _clip(engine)

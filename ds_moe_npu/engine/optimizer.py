@@ -13,9 +13,9 @@ from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_gr
 
 from ds_moe_npu.engine import buckets, zero3
 from ds_moe_npu.engine.shards import is_converted
-from ds_moe_npu.intercept import replaced
-from ds_moe_npu.log import inform_once
-from ds_moe_npu.schedulers import SplitGroup, replace_groups, reuse_sources
+from ds_moe_npu.utils.log import inform_once
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.schedulers import SplitGroup, replace_groups, reuse_sources
 
 ParamGroup = dict[str, Any]
 

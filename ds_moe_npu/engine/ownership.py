@@ -1,24 +1,41 @@
-"""Refusing to let an `NPUMoE` load another rank's experts.
+"""Refusing whatever would give two ranks the same experts: a state dict, one seed, DistributedDataParallel or FSDP.
 
 Every rank's `state_dict()` has the same keys. So each expert tensor in it carries, as an attribute, the global number
 of the rank's first expert. `torch.save` keeps that. The engine's expert files hold clones, which do not have it.
+
+DistributedDataParallel and FSDP ask a module nothing, and have overwritten it before its first forward pass. So once a
+process has experts that are sharded, their constructors first check the parameters that they are to manage.
+
+Each rank then has the same few experts. A layer is judged by a few values from each expert.
 """
 
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import is_moe_param
 from torch import Tensor, nn
 
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import savers
-from ds_moe_npu.engine.torch_wrappers import Guard
+from ds_moe_npu.engine import save_guards, zero3
+from ds_moe_npu.engine.shards import is_converted, sharded_weights
+from ds_moe_npu.utils.log import warn_once
+from ds_moe_npu.utils.private import DEEPSPEED, TORCH, MissingNameError
 
 _MARK = "ds_moe_npu_first_expert"
+# Given a constructor's arguments: the parameters that it would make alike, and the ranks across which.
+Managed = tuple[Iterable[nn.Parameter], Iterable[int]]
+_SAMPLE_SIZE = 64
+_AS_SHARDED = "_moe_npu_as_sharded"
 
 
 def watch(layer: MoE) -> None:
     """Mark the layer's state dicts and check those that it loads, from now on."""
-    savers.guard()
+    save_guards.guard()
     experts = layer.deepspeed_moe.experts
     if "_first_held" not in vars(experts):
         # The first global numbers of the experts whose weights are here, and of those that should be. None: unknown.
@@ -38,7 +55,7 @@ def settle(layer: MoE, ep_rank: int) -> None:
 
 
 def _mark(experts: Any, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    savers.guard()  # for a library that has been imported since
+    save_guards.guard()  # for a library that has been imported since
     if experts._first_held is None:
         return
     for name in _own_keys(experts, prefix):
@@ -70,3 +87,125 @@ def _hold(experts: Any, held: int | None) -> None:
 
 def _own_keys(experts: nn.Module, prefix: str) -> list[str]:
     return [prefix + name for name, _ in experts.named_parameters()]
+
+
+class Guard:
+    """Experts that are sharded hold one. It also takes effect in a process that unpickles them."""
+
+    def __init__(self) -> None:
+        _guard_constructors()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, ()
+
+
+@functools.cache
+def _guard_constructors() -> None:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    _guard(nn.parallel.DistributedDataParallel, "DistributedDataParallel", _managed_by_ddp)  # `replicate` makes one
+    _guard(FullyShardedDataParallel, "FSDP", _managed_by_fsdp1)
+    try:
+        _guard(TORCH.get("FSDPParamGroup"), "FSDP", _managed_by_fsdp2)
+    except MissingNameError as error:
+        warn_once(str(error))
+
+
+def _guard(wrapper: Any, name: str, managed: Callable[..., Managed]) -> None:
+    construct = wrapper.__init__
+
+    @functools.wraps(construct)
+    def checked(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(construct).bind(*args, **kwargs)
+        # Both the check and the constructor read what is to be ignored.
+        call.arguments.update(
+            {key: list(value) for key, value in call.arguments.items() if isinstance(value, Iterator)}
+        )
+        if dist.is_initialized():  # else the constructor says what is missing
+            _check(name, *managed(**call.arguments))
+        construct(*call.args, **call.kwargs)
+
+    wrapper.__init__ = checked
+
+
+def _check(wrapper: str, parameters: Iterable[Any], ranks: Iterable[int]) -> None:
+    for name in {getattr(weight, "group_name", None) or "ep_size_1" for weight in parameters if is_moe_param(weight)}:
+        size = int(name.rpartition("_")[2])
+        group = DEEPSPEED.get("_get_expert_data_parallel_group_dict")().get(name)
+        replicas = range(dist.get_rank() % size, dist.get_world_size(), size) if group is None else _ranks(group)
+        if size > 1 and not set(ranks) <= set(replicas):
+            raise ValueError(
+                f"moe_npu.ep_size is {size}, so the ranks hold different experts, and {wrapper} would overwrite or "
+                "average them as if they were copies. Train with DeepSpeed: call ds_moe_npu.initialize, or give "
+                "Trainer deepspeed=<your ds_config>. Or set ep_size to 1."
+            )
+
+
+def _ranks(group: Any, mesh: Any = None) -> list[int]:
+    if mesh is not None:
+        return mesh.mesh.flatten().tolist()
+    if isinstance(group, tuple):  # FSDP shards within the first and replicates across the second
+        return [rank for each in group for rank in _ranks(each)]
+    return dist.get_process_group_ranks(group or dist.group.WORLD)
+
+
+def _managed_by_ddp(module: nn.Module, init_sync: bool = True, **given: Any) -> Managed:
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    named = module.named_parameters()
+    parameters = [weight for name, weight in named if name not in ignored and (init_sync or weight.requires_grad)]
+    return parameters, _ranks(given.get("process_group"), given.get("device_mesh"))
+
+
+def _managed_by_fsdp1(module: nn.Module, **given: Any) -> Managed:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    ignored = {*(given.get("ignored_modules") or ()), *(given.get("ignored_states") or ())}
+
+    def walk(module: nn.Module) -> Iterator[nn.Parameter]:
+        if module not in ignored and not isinstance(module, FullyShardedDataParallel):
+            yield from (weight for weight in module.parameters(recurse=False) if weight not in ignored)
+            for child in module.children():
+                yield from walk(child)
+
+    return walk(module), _ranks(given.get("process_group"), given.get("device_mesh"))
+
+
+def _managed_by_fsdp2(params: list[nn.Parameter], mesh_info: Any, **_: Any) -> Managed:
+    return params, _ranks(None, mesh_info.mesh)
+
+
+def note_sharded(layer: Any) -> None:
+    """Remember the values that the layer was sharded with. Those are right even if its experts repeat."""
+    if _AS_SHARDED not in vars(layer):
+        vars(layer)[_AS_SHARDED] = _samples(layer)
+
+
+def check_seeds(layer: Any, group: dist.ProcessGroup) -> None:
+    """Raise if a stack has been given the same values on all ranks. A collective of the expert-parallel group."""
+    if not is_converted(layer) or layer.ep_size == 1:
+        return
+    by_rank: list[Any] = [None] * layer.ep_size
+    dist.all_gather_object(by_rank, (_samples(layer), vars(layer).get(_AS_SHARDED, {})), group=group)
+    first, as_sharded = by_rank[0]
+    for name, sample in first.items():
+        # The engine may have rounded the weights to 16 bits since.
+        is_unchanged = name in as_sharded and torch.allclose(sample, as_sharded[name], rtol=2**-7, atol=1e-7)
+        is_constant = (sample == sample[0, 0]).all()
+        if is_unchanged or is_constant or not all(sample.equal(theirs[name]) for theirs, _ in by_rank):
+            continue
+        problem = f"{layer.dispatcher.label}: all ranks have the same {name}, though each holds other experts."
+        cure = "Give each rank its own seed when you fill a shard, or set the weights before you convert the model."
+        if (sample != sample[0]).any():
+            raise ValueError(f"{problem} {cure}")
+        if len(sample) == 1:  # With one expert on each rank, the two cannot be told apart.
+            warn_once(f"{problem} That is right only for an upcycled model. {cure}")
+
+
+def _samples(layer: Any) -> dict[str, Tensor]:
+    """For each stack that has values, [e, n] of them on the host."""
+    samples = {}
+    for name, weight in sharded_weights(layer).items():
+        with zero3.gathered(weight.parameter):
+            if not (rows := weight.parameter.detach().flatten(1)).is_meta:
+                samples[name] = rows[:, :: max(1, rows.shape[1] // _SAMPLE_SIZE)].to("cpu", torch.float32, copy=True)
+    return samples

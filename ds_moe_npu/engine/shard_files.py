@@ -9,12 +9,22 @@ import torch
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 
-from ds_moe_npu.checkpoint.names import FORMAT, FORMAT_KEY, STACKS_KEY, ExpertKey, expert_file, shard_file
-from ds_moe_npu.checkpoint.stacks import Stack, join_shards, stacks_of, take_shard
+from ds_moe_npu.checkpoint.format import (
+    FORMAT,
+    FORMAT_KEY,
+    STACKS_KEY,
+    ExpertKey,
+    Stack,
+    expert_file,
+    join_shards,
+    shard_file,
+    stacks_of,
+    take_shard,
+)
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine.shards import is_converted, sharded_weights
-from ds_moe_npu.intercept import replaced
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import DEEPSPEED
 
 State = dict[str, Any]
 

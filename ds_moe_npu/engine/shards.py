@@ -16,9 +16,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
-from ds_moe_npu.checkpoint.stacks import join_shards, take_shard
+from ds_moe_npu.checkpoint.format import join_shards, take_shard
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils.private import DEEPSPEED
 
 MARK = "shard"
 _REGISTERED = "_moe_npu_sharded"

@@ -11,13 +11,13 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils.timer import FORWARD_GLOBAL_TIMER
 
 from ds_moe_npu.dispatch.deferred import read_pending
-from ds_moe_npu.engine import stages
+from ds_moe_npu.engine import parallelism
+from ds_moe_npu.engine.balancing import Balancer, balancers
 from ds_moe_npu.engine.gradients import seen_whole, skips_so_far
 from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.engine.stats import monitor_events, read_stats
-from ds_moe_npu.engine.wrapping import confirm, wrap
-from ds_moe_npu.private import DEEPSPEED
-from ds_moe_npu.routing.bias import Balancer, balancers
+from ds_moe_npu.utils.patching import confirm, wrap
+from ds_moe_npu.utils.private import DEEPSPEED
 
 _DEFAULT_INTERVAL = 10
 
@@ -60,7 +60,7 @@ def _take_step(engine: Any, take_step: Callable[..., None], *args: Any, **kwargs
     for router in watched.routers:
         router.step_load = 0
     if engine.monitor.enabled and engine.global_steps % watched.interval == 0:
-        stats = stages.from_all(engine, read_stats(engine.module, "monitor", True, group))
+        stats = parallelism.from_all(engine, read_stats(engine.module, "monitor", True, group))
         engine.monitor.write_events(monitor_events(stats, engine.global_samples))
     if engine.wall_clock_breakdown() and engine.moe_layers and not engine.has_moe_layers:  # ZeRO-3 would not
         engine.print_forward_breakdown(engine.timers(FORWARD_GLOBAL_TIMER).elapsed(reset=False))

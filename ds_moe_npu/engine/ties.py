@@ -7,7 +7,7 @@ from typing import Any
 from deepspeed.moe.layer import MoE
 from torch import nn
 
-from ds_moe_npu.checkpoint.names import ExpertKey
+from ds_moe_npu.checkpoint.format import ExpertKey
 
 
 def weights(model: nn.Module) -> dict[str, str]:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
-from ds_moe_npu.checkpoint.names import ExpertKey
+from ds_moe_npu.checkpoint.format import ExpertKey
 from ds_moe_npu.engine import shards
 
 State = Mapping[str, Any]

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from ds_moe_npu.engine.buckets import most_joined
 from ds_moe_npu.engine.shards import expert_weights, is_converted
 from ds_moe_npu.experts.hf_interface import outermost_path
-from ds_moe_npu.intercept import replaced
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import DEEPSPEED
 
 OLDEST = "0.19.3"
 _SHAPES, _PIECES = "frozen_param_shapes", "frozen_param_fragments"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ds_moe_npu.experts.recognise import name_activation
 from ds_moe_npu.kernels.mlp import ClampedSwiGLU
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
 
 _known: dict[tuple[object, ...], ClampedSwiGLU | None] = {}
 

@@ -8,17 +8,16 @@ import torch
 from deepspeed.moe.experts import Experts
 from torch import Tensor, nn
 
-from ds_moe_npu.checks import check_eager, compute_dtype, read_counts
 from ds_moe_npu.config import MOST_EXPERTS
 from ds_moe_npu.dispatch import LocalExperts
 from ds_moe_npu.experts.recognise import Recognition, has_global_hooks, has_hooks
 from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.kernels import backend_for
-from ds_moe_npu.kernels.autograd.experts import GroupedExperts
-from ds_moe_npu.kernels.autograd.order import hold_gradients
-from ds_moe_npu.kernels.autograd.unfused import unfused_mlp
-from ds_moe_npu.log import Fallback
-from ds_moe_npu.patches import IN_THE_EXPERTS, patched
+from ds_moe_npu.kernels.autograd import unfused_mlp
+from ds_moe_npu.kernels.expert_weights import GroupedExperts, hold_gradients
+from ds_moe_npu.utils.log import Fallback
+from ds_moe_npu.utils.user_patches import IN_THE_EXPERTS, patched
+from ds_moe_npu.utils.validation import check_eager, compute_dtype, read_counts
 
 _UNHOOK = "Remove the hook, or turn off the profiler that sets it, to get the grouped matmul and the overlap back"
 

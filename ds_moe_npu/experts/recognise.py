@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.checks import check_eager
 from ds_moe_npu.experts.form import form_of
 from ds_moe_npu.experts.formula import NotAnMLP
 from ds_moe_npu.experts.snapshot import HOOKS, Reach, Snapshot
 from ds_moe_npu.experts.trace import MISFIT, Trace
-from ds_moe_npu.kernels.autograd.experts import GroupedExperts
+from ds_moe_npu.kernels.expert_weights import GroupedExperts
 from ds_moe_npu.kernels.mlp import MLP, Projection
-from ds_moe_npu.log import warn_once
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.log import warn_once
+from ds_moe_npu.utils.private import TORCH
+from ds_moe_npu.utils.validation import check_eager
 
 _TOO_MANY_PROBES = 20
 _MAX_TRACES_PER_PASS = 4  # more would cost the host what running the experts one by one does

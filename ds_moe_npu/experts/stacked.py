@@ -6,11 +6,10 @@ from torch import Tensor
 
 from ds_moe_npu.dispatch import Batch, LocalExperts
 from ds_moe_npu.dispatch.dispatcher import USUAL_ACTIVATIONS
-from ds_moe_npu.kernels.autograd.experts import GroupedExperts
-from ds_moe_npu.kernels.autograd.order import hold_gradients
-from ds_moe_npu.kernels.autograd.unfused import unfused_mlp
+from ds_moe_npu.kernels.autograd import unfused_mlp
+from ds_moe_npu.kernels.expert_weights import GroupedExperts, hold_gradients
 from ds_moe_npu.kernels.mlp import MLP
-from ds_moe_npu.log import Fallback
+from ds_moe_npu.utils.log import Fallback
 
 
 def stacked_experts(

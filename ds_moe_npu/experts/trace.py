@@ -20,7 +20,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ds_moe_npu.experts.formula import POINTWISE, Formula, NotAnMLP, Term, is_derivative, walk
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
 
 MISFIT = "has linear layers whose sizes do not fit"
 # ZeRO-3 puts this module's function in the place of `F.linear`. It asks for the device only to restore autocast.

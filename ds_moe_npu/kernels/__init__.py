@@ -6,7 +6,7 @@ import importlib
 import torch
 
 from ds_moe_npu.kernels.interface import Backend
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.utils.log import warn_once
 
 # Name: the device type that it serves by default (None: any other), its module and its class.
 _BACKENDS = {

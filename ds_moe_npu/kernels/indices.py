@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
 
 T = TypeVar("T")
 # How many rows each expert has: G numbers on the host, or [G] int32 on the device if the host has not waited for them.

@@ -12,13 +12,15 @@ from deepspeed.moe.sharded_moe import MOELayer, TopKGate
 from torch import Tensor, nn
 
 from ds_moe_npu import dispatch
-from ds_moe_npu.checks import check_eager
 from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
-from ds_moe_npu.engine import attach, inference, ownership, zero3
+from ds_moe_npu.engine import ownership, zero3
+from ds_moe_npu.engine.attach import attach, attach_if_called
 from ds_moe_npu.experts import NPUExperts, SwiGLU
+from ds_moe_npu.layer.custom_parts import announce, check_parts, own_part
+from ds_moe_npu.layer.gate import Gate
 from ds_moe_npu.layer.routed import RoutedExperts
-from ds_moe_npu.layer.stock import announce, check_parts, own_part
-from ds_moe_npu.routing import Gate, Router
+from ds_moe_npu.layer.router import Router
+from ds_moe_npu.utils.validation import check_eager
 
 
 class _FromConfig:
@@ -136,7 +138,7 @@ class NPUMoE(MoE):
         attach(self, use_data_before_expert_parallel_)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "NPUMoE":
-        inference.attach_if_called(self)
+        attach_if_called(self)
         return super()._apply(*args, **kwargs)
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,4 +1,7 @@
-"""The routed part of the layer, which DeepSpeed knows as `deepspeed_moe`: route, then run the experts."""
+"""The routed part of the layer, which DeepSpeed knows as `deepspeed_moe`: route, then run the experts.
+
+Experts that are tensor-parallel themselves need every token on every rank of the slice, so then nothing is split.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -6,13 +9,16 @@ from itertools import chain
 from typing import Any
 
 import torch
+from deepspeed.moe.mappings import drop_tokens, gather_tokens
 from deepspeed.moe.sharded_moe import MOELayer
+from deepspeed.utils import groups
 from torch import Tensor
+from torch.nn import functional
 
 from ds_moe_npu.dispatch import Dispatcher
-from ds_moe_npu.layer.gating import own_gate, routes_from_ours, routes_from_theirs
-from ds_moe_npu.layer.stock import announce, own_part
-from ds_moe_npu.layer.tensor_parallel import join_shares, take_share
+from ds_moe_npu.engine.parallelism import tensor_parallel_size
+from ds_moe_npu.layer.custom_parts import announce, own_gate, own_part, routes_from_ours, routes_from_theirs
+from ds_moe_npu.utils.private import DEEPSPEED
 
 
 class RoutedExperts(MOELayer):
@@ -111,3 +117,26 @@ class RoutedExperts(MOELayer):
         state = {**super().__getstate__(), "ep_group": None}
         state.pop("l_aux", None)
         return state
+
+
+def _shares() -> int:
+    shares = tensor_parallel_size(groups.mpu)
+    return 1 if shares == 1 or DEEPSPEED.get("_get_expert_model_parallel_world_size")() > 1 else shares
+
+
+def take_share(tokens: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if (shares := _shares()) == 1:
+        return tokens, ids, weights
+
+    def share(values: Tensor, filler: int) -> Tensor:
+        # The shares are gathered later, so they must be equal, and flat for gloo. A filler token never travels.
+        padded = functional.pad(values, (0, 0, 0, -values.shape[0] % shares), value=filler)
+        return drop_tokens(padded.flatten()).view(-1, values.shape[1])
+
+    return share(tokens, 0), share(ids, -1), share(weights, 0)
+
+
+def join_shares(output: Tensor, tokens: int) -> Tensor:
+    if _shares() == 1:
+        return output
+    return gather_tokens(output.flatten()).view(-1, output.shape[1])[:tokens].clone()

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_moe_npu.checks import FLOATS, check_eager, check_shape, compute_dtype, read_counts
 from ds_moe_npu.dispatch.agreement import OPERATORS, ErrorsShared, Header, agree, anchor, gather_counts
-from ds_moe_npu.dispatch.exchange_matmul import ExchangeMatmul, RowExchange
+from ds_moe_npu.dispatch.fused import ExchangeMatmul, RowExchange
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.kernels import choose
-from ds_moe_npu.kernels.fused import Counts
 from ds_moe_npu.kernels.indices import to_device
-from ds_moe_npu.log import Fallback
+from ds_moe_npu.kernels.interface import Counts
+from ds_moe_npu.utils.log import Fallback
+from ds_moe_npu.utils.validation import FLOATS, check_eager, check_shape, compute_dtype, read_counts
 
 CountsLike = Tensor | Sequence[int]
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
-from ds_moe_npu.checks import check_eager, check_shape, compute_dtype, read_counts
 from ds_moe_npu.kernels import backend_for
-from ds_moe_npu.kernels.autograd.matmul import GroupedMatmul
+from ds_moe_npu.kernels.autograd import GroupedMatmul
 from ds_moe_npu.kernels.mlp import stacked
+from ds_moe_npu.utils.validation import check_eager, check_shape, compute_dtype, read_counts
 
 
 def grouped_matmul(

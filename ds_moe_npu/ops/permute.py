@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ds_moe_npu.checks import check_eager, check_indices, check_shape, compute_dtype
 from ds_moe_npu.kernels import backend_for
-from ds_moe_npu.kernels.autograd.permute import Permute, Unpermute
+from ds_moe_npu.kernels.autograd import Permute, Unpermute
 from ds_moe_npu.kernels.indices import Permutation, count_ids
+from ds_moe_npu.utils.validation import check_eager, check_indices, check_shape, compute_dtype
 
 # Ascend's permute operator holds an index in an fp32.
 _INDEX_LIMIT = 2**24 - 1

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ds_moe_npu.dispatch.recomputation import is_recomputation
-from ds_moe_npu.intercept import replaced
-from ds_moe_npu.private import TRANSFORMERS
 from ds_moe_npu.replay.sites import COMPILED, sites_of
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import TRANSFORMERS
 
 Passes = dict[str, list[Tensor]]  # for each layer, the ids [T, K] of each time that it ran
 

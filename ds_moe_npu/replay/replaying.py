@@ -13,10 +13,9 @@ from torch.autograd import Variable
 
 from ds_moe_npu.dispatch.recomputation import is_recomputation
 from ds_moe_npu.engine.zero3 import is_partitioned
-from ds_moe_npu.intercept import outermost_context
-from ds_moe_npu.private import TORCH
-from ds_moe_npu.replay.routes import Routes, read_routes
-from ds_moe_npu.replay.sites import COMPILED, Site, Uncopied, sites_of
+from ds_moe_npu.replay.sites import COMPILED, Routes, Site, Uncopied, read_routes, sites_of
+from ds_moe_npu.utils.patching import outermost_context
+from ds_moe_npu.utils.private import TORCH
 
 _in_a_block: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from ds_moe_npu import kernels
-from ds_moe_npu.log import warn_once
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 from ds_moe_npu.op_builder.jit import BuildError
+from ds_moe_npu.utils.log import warn_once
 
 
 @pytest.fixture(autouse=True)

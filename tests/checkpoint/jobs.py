@@ -20,7 +20,7 @@ from torch import nn
 
 import ds_moe_npu
 from ds_moe_npu import NPUMoE
-from ds_moe_npu.checkpoint.names import ExpertKey
+from ds_moe_npu.checkpoint.format import ExpertKey
 from ds_moe_npu.cli import main
 from tests.support.layers import HIDDEN, PLAIN, Gated, rank, spread
 from tests.support.training import ds_config, start

@@ -13,7 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ds_moe_npu.checkpoint import export, output, stored
+from ds_moe_npu.checkpoint import export, stored
+from ds_moe_npu.utils import atomic_write
 from tests.checkpoint.jobs import FORMAT_1, command, contents, succeed
 
 TAG, MODEL = "global_step2", "mp_rank_00_model_states.pt"
@@ -140,7 +141,7 @@ def test_output_never_replaces_anything(checkpoint, tmp_path, how):
 
 @both_commands
 def test_second_writer_of_one_output_is_refused(checkpoint, tmp_path, how):
-    with output.staged(tmp_path / "out"):
+    with atomic_write.staged(tmp_path / "out"):
         assert "Another command is writing" in refusal(how, checkpoint)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu import convert
-from ds_moe_npu.checkpoint.pending import PENDING
+from ds_moe_npu.checkpoint.staging import PENDING
 from tests.checkpoint.jobs import Job, command, launch, train
 from tests.support.faults import before_each_change, full_disk, kill
 from tests.support.layers import rank

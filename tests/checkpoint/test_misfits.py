@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from ds_moe_npu import log
+from ds_moe_npu.utils import log
 from tests.checkpoint.jobs import Job, command, launch, resume, succeed, train, train_and_save
 from tests.checkpoint.test_interrupted import everything
 from tests.support.layers import rank

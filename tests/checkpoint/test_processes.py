@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_moe_npu.checkpoint import export, reshard  # noqa: F401 (so that imports are not counted as moments)
-from ds_moe_npu.checkpoint.names import MODEL_FILE, NAMES_KEY, ExpertKey, expert_file, unpartitioned_file
+from ds_moe_npu.checkpoint.format import MODEL_FILE, NAMES_KEY, ExpertKey, expert_file, unpartitioned_file
 from tests.checkpoint.jobs import contents, succeed
 from tests.support.faults import in_a_process, interrupted
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ds_moe_npu.checkpoint.names import NAMES_KEY
+from ds_moe_npu.checkpoint.format import NAMES_KEY
 from tests.checkpoint.jobs import FP32_SUMS, Job, Net, batch, contents, resume, succeed, train_and_save
 from tests.oldest.recording import deepspeed_at_most
 

@@ -8,7 +8,7 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from safetensors.torch import load_file
 
 from ds_moe_npu import NPUMoE
-from ds_moe_npu.checkpoint.names import ExpertKey
+from ds_moe_npu.checkpoint.format import ExpertKey
 from tests.checkpoint.jobs import DTYPES, assert_are_masters_of, succeed, weights
 from tests.checkpoint.test_commands import RESHARD, edit, refusal
 from tests.support.layers import rank

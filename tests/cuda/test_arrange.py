@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_moe_npu.kernels.mlp import MLP, Activation, LoRA, Projection, stacked
-from ds_moe_npu.log import Fallback
+from ds_moe_npu.utils.log import Fallback
 from tests.cuda.interpreter import needs_triton
 
 pytestmark = needs_triton

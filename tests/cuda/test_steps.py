@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import convert, kernels, ops, routing_stats
-from ds_moe_npu.huggingface.block import blocks
+from ds_moe_npu.hf.block import blocks
 from ds_moe_npu.kernels.portable import TorchBackend
 from tests.cuda.interpreter import cuda_backend, needs_triton
 from tests.hf import models

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu import MoeDistributeBuffer
-from ds_moe_npu.decode.host import windows
+from ds_moe_npu.decode import shared_memory
 
 SHARED_MEMORY, DISTRIBUTED = "shared memory", "torch.distributed"
 
@@ -18,7 +18,11 @@ SHARED_MEMORY, DISTRIBUTED = "shared memory", "torch.distributed"
 @contextlib.contextmanager
 def on_transport(transport):
     """For torch.distributed, every rank claims a host of its own."""
-    with mock.patch.object(windows, "_host", dist.get_rank) if transport == DISTRIBUTED else contextlib.nullcontext():
+    with (
+        mock.patch.object(shared_memory, "_host", dist.get_rank)
+        if transport == DISTRIBUTED
+        else contextlib.nullcontext()
+    ):
         yield
 
 

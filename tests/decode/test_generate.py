@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu import MoEConfig, initialize
-from ds_moe_npu.decode import step
+from ds_moe_npu.decode import layers
 from tests.product.commands import ROOT
 
 CONFIG = str(ROOT / "configs" / "cpu_ep2.json")
@@ -26,7 +26,7 @@ def script(folder, name):
 
 def _generated(out):
     """What the script prints, and what the model that was saved writes with whole forward passes."""
-    step._exchanges.clear()
+    layers._exchanges.clear()
     torch.manual_seed(dist.get_rank())
     model = script("examples", "tiny_lm").TinyLM(MoEConfig.load(CONFIG))
     engine, *_ = initialize(model=model, model_parameters=model.parameters(), config=CONFIG)

@@ -10,10 +10,11 @@ from deepspeed.utils import groups
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ds_moe_npu import decoding, log
-from ds_moe_npu.decode import step
-from ds_moe_npu.decode.host.exchange import HostExchange
+from ds_moe_npu import decoding
+from ds_moe_npu.decode import layers as step
+from ds_moe_npu.decode.host import HostExchange
 from ds_moe_npu.dispatch import ExpertGroup
+from ds_moe_npu.utils import log
 from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, on_transport
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, build, rank, tokens, two_layer
 

@@ -16,9 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_moe_npu import MoeDistributeBuffer, log
-from ds_moe_npu.decode.host import windows
+from ds_moe_npu import MoeDistributeBuffer
+from ds_moe_npu.decode import shared_memory
 from ds_moe_npu.op_builder.jit import BuildError
+from ds_moe_npu.utils import log
 from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, Case, new_buffer, round_trip
 from tests.support.ranks import Pool
 
@@ -50,7 +51,7 @@ def window_files():
     """The windows that this process has open."""
     gc.collect()
     links = [path for path in Path("/proc/self/fd").iterdir() if path.is_symlink()]
-    return [path for path in links if os.readlink(path).startswith(f"{windows.FOLDER}/#")]
+    return [path for path in links if os.readlink(path).startswith(f"{shared_memory.FOLDER}/#")]
 
 
 def private_bytes():
@@ -113,8 +114,8 @@ def _falling_back(fault, message):
     patch = {
         "full": mock.patch.object(os, "posix_fallocate", side_effect=full),
         "small": mock.patch.object(os, "fstatvfs", return_value=mock.Mock(f_blocks=1, f_frsize=4096)),
-        "missing": mock.patch.object(windows, "FOLDER", "/dev/null/shm"),
-        "build": mock.patch.object(windows.WindowBuilder, "load", side_effect=BuildError("no compiler\nmore")),
+        "missing": mock.patch.object(shared_memory, "FOLDER", "/dev/null/shm"),
+        "build": mock.patch.object(shared_memory.WindowBuilder, "load", side_effect=BuildError("no compiler\nmore")),
     }[fault]
     before, buffer = len(window_files()), new_buffer(SHARED_MEMORY)
     if dist.get_rank() == 1:
@@ -143,7 +144,7 @@ def test_trouble_on_one_rank_sends_all_to_the_next_transport_with_a_warning(rank
 
 def _silent_peer():
     group = dist.new_group(timeout=datetime.timedelta(seconds=120))
-    with mock.patch.object(windows, "timeout_s", return_value=0.2):
+    with mock.patch.object(shared_memory, "timeout_s", return_value=0.2):
         buffer = MoeDistributeBuffer(group)
         if dist.get_rank() == 1:
             buffer.exchange._transport._open(0)
@@ -152,7 +153,7 @@ def _silent_peer():
                 round_trip(buffer, Case())
             with pytest.raises(RuntimeError, match="cannot be used any more"):
                 round_trip(buffer, Case())
-    assert windows.timeout_s(buffer.exchange.ep_group) == 120
+    assert shared_memory.timeout_s(buffer.exchange.ep_group) == 120
     dist.barrier()
     buffer.update_ctx(group)
     round_trip(buffer, Case())

@@ -17,8 +17,9 @@ from deepspeed.utils import groups
 from safetensors.torch import load_file
 from torch import nn
 
-from ds_moe_npu import NPUMoE, convert, log
+from ds_moe_npu import NPUMoE, convert
 from ds_moe_npu.checkpoint.export import export
+from ds_moe_npu.utils import log
 from tests.support import accelerator, placement
 from tests.support.layers import HIDDEN, PLAIN, Gated, rank
 from tests.support.training import start

@@ -13,9 +13,9 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ds_moe_npu import log
 from ds_moe_npu.engine import buckets
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils import log
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.engine.settings import BF16, FP32_SUMS, OFFLOAD, TWO_MICRO_STEPS
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, assert_same, rank, tokens
 from tests.support.training import Model, ds_config, model_of, outcome, start, train

@@ -7,7 +7,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 
 from ds_moe_npu import NPUMoE, initialize
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.engine.settings import MUON
 from tests.support.layers import PLAIN
 from tests.support.training import Model, ds_config, model_of, start, train

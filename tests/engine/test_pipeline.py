@@ -10,7 +10,7 @@ from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from torch import nn
 
 from ds_moe_npu import initialize, routing_stats
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.engine.matrix import Setting, circumstances
 from tests.engine.settings import FP16, FP32_SUMS, Fused
 from tests.product.commands import launch

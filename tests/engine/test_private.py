@@ -11,13 +11,13 @@ import pytest
 from deepspeed import DeepSpeedEngine
 
 import ds_moe_npu
-from ds_moe_npu import log
-from ds_moe_npu.bench import contenders
-from ds_moe_npu.bench.cases import OURS, Case, Shape
-from ds_moe_npu.bench.workload import Workload
-from ds_moe_npu.cli.doctor import libraries
+from ds_moe_npu.cli.bench import baselines
+from ds_moe_npu.cli.bench.cases import OURS, Case, Shape
+from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.cli.doctor import examine
 from ds_moe_npu.cli.doctor.report import Findings, Report
-from ds_moe_npu.private import DEEPSPEED, TORCH, MissingNameError, PrivateNames
+from ds_moe_npu.utils import log
+from ds_moe_npu.utils.private import DEEPSPEED, TORCH, MissingNameError, PrivateNames
 from tests.support import accelerator
 from tests.support.layers import build
 from tests.support.training import Model, ds_config, model_of, start, train
@@ -60,7 +60,7 @@ def test_a_release_outside_the_tested_range_earns_one_warning(recwarn, version, 
 def test_the_doctor_reports_each_table_and_each_missing_name(tmp_path, monkeypatch):
     monkeypatch.delattr(DeepSpeedEngine, "_take_model_step")
     monkeypatch.setattr(TORCH, "untested", "a warning")
-    libraries.examine(Findings(tmp_path / "findings"))
+    examine.examine(Findings(tmp_path / "findings"))
     report = Report({})
     report.read(tmp_path / "findings")
     assert re.fullmatch(r"missing _take_model_step; \S+ is in the tested range, .+", report.facts["deepspeed names"])
@@ -137,7 +137,7 @@ def messages_with_and_without_an_engine():
     for run in (
         lambda: start(Model(ep_size=2), ds_config()),
         lambda: [build(ep_size=2), build(ep_size=2)],
-        lambda: contenders.build(OURS, workload),
+        lambda: baselines.build(OURS, workload),
     ):
         log.inform_once.cache_clear()
         with mock.patch.object(log.logger, "info") as info:

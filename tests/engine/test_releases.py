@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from ds_moe_npu.engine import refusals
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.engine import config_validation
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.engine.settings import MUON
 from tests.support.training import ds_config, model_of, start
 
@@ -13,11 +13,11 @@ from tests.support.training import ds_config, model_of, start
 def refusal(kind, release, config):
     """The engine is the installed one. Only the release's number is another while the settings are checked."""
 
-    def check_as_release(*args, check=refusals.check):
+    def check_as_release(*args, check=config_validation.check):
         with mock.patch.object(DEEPSPEED, "version", release):
             check(*args)
 
-    with mock.patch.object(refusals, "check", check_as_release):
+    with mock.patch.object(config_validation, "check", check_as_release):
         try:
             start(model_of(kind), config)
         except ValueError as error:

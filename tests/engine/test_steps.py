@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ds_moe_npu
 from ds_moe_npu import routing_stats
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.utils.log import warn_once
 from tests.support.layers import build, step, tokens
 from tests.support.training import Converted, Model, ds_config, model_of, start, train
 

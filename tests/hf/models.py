@@ -9,7 +9,7 @@ import transformers
 import transformers.models.granitemoe.modeling_granitemoe
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ds_moe_npu.private import TRANSFORMERS
+from ds_moe_npu.utils.private import TRANSFORMERS
 from tests.support import accelerator
 from tests.support.training import ds_config
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from ds_moe_npu import convert, hf, initialize
-from ds_moe_npu.routing.bias import balancers
+from ds_moe_npu.engine.balancing import balancers
 from tests.hf.models import batch, build, close, reopen, restoring_linear, section, train
 from tests.hf.test_trainer import _isolated, _losses, _trainer
 from tests.support.ranks import forget_groups

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 from ds_moe_npu import NPUMoE, hf, initialize
-from ds_moe_npu.huggingface.block import blocks
-from ds_moe_npu.log import inform_once
+from ds_moe_npu.hf.block import blocks
+from ds_moe_npu.utils.log import inform_once
 from tests.hf.folders import whole_state, write_layouts
 from tests.hf.models import VOCABULARY, build, close, logits, section, train, train_plainly
 from tests.hf.test_lora import with_lora

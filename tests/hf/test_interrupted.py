@@ -13,7 +13,7 @@ import torch.distributed as dist
 from peft import PeftModel
 
 from ds_moe_npu import convert, hf
-from ds_moe_npu.huggingface import gather
+from ds_moe_npu.hf import save as gather
 from tests.checkpoint.jobs import contents
 from tests.hf.models import build, close, logits, reopen, section
 from tests.hf.test_lora import with_lora
@@ -97,7 +97,7 @@ def _failing(owner, name, nth):
     return mock.patch.object(owner, name, call)
 
 
-@mock.patch("ds_moe_npu.huggingface.layout.BATCH_BYTES", 2000)  # so that a layer takes several messages
+@mock.patch("ds_moe_npu.hf.layout.BATCH_BYTES", 2000)  # so that a layer takes several messages
 def _fail_on_each_rank(folder):
     model, old = convert(build(), section(2)), contents(folder)
     faults = [

@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from safetensors.torch import load_file
 
 from ds_moe_npu import convert, hf, initialize
-from ds_moe_npu.engine import savers
+from ds_moe_npu.engine import save_guards
 from tests.hf.models import build, close, logits, own_shard, reopen, section, train, train_plainly
 from tests.support.training import start
 
@@ -49,7 +49,7 @@ def _life_cycle(folder, family, adapters_first):
 
     if dist.get_rank() == 0:
         with (
-            mock.patch.object(savers, "ROLL_CALL_S", 0.1),
+            mock.patch.object(save_guards, "ROLL_CALL_S", 0.1),
             pytest.raises(RuntimeError, match="Call it on all ranks"),
         ):
             engine.module.save_pretrained(folder / "adapter")
@@ -141,7 +141,7 @@ def _adapter_state():
     set_peft_model_state_dict(blank := with_lora(convert(build(), section(2))), state)
     close(logits(blank), logits(plain))
     if dist.get_rank() == 0:
-        with mock.patch.object(savers, "ROLL_CALL_S", 0.1), pytest.raises(RuntimeError, match="on all ranks"):
+        with mock.patch.object(save_guards, "ROLL_CALL_S", 0.1), pytest.raises(RuntimeError, match="on all ranks"):
             get_peft_model_state_dict(ours)
 
 

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from ds_moe_npu import convert, hf, initialize
-from ds_moe_npu.private import PEFT
+from ds_moe_npu.utils.private import PEFT
 from tests.hf.models import batch, build, close, restoring_linear, section, train, train_plainly
 from tests.support.training import start
 

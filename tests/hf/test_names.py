@@ -239,6 +239,6 @@ def test_diffusion_gemma_is_refused_for_its_tied_experts(tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"encoder.*decoder.*shared or tied"):
         convert(model, section(1))
-    monkeypatch.setattr("ds_moe_npu.huggingface.load.AutoModelForCausalLM", kind)
+    monkeypatch.setattr("ds_moe_npu.hf.load.AutoModelForCausalLM", kind)
     with pytest.raises(ValueError, match=r"DiffusionGemmaModel ties 'encoder.*gate_up_proj'.*shared or tied"):
         hf.from_pretrained(tmp_path, section(1))

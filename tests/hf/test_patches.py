@@ -8,7 +8,7 @@ from torch.nn.functional import dropout, silu
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from ds_moe_npu import convert, explain, hf
-from ds_moe_npu.huggingface.block import blocks
+from ds_moe_npu.hf.block import blocks
 from tests.hf.models import build, close, logits, section
 
 

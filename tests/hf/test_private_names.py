@@ -9,7 +9,7 @@ import pytest
 
 import ds_moe_npu
 from ds_moe_npu import convert, hf
-from ds_moe_npu.private import PEFT, TRANSFORMERS
+from ds_moe_npu.utils.private import PEFT, TRANSFORMERS
 from tests.hf.models import build, close, logits, section
 from tests.hf.test_lora import with_lora
 
@@ -58,7 +58,7 @@ def test_an_older_release_gets_a_message_with_the_versions(monkeypatch, table, v
     older.version = version
     monkeypatch.setattr(table, "__dict__", vars(older))
     with pytest.raises(ImportError, match=rf"needs {table.package} {table.tested[0]} or later, but {version} is"):
-        with_lora(convert(build(), section(1))) if table is PEFT else importlib.reload(ds_moe_npu.huggingface)
+        with_lora(convert(build(), section(1))) if table is PEFT else importlib.reload(ds_moe_npu.hf)
 
 
 def test_without_a_name_for_the_experts_adapters_others_still_run(monkeypatch):

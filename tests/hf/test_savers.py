@@ -16,8 +16,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ds_moe_npu import convert, initialize
-from ds_moe_npu.engine import savers, zero3
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.engine import save_guards, zero3
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.hf.models import build, close, logits, reopen, section, train, train_plainly
 from tests.hf.test_lora import with_lora
 from tests.hf.test_trainer import _isolated, _losses, _trainer
@@ -66,7 +66,7 @@ def _converted(folder):
 
     if dist.get_rank() == 0:
         for save in ways.values():
-            with mock.patch.object(savers, "ROLL_CALL_S", 0.1), pytest.raises(RuntimeError, match="on all ranks"):
+            with mock.patch.object(save_guards, "ROLL_CALL_S", 0.1), pytest.raises(RuntimeError, match="on all ranks"):
                 save(converted, folder / "alone")
         assert not (folder / "alone").exists()
         converted.save_pretrained(folder / "whole", state_dict=build().state_dict())
@@ -143,11 +143,11 @@ def _strategy():
     return types.SimpleNamespace(DeepspeedStrategy=DeepspeedStrategy)
 
 
-@mock.patch.object(savers, "ROLL_CALL_S", 5)
+@mock.patch.object(save_guards, "ROLL_CALL_S", 5)
 def _openrlhf(folder, lora, stage):
     plain, model = (with_lora(each) if lora else each for each in (build(), convert(build(), section(2, stage))))
     with mock.patch.dict(sys.modules, {"openrlhf.utils.deepspeed.deepspeed": (library := _strategy())}):
-        savers.guard()
+        save_guards.guard()
     engine, tokenizer = start(model, section(2, stage), initialize), mock.Mock()
     close(train(engine, 1), train_plainly(plain, 1))
     library.DeepspeedStrategy().save_model(engine, tokenizer, str(folder), max_shard_size="8KB")

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from ds_moe_npu import convert
-from ds_moe_npu.routing.bias import balancers
+from ds_moe_npu.engine.balancing import balancers
 from tests.hf.models import batch, build
 from tests.support.layers import rank
 from tests.support.selective import selectively

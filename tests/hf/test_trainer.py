@@ -82,7 +82,7 @@ def _whole_model(folder, own_optimizer):
     assert all(1 < float(imbalance) <= 4 for _, imbalance in rows)
 
     if dist.get_rank() == 0:
-        with mock.patch("ds_moe_npu.engine.savers.ROLL_CALL_S", 0.1):  # noqa: SIM117
+        with mock.patch("ds_moe_npu.engine.save_guards.ROLL_CALL_S", 0.1):  # noqa: SIM117
             with pytest.raises(RuntimeError, match=r"hf\.save_pretrained"):
                 trainer.save_model(str(folder / "alone"))
         assert not (folder / "alone").exists()

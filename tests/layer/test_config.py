@@ -12,8 +12,8 @@ from deepspeed.moe.layer import MoE
 from ds_moe_npu import MoEConfig, NPUExperts, NPUMoE, convert, initialize
 from ds_moe_npu.cli import main
 from ds_moe_npu.config import read_ds_config
-from ds_moe_npu.enabling import enable
-from ds_moe_npu.log import inform_once, logger
+from ds_moe_npu.enabling.hooks import enable
+from ds_moe_npu.utils.log import inform_once, logger
 from tests.support.layers import HIDDEN, Gated
 
 WHOLE = {"train_batch_size": 8, "moe_npu": {"num_experts": 8, "k": 2, "drop_tokens": False, "backend": "torch"}}

@@ -24,7 +24,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ds_moe_npu import NPUMoE, ops
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.utils.log import warn_once
 from tests.support.calls import package_calls
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, experts_of, steer, step, tokens, two_layer
 from tests.support.selective import assert_same_when_checkpointed

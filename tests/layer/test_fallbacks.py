@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from ds_moe_npu import MoEConfig, log, ops
+from ds_moe_npu import MoEConfig, ops
 from ds_moe_npu.dispatch.group import ExpertGroup
+from ds_moe_npu.utils import log
 from tests.support.layers import HIDDEN, PLAIN, Clamped, Gated, assert_same, build, experts_of, rank, step, tokens
 
 

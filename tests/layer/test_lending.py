@@ -14,13 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from ds_moe_npu import MoEConfig, initialize, log, routing_stats
+from ds_moe_npu import MoEConfig, initialize, routing_stats
 from ds_moe_npu.dispatch import agreement, counts
 from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
-from ds_moe_npu.dispatch.loans import choose_loans
+from ds_moe_npu.dispatch.lending import choose_loans
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.kernels import backend_for
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.utils import log
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.hf.models import restoring_linear
 from tests.support.layers import (
     HIDDEN,

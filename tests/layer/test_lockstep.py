@@ -15,8 +15,9 @@ from deepspeed.utils import groups
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import initialize, ops
-from ds_moe_npu.dispatch import ExpertGroup, lockstep
-from ds_moe_npu.dispatch.timeout import timeout_of
+from ds_moe_npu.dispatch import ExpertGroup
+from ds_moe_npu.dispatch import group as lockstep
+from ds_moe_npu.dispatch.group import timeout_of
 from tests.support import accelerator
 from tests.support.layers import PLAIN, Clamped, Gated, assert_same, build, rank, steer, step, tokens
 from tests.support.placement import loses_a_rank

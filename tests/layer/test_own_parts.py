@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import NPUMoE, convert, recording_routes, routing_stats
-from ds_moe_npu.layer.gating import own_gate
-from ds_moe_npu.log import warn_once
-from ds_moe_npu.routing.padded import LAYER_ARGUMENTS
+from ds_moe_npu.layer.custom_parts import own_gate
+from ds_moe_npu.layer.routes import LAYER_ARGUMENTS
+from ds_moe_npu.utils.log import warn_once
 from tests.oldest.recording import OLDER
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, rank, spread, step, tokens
 from tests.support.training import Model, ds_config, outcome, start, train

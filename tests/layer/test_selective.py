@@ -7,8 +7,8 @@ import pytest
 from torch.distributions import Distribution
 
 from ds_moe_npu import routing_stats
-from ds_moe_npu.routing import gate
-from ds_moe_npu.routing.bias import balancers
+from ds_moe_npu.engine.balancing import balancers
+from ds_moe_npu.layer import gate
 from tests.support.layers import PLAIN, Clamped, Gated, build, cut, lending_from, steer, tokens
 from tests.support.selective import assert_same_when_checkpointed
 

@@ -13,8 +13,11 @@ import pytest
 import torch
 
 from ds_moe_npu import MoEConfig
-from ds_moe_npu.bench import contenders, launch, link, machine, measure, model, rendezvous, report, table
-from ds_moe_npu.bench.cases import (
+from ds_moe_npu.cli import main
+from ds_moe_npu.cli.bench import baselines, launch, measure, report
+from ds_moe_npu.cli.bench import cases as model
+from ds_moe_npu.cli.bench import worker as machine
+from ds_moe_npu.cli.bench.cases import (
     AUTOEP,
     BLOCKING,
     CASES,
@@ -28,8 +31,7 @@ from ds_moe_npu.bench.cases import (
     Shape,
     pipelined,
 )
-from ds_moe_npu.bench.workload import Workload
-from ds_moe_npu.cli import main
+from ds_moe_npu.cli.bench.workload import Workload
 from tests.product.commands import ROOT, python
 from tests.product.commands import launch as deepspeed
 from tests.support import accelerator
@@ -55,7 +57,7 @@ def test_ratios_are_against_the_fastest_peer_that_ran():
     (row,) = results["cases"]
     assert (row["warm"]["fastest_peer"], row["warm"]["speedup"], row["default"]["speedup"]) == (AUTOEP, 1.5, 4)
     assert row["warm"]["contenders"][OURS]["share_of_dense"] == pytest.approx(0.9)
-    text = table.render(results)
+    text = report.render(results)
     assert f"{TRANSFORMERS}: not run: absent" in text
     assert "dense 2 GFLOP/s per rank at size 512" in text
     assert text.splitlines()[-1].split() == ["x", "2", "of", "3", AUTOEP, "1.50", "4.00", "90%", "0.67"]
@@ -90,7 +92,7 @@ def test_hidden_share_and_cost_of_overlap():
         measured["slow-link"]["contenders"][name]["loopback_ms"] = ms
     cases = [CASES["loopback"], dataclasses.replace(CASES["slow-link"], chunks=(1,))]
     results = report.assemble({}, cases, measured, None)
-    assert "pipeline with chunks = 1 hides 40% of the exchange" in table.render(results)
+    assert "pipeline with chunks = 1 hides 40% of the exchange" in report.render(results)
     assert results["overlap"].pop("hidden_share_by_chunks") == pytest.approx({"1": 0.4})
     assert results["overlap"].pop("within_noise") == []
     assert results["overlap"] == pytest.approx({"loopback_cost": 0.04, "hidden_share": 0.75})
@@ -103,14 +105,14 @@ def test_impossible_hidden_share_is_put_down_to_noise(ours, blocking):
         measured["contenders"][name]["loopback_ms"] = 100
     results = report.assemble({}, [CASES["slow-link"]], {"slow-link": measured}, None)
     assert (results["overlap"]["hidden_share"], results["overlap"]["within_noise"]) == (None, [OURS])
-    assert "lost in the noise" in table.render(results)
+    assert "lost in the noise" in report.render(results)
 
 
 def test_default_wins_if_no_setting_is_faster():
     case = Case("x", TINY, ranks=2, chunks=(1,), tuning=True)
     measured = timed(None, **{OURS: 100, BLOCKING: 130, pipelined(1): 101, FUSED: 100, VENDOR: 150})
     results = report.assemble({}, [case], {"x": measured}, None)
-    assert f"Best setting: the default; 1.50 times as fast as {VENDOR}." in table.render(results)
+    assert f"Best setting: the default; 1.50 times as fast as {VENDOR}." in report.render(results)
     assert MoEConfig.load(results["cases"][0]["warm"]["settings"]) == MoEConfig()
 
 
@@ -120,7 +122,7 @@ def test_winner_is_the_fastest_setting_with_right_values():
     measured["contenders"][FUSED] = {"not_run": "no such operator"}
     measured["contenders"][pipelined(1)].update(agrees=False, difference=0.5)
     results = report.assemble({}, [case], {"x": measured}, None)
-    *_, verdict, _, pasted = table.render(results).splitlines()
+    *_, verdict, _, pasted = report.render(results).splitlines()
     assert json.loads(pasted) == {"moe_npu": {"schedule": "pipelined", "chunks": 2}}
     assert f"1.20 times as fast as the default; 0.90 times as fast as {VENDOR}" in verdict
     assert results["failures"] == [f"on x, {pipelined(1)} differs from the reference by 0.5"]
@@ -206,7 +208,7 @@ def test_busiest_expert_of_the_skewed_case_gets_six_times_the_mean():
 
 
 def measure_with_faulty_peers():
-    build = contenders.build
+    build = baselines.build
 
     def faulty(name, workload):
         layer = build(name, workload)
@@ -217,7 +219,7 @@ def measure_with_faulty_peers():
         return layer
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(contenders, "build", faulty)
+        patch.setattr(baselines, "build", faulty)
         patch.setattr(measure, "DENSE_SIZES", (128,))
         patch.setitem(sys.modules, "transformers.models.qwen3_moe.modeling_qwen3_moe", None)
         return measure.measure_case(Workload.make(Case("x", TINY), accelerator.device()), repeats=1)
@@ -227,7 +229,7 @@ def test_wrong_output_or_gradient_fails_the_run_and_missing_peer_is_named(ranks)
     (measured,) = ranks(1, measure_with_faulty_peers)
     results = report.assemble({}, [Case("x", TINY)], {"x": measured}, None)
     assert [failure.partition(" differs")[0] for failure in results["failures"]] == [f"on x, {OURS}", "on x, stock"]
-    assert re.search(r"transformers: not run: .*modeling_qwen3_moe", table.render(results))
+    assert re.search(r"transformers: not run: .*modeling_qwen3_moe", report.render(results))
 
 
 def measure_with_zentorch(stale):
@@ -269,7 +271,7 @@ def measure_with_idle_experts(experts, k):
     rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
     case = Case("x", Shape(1, 32, 24, experts, k), "float32", ranks=size, chunks=(2,), tuning=True)
     measured = measure.measure_case(Workload.make(case, accelerator.device(), rank), 1, {STOCK: "-", AUTOEP: "-"})
-    return table.render(report.assemble({}, [case], {"x": measured}, None)), measured["contenders"]
+    return report.render(report.assemble({}, [case], {"x": measured}, None)), measured["contenders"]
 
 
 @pytest.mark.parametrize(("size", "experts", "k"), [(1, 8, 2), (2, 2, 1), (2, 16, 1)])
@@ -299,9 +301,9 @@ def test_four_ranks_of_the_launcher_choose_settings_for_a_model(tmp_path):
 # On rank 1 alone, while rank 0 waits in a collective: an error in a first step, and death in a timed one.
 FAULTS = """
 import os, sys
-if os.environ.get("RANK") == "1" and "ds_moe_npu.bench.worker" in sys.orig_argv:
+if os.environ.get("RANK") == "1" and "ds_moe_npu.cli.bench.worker" in sys.orig_argv:
     import torch
-    from ds_moe_npu.bench.contenders import _PEERS, STOCK, VendorLayer
+    from ds_moe_npu.cli.bench.baselines import _PEERS, STOCK, VendorLayer
 
     def no_memory(*_):
         raise torch.OutOfMemoryError("out of memory\\non device 1")
@@ -342,8 +344,8 @@ def test_a_stalled_turn_is_blamed_on_its_contender(tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     (tmp_path / "turn-0.json").write_text(json.dumps(["x", STOCK]))
-    with rendezvous.meeting(1), subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
-        failure = launch._wait_for_all_ranks({0: worker}, tmp_path, 0, rendezvous.Attempt(0))
+    with launch.meeting(1), subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        failure = launch._wait_for_all_ranks({0: worker}, tmp_path, 0, launch.Attempt(0))
     assert (failure.contender, failure.cause.partition(".")[0]) == (STOCK, "it made no progress for 0 s")
 
 
@@ -357,9 +359,9 @@ def test_slow_link_without_its_tools_says_what_it_needs(monkeypatch, tmp_path, c
 def test_slow_link_is_shaped_in_a_namespace_of_its_own():
     show = ["tc", "qdisc", "show", "dev", "lo"]
     try:
-        with link.slow_link() as prefix:
+        with launch.slow_link() as prefix:
             inside, outside = (subprocess.check_output(command, text=True) for command in (prefix + show, show))
-    except link.NoSlowLinkError as error:
+    except launch.NoSlowLinkError as error:
         pytest.skip(str(error))
     assert re.search("tbf .* rate 1Gbit", inside)
     assert "tbf" not in outside
@@ -376,7 +378,7 @@ def test_ranks_that_overrun_are_ended(monkeypatch):
 @pytest.mark.slow
 def test_results_survive_an_abort_at_shutdown(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import atexit, os, sys\nif 'ds_moe_npu.bench.worker' in sys.orig_argv:\n    atexit.register(os.abort)\n"
+        "import atexit, os, sys\nif 'ds_moe_npu.cli.bench.worker' in sys.orig_argv:\n    atexit.register(os.abort)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     case = CASES["fine"].resized(TINY)

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from ds_moe_npu.bench import engines, launch, report, steps, table
-from ds_moe_npu.bench.cases import AUTOEP, CASES, OURS, PHASES, TRANSFORMERS, TRANSFORMERS_EP, Shape
 from ds_moe_npu.cli import main
+from ds_moe_npu.cli.bench import launch, report, steps
+from ds_moe_npu.cli.bench.cases import AUTOEP, CASES, OURS, PHASES, TRANSFORMERS, TRANSFORMERS_EP, Shape
 from tests.support import accelerator
 
 pytest.importorskip("transformers")
@@ -17,16 +17,16 @@ def measured(name, absent=None, dropped=(), rates=None, dtype="bfloat16"):
     """The results of a case with one layer. `rates` has the learning rates that differ from the benchmark's."""
     case = CASES[name].resized(Shape(tokens=48, hidden=32, width=24, experts=8, k=3))
     case = dataclasses.replace(case, step=dataclasses.replace(case.step, layers=1), dtype=dtype)
-    start = engines.start
+    start = steps.start_engine
 
     def started(name, *rest):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(engines, "RATE", (rates or {}).get(name, engines.RATE))
+            patch.setattr(steps, "RATE", (rates or {}).get(name, steps.RATE))
             return start(name, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gc.collect", lambda: 0)  # ZeRO's memory reports would take longer than the steps
-        patch.setattr(engines, "start", started)
+        patch.setattr(steps, "start", started)
         if absent:
             patch.setitem(sys.modules, absent, None)
         figures = steps.measure_steps(case, accelerator.device(), 1, dict.fromkeys(dropped, "-"))
@@ -48,7 +48,7 @@ def test_every_contender_trains_to_the_same_losses(ranks, name, dropped):
         assert figures["difference"] < 0.01
         assert 0 < sum(figures[f"{phase}_ms"] for phase in PHASES) <= figures["ms"]
     assert warm["speedup"] == warm["contenders"][warm["fastest_peer"]]["ms"] / warm["contenders"][OURS]["ms"]
-    assert "forward  backward  optimizer" in table.render(results)
+    assert "forward  backward  optimizer" in report.render(results)
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_other_losses_fail_the_run_and_a_missing_peer_is_named(ranks):
 
 @pytest.mark.parametrize(("name", "package"), [("step-full", "transformers"), ("step-lora", "peft")])
 def test_a_case_without_its_package_says_so(ranks, name, package):
-    text = table.render(ranks(2, measured, name, absent=package)[0])
+    text = report.render(ranks(2, measured, name, absent=package)[0])
     assert text.startswith(f"{name}: not run: it needs ds_moe_npu[hf]: import of {package} halted")
 
 
@@ -81,7 +81,7 @@ def test_a_case_without_its_package_says_so(ranks, name, package):
     ],
 )
 def test_what_a_step_cannot_take_is_refused(words, launched, message, monkeypatch, capsys):
-    monkeypatch.setattr("ds_moe_npu.bench.rendezvous.ranks", lambda: launched)
+    monkeypatch.setattr("ds_moe_npu.cli.bench.launch.ranks", lambda: launched)
     assert main(["bench", "--cases", "step-full", *words]) == 1
     assert message in capsys.readouterr().err
 

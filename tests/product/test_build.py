@@ -16,10 +16,10 @@ import pytest
 import torch
 
 from ds_moe_npu import kernels
-from ds_moe_npu.log import logger
 from ds_moe_npu.op_builder import jit
 from ds_moe_npu.op_builder.cpu import CpuBuilder
 from ds_moe_npu.op_builder.jit import BuildError, CachedBuilder
+from ds_moe_npu.utils.log import logger
 from tests.product.commands import kill_with_descendants
 from tests.support.ranks import CONTEXT
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
 from ds_moe_npu import convert, hf
-from ds_moe_npu.huggingface.layout import ExpertReader
+from ds_moe_npu.hf.layout import ExpertReader
 from tests.hf import models
 from tests.hf.folders import ERNIE, whole_state
 from tests.hf.models import close, logits, reopen

@@ -11,8 +11,9 @@ import torch.distributed as dist
 import yaml
 from peft import LoraConfig, get_peft_model
 
-from ds_moe_npu import initialize, planning
-from ds_moe_npu.huggingface.sizes import read_sizes
+from ds_moe_npu import initialize
+from ds_moe_npu.cli import planner
+from ds_moe_npu.cli.model_sizes import read_sizes
 from tests.checkpoint.jobs import command
 from tests.hf.models import VOCABULARY, build
 from tests.product.commands import ROOT, python
@@ -67,8 +68,8 @@ def _measure(job, chosen):
             model, LoraConfig(r=job.lora, target_modules=r".*attn\..*_proj", target_parameters=experts)
         )
     # As in a real job, what ZeRO-3 fetches ahead is a small part of the model.
-    with mock.patch.object(planning, "BUCKET", 500 if chosen.stage == 3 else 10**5), _counting(sent):
-        engine = start(model.train(), planning.ds_config(job, chosen) | {"optimizer": ADAM}, initialize)
+    with mock.patch.object(planner, "BUCKET", 500 if chosen.stage == 3 else 10**5), _counting(sent):
+        engine = start(model.train(), planner.ds_config(job, chosen) | {"optimizer": ADAM}, initialize)
         for step in range(3):
             sent.clear()
             ids = torch.randint(
@@ -83,11 +84,11 @@ def _measure(job, chosen):
 
 
 CASES = [
-    *((planning.Job(world, TOKENS), stage, size) for world, size in [(2, 2), (4, 2), (8, 4)] for stage in (2, 3)),
-    (planning.Job(4, TOKENS, lora=4), 2, 4),
-    (planning.Job(4, TOKENS, lora=4), 3, 2),
-    (planning.Job(2, TOKENS, bf16_optimizer=True), 2, 2),
-    (planning.Job(2, TOKENS, bf16_optimizer=True), 3, 1),
+    *((planner.Job(world, TOKENS), stage, size) for world, size in [(2, 2), (4, 2), (8, 4)] for stage in (2, 3)),
+    (planner.Job(4, TOKENS, lora=4), 2, 4),
+    (planner.Job(4, TOKENS, lora=4), 3, 2),
+    (planner.Job(2, TOKENS, bf16_optimizer=True), 2, 2),
+    (planner.Job(2, TOKENS, bf16_optimizer=True), 3, 1),
 ]
 
 
@@ -98,7 +99,7 @@ def test_bytes_held_are_within_a_hundredth_of_the_plan_and_bytes_sent_within_a_t
     ranks, tmp_path, job, stage, ep_size
 ):
     _model().config.save_pretrained(tmp_path)
-    chosen = planning.plan(read_sizes(tmp_path), job, stage, ep_size)
+    chosen = planner.plan(read_sizes(tmp_path), job, stage, ep_size)
     measured = torch.tensor(ranks(job.ranks, _measure, job, chosen), dtype=torch.float64).mean(0).tolist()
     planned = [chosen.weights, chosen.optimizer, chosen.sent]
     print("planned over measured:", *(f"{ours / theirs:.3f}" for ours, theirs in zip(planned, measured, strict=True)))
@@ -165,8 +166,8 @@ def test_the_sizes_of_a_part_of_the_model_are_checked_too(tmp_path):
 
 def test_stage_2_widens_the_gradients_of_one_group_at_a_time():
     """With a few tokens, the step is the peak. All of a rank's gradients in fp32 would be 14 GiB."""
-    working = planning.plan(read_sizes(QWEN), planning.Job(8, tokens=16), stage=2, ep_size=8).working
-    assert working < planning.RESERVE + 2 * planning.GIB
+    working = planner.plan(read_sizes(QWEN), planner.Job(8, tokens=16), stage=2, ep_size=8).working
+    assert working < planner.RESERVE + 2 * planner.GIB
 
 
 @pytest.mark.parametrize("tool", ["llamafactory", "swift", "trl"])
@@ -174,9 +175,9 @@ def test_the_ascend_recipes_fit_a_card(tool):
     """With sequences of 2,048 tokens, and LoRA of rank 16 on the experts too."""
     recipe = yaml.safe_load((ROOT / "configs" / "finetune" / f"{tool}_ascend.yaml").read_text())
     config = json.loads((ROOT / recipe["deepspeed"]).read_text())
-    job = planning.Job(8, 2048 * recipe["per_device_train_batch_size"], lora=16)
-    chosen = planning.plan(read_sizes(QWEN), job, config["zero_optimization"]["stage"], config["moe_npu"]["ep_size"])
-    assert chosen.total < planning.CARD_GIB * planning.GIB
+    job = planner.Job(8, 2048 * recipe["per_device_train_batch_size"], lora=16)
+    chosen = planner.plan(read_sizes(QWEN), job, config["zero_optimization"]["stage"], config["moe_npu"]["ep_size"])
+    assert chosen.total < planner.CARD_GIB * planner.GIB
 
 
 def test_a_model_without_experts_is_refused(tmp_path):

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import NPUMoE, convert, explain
 from ds_moe_npu.engine import zero3
-from ds_moe_npu.kernels.autograd import saved
-from ds_moe_npu.private import DEEPSPEED
+from ds_moe_npu.kernels import autograd
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.hf.models import batch, close
 from tests.hf.test_lora import with_lora
 from tests.support.layers import HIDDEN, Clamped, experts_of, rank, tokens
@@ -194,7 +194,7 @@ def _autocasting():
     def run():
         return train(engine_of(build("gpt_oss"), 2, torch_autocast={"enabled": True, "dtype": "bfloat16"}))
 
-    with mock.patch.object(saved, "_gathered_behind", return_value=None):
+    with mock.patch.object(autograd, "_gathered_behind", return_value=None):
         keeping = run()
     assert run() == keeping
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ds_moe_npu.cli.doctor.report import Findings, Result
 from ds_moe_npu.kernels.interface import Backend
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 REPEATS = 3

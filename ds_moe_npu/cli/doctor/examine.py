@@ -1,4 +1,4 @@
-"""The part of the doctor that imports torch and uses the device. It runs as a process of its own."""
+"""The part of the doctor that imports torch and uses the device. It runs as a child process."""
 
 import datetime
 import importlib
@@ -8,15 +8,29 @@ import pkgutil
 import sys
 import traceback
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ds_moe_npu.cli.build import BUILDERS
-from ds_moe_npu.cli.doctor import libraries
 from ds_moe_npu.cli.doctor.report import Findings, Problem
+from ds_moe_npu.utils import private
 
 if TYPE_CHECKING:
     from ds_moe_npu.cli.doctor.check import Site
+
+
+def examine(findings: Findings) -> None:
+    for table in vars(private).values():
+        if not isinstance(table, private.PrivateNames) or find_spec(table.package) is None:
+            continue
+        missing = table.missing()
+        found = f"missing {', '.join(missing)}" if missing else "none missing"
+        tested = f"{table.version} is {'outside' if table.untested else 'in'} the tested range, {table.tested_range}"
+        findings.add("facts", {f"{table.package} names": f"{found}; {tested}"})
+        # An old transformers is no problem for those who use NPUMoE alone.
+        for name in missing if table in (private.TORCH, private.DEEPSPEED) else ():
+            findings.add("problem", Problem(f"{table.package} has no {name}.", table.lacks(name)))
 
 
 def main(findings: Findings) -> None:
@@ -34,7 +48,7 @@ def main(findings: Findings) -> None:
     if hasattr(sys.modules.get("torch_npu"), "npu"):
         describe_cann(findings)
     findings.add("stage", "looking for private names")
-    libraries.examine(findings)
+    examine(findings)
     if (site := _prepare(findings)) is not None:
         from ds_moe_npu.cli.doctor import checks
         from ds_moe_npu.cli.doctor.check import run_all
@@ -43,12 +57,12 @@ def main(findings: Findings) -> None:
 
 
 def describe_cann(findings: Findings) -> None:
-    from ds_moe_npu.kernels.ascend import cann
+    from ds_moe_npu.kernels.ascend import hardware
 
     findings.add("stage", "asking for CANN's release")
-    release = cann.RELEASES[cann.release_index()]
-    findings.add("facts", {"CANN release": f"{cann.version() or 'unknown'}, with the limits of {release.name}"})
-    if mismatch := cann.mismatch(cann.torch_npu_build()):
+    release = hardware.RELEASES[hardware.release_index()]
+    findings.add("facts", {"CANN release": f"{hardware.version() or 'unknown'}, with the limits of {release.name}"})
+    if mismatch := hardware.mismatch(hardware.torch_npu_build()):
         builds = " or ".join(f"torch_npu=={build}" for build in release.torch_npu)
         findings.add("problem", Problem(mismatch, f"Install {builds}, with the torch of the same version."))
 
@@ -109,9 +123,9 @@ def _chip(device: Any) -> str:
     import torch
 
     if device.type == "npu":
-        from ds_moe_npu.kernels.ascend import chip
+        from ds_moe_npu.kernels.ascend import hardware
 
-        return f"{chip.soc_name()} ({chip.family() or 'not an A2, A3 or 950'})"
+        return f"{hardware.soc_name()} ({hardware.family() or 'not an A2, A3 or 950'})"
     if device.type == "cpu":
         return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
     return getattr(torch.get_device_module(device), "get_device_name", str)(device)

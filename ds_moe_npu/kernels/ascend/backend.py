@@ -2,26 +2,77 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.kernels.ascend import chip, matmul
+from ds_moe_npu.kernels.ascend import hardware, matmul
 from ds_moe_npu.kernels.ascend.fused import AscendFusedExchange
-from ds_moe_npu.kernels.ascend.permute import MAX_CHOICES, MAX_SLOTS, load_operators
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, numbers, to_device
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP, Activation, matrix_shape
 from ds_moe_npu.kernels.portable import TorchBackend
-from ds_moe_npu.log import Fallback, warn_once
+from ds_moe_npu.op_builder.ascend import AscendBuilder
+from ds_moe_npu.op_builder.jit import BuildError
+from ds_moe_npu.utils.log import Fallback, warn_once
 
+# The operators hold slot numbers in fp32.
+MAX_SLOTS = 2**24 - 2
+MAX_CHOICES = 512
 _SWIGLU = Activation("silu", gated=True)
 _WAITING = Fallback(
     "each layer waits for the device",
     "a projection of this rank's experts does not fit one call of npu_grouped_matmul",
     f"Raise ep_size until a rank holds at most {matmul.MAX_LISTED_WEIGHTS} experts, or {matmul.MAX_GROUPS} in a stack",
 )
+
+
+class PermuteOperators(Protocol):
+    """`row_of_slot` is [T, K] int32, in which N or more marks a dropped slot. No tensor may be empty."""
+
+    def permute(self, tokens: Tensor, keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        """Sort the slots stably by `keys` [T, K], none negative: the first `rows` rows, and `row_of_slot`."""
+
+    def permute_grad(self, grad: Tensor, row_of_slot: Tensor) -> Tensor:
+        """Each token's sum of its rows: [N, H] to [T, H]."""
+
+    def unpermute(self, rows: Tensor, row_of_slot: Tensor, weights: Tensor) -> Tensor:
+        """The same sum, weighted by `weights` [T, K]."""
+
+    def unpermute_grad(self, rows: Tensor, grad: Tensor, row_of_slot: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `unpermute`, for `rows` and for `weights`."""
+
+
+class TorchNpuPermute:
+    def permute(self, tokens: Tensor, keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        permuted, row_of_slot = torch.ops.npu.npu_moe_token_permute(tokens, keys, rows)
+        return permuted, row_of_slot.view(keys.shape)
+
+    def permute_grad(self, grad: Tensor, row_of_slot: Tensor) -> Tensor:
+        # Of the forward call's tokens and indices, only the shapes are read.
+        tokens = grad.new_empty(row_of_slot.shape[0], grad.shape[1])
+        return torch.ops.npu.npu_moe_token_permute_grad(tokens, grad, row_of_slot, row_of_slot.reshape(-1))
+
+    def unpermute(self, rows: Tensor, row_of_slot: Tensor, weights: Tensor) -> Tensor:
+        return torch.ops.npu.npu_moe_token_unpermute(rows, row_of_slot.reshape(-1), weights)
+
+    def unpermute_grad(self, rows: Tensor, grad: Tensor, row_of_slot: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        operator, tensors = torch.ops.npu.npu_moe_token_unpermute_grad, (rows, grad, row_of_slot.reshape(-1))
+        # The kernel wants the weights and their gradient in one dtype, and torch_npu 2.7.1 chooses that of the rows.
+        dtype = operator(*(torch.empty_like(tensor, device="meta") for tensor in (*tensors, weights)))[1].dtype
+        grad_rows, grad_weights = operator(*tensors, weights.to(dtype))
+        return grad_rows, grad_weights.to(weights.dtype)
+
+
+def load_operators() -> PermuteOperators:
+    try:
+        return AscendBuilder().load()
+    except BuildError as error:
+        cause = str(error).rstrip(".")
+        warn_once(f"the Ascend permute extension cannot be built: {cause}. torch_npu's permute operators run instead.")
+        return TorchNpuPermute()
 
 
 class AscendBackend(Backend):
@@ -31,8 +82,8 @@ class AscendBackend(Backend):
     grouped_weight_grad = staticmethod(matmul.grouped_weight_grad)
 
     def __init__(self) -> None:
-        chip.bind_device()  # Importing any public name gets here, so this comes before any collective.
-        chip.require_moe_operators()
+        hardware.bind_device()  # Importing any public name gets here, so this comes before any collective.
+        hardware.require_moe_operators()
         self.operators = load_operators()
         self._plain = TorchBackend()
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_moe_npu.kernels.ascend import cann, chip
-from ds_moe_npu.kernels.ascend.communicator import communicator_name
+from ds_moe_npu.kernels.ascend import hardware
 from ds_moe_npu.kernels.ascend.matmul import MAX_WIDTH, dense
-from ds_moe_npu.kernels.fused import Counts, FusedExchange, Product
+from ds_moe_npu.kernels.interface import Counts, FusedExchange, Product
+from ds_moe_npu.utils.private import TORCH
 
 _GROUP_SIZES = {"A3": (8, 16, 32, 64), "950": (2, 4, 8, 16, 32, 64)}
 _MAX_LOCAL_EXPERTS, _MAX_EXPERTS = 32, 256
@@ -21,12 +21,14 @@ _MIB = 1 << 20
 
 class AscendFusedExchange(FusedExchange):
     def exists(self) -> bool:
-        return chip.family() in _GROUP_SIZES
+        return hardware.family() in _GROUP_SIZES
 
     def refusal(self, ranks: int, local_experts: int, dtype: torch.dtype, widths: tuple[int, ...]) -> str:
-        sizes = _GROUP_SIZES.get(chip.family() or "")
+        sizes = _GROUP_SIZES.get(hardware.family() or "")
         if sizes is None:
-            return f"the fused operators need an Atlas A3 or a 950, and this is an {chip.soc_name() or 'unknown chip'}"
+            return (
+                f"the fused operators need an Atlas A3 or a 950, and this is an {hardware.soc_name() or 'unknown chip'}"
+            )
         if ranks not in sizes:
             return f"the fused operators need a group of {', '.join(map(str, sizes))} ranks, not {ranks}"
         if dtype not in (torch.bfloat16, torch.float16):
@@ -38,16 +40,16 @@ class AscendFusedExchange(FusedExchange):
         return ""
 
     def release(self) -> int:
-        return cann.release_index()
+        return hardware.release_index()
 
     def volume_refusal(self, release: int, ranks: int, fewest_rows: int, most_rows: int, row_bytes: list[int]) -> str:
-        least_mib, most_mib = cann.RELEASES[release].fused_mib
+        least_mib, most_mib = hardware.RELEASES[release].fused_mib
         least = max(math.ceil(least_mib * _MIB / min(row_bytes)), 1)
         most = int(min(most_mib * _MIB / max(row_bytes), _MAX_ROWS // ranks))
         if least <= fewest_rows and most_rows <= most:
             return ""
         # Without the step's own figures, so that it is logged once.
-        name = cann.RELEASES[release].name
+        name = hardware.RELEASES[release].name
         return f"at these widths the fused operators of CANN {name} need {least} to {most} rows for every peer"
 
     def exchange_then_matmul(
@@ -97,3 +99,12 @@ def _stored(product: Product) -> tuple[Tensor, bool]:
     if not weight.is_contiguous() and weight.mT.is_contiguous():
         return weight.mT, not product.transposed
     return dense(weight), product.transposed
+
+
+def communicator_name(group: dist.ProcessGroup) -> str:
+    """All members call this, as it creates the communicator if the group has not communicated yet.
+
+    The rank is the global one: early releases of torch_npu choose the device by it.
+    """
+    hccl = TORCH.get("_get_backend", group)(torch.device("npu"))
+    return hccl.get_hccl_comm_name(dist.get_rank(), init_comm=True)

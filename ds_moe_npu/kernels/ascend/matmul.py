@@ -10,7 +10,7 @@ from torch import Tensor
 from ds_moe_npu.kernels.indices import Groups
 from ds_moe_npu.kernels.mlp import Stack, stacked
 from ds_moe_npu.kernels.portable import TorchBackend
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.utils.log import warn_once
 
 MAX_GROUPS = 1024
 MAX_LISTED_WEIGHTS = 128

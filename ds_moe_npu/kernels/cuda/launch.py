@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from ds_moe_npu.checks import in_memory
+from ds_moe_npu.utils.validation import in_memory
 
 # Triton compiles a kernel again if an integer becomes 1 or a multiple of 16, or if a pointer's alignment changes.
 # These arguments change in that way with the number of tokens.

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ds_moe_npu.checks import in_memory
 from ds_moe_npu.kernels.cuda.launch import blocks, dense, kernel, launch, power_of_two
 from ds_moe_npu.kernels.cuda.permute import cells, indices
 from ds_moe_npu.kernels.indices import Groups
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
+from ds_moe_npu.utils.validation import in_memory
 
 _MAX_TORCH_GROUPS = 1023
 _ALIGNMENT = 8  # bf16 values in 16 bytes

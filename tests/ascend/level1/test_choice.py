@@ -3,10 +3,10 @@
 import pytest
 
 from ds_moe_npu import kernels
-from ds_moe_npu.kernels.ascend import chip as chips
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.kernels.ascend import hardware as chips
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 from ds_moe_npu.op_builder.jit import CachedBuilder
+from ds_moe_npu.utils.log import warn_once
 from tests.ascend.level1.install import EXTENSION_CALLS
 from tests.ascend.models import CALLS
 from tests.support import layers

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_moe_npu import NPUMoE, convert, ops
-from ds_moe_npu.bench.vendor import vendor_sequence
+from ds_moe_npu.cli.bench.baselines import vendor_sequence
 from ds_moe_npu.dispatch import choice
 from tests.ascend.level1.cost import Cost, stored_bytes
 from tests.ascend.level1.watch import on_chip

@@ -10,7 +10,7 @@ from ds_moe_npu import ops
 from ds_moe_npu.kernels.ascend import matmul
 from ds_moe_npu.kernels.indices import Groups
 from ds_moe_npu.kernels.mlp import Activation
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.utils.log import warn_once
 from tests.ascend.models import CALLS
 from tests.ascend.models.registry import FLOATS
 from tests.support.layers import assert_same

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 from ds_moe_npu import ops
 from ds_moe_npu.kernels.ascend import backend as ascend
-from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
-from ds_moe_npu.log import warn_once
+from ds_moe_npu.kernels.ascend.backend import TorchNpuPermute
+from ds_moe_npu.utils.log import warn_once
 from tests.ascend.models import CALLS
 from tests.ascend.models.registry import FLOATS
 

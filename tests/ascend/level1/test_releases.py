@@ -15,10 +15,9 @@ import torch_npu
 from ds_moe_npu import MoeDistributeBuffer
 from ds_moe_npu.cli.doctor import examine
 from ds_moe_npu.cli.doctor.report import Findings, Problem, Report
-from ds_moe_npu.decode import step
-from ds_moe_npu.decode.ascend import limits
+from ds_moe_npu.decode import ascend_limits, layers
 from ds_moe_npu.decode.call import Call, RankRoles
-from ds_moe_npu.kernels.ascend import cann
+from ds_moe_npu.kernels.ascend import hardware
 from tests.ascend.level1.test_decode import launches
 from tests.ascend.level1.watch import on_chip
 from tests.ascend.models import RELEASES, Refused, distribute
@@ -38,7 +37,7 @@ def machine(chip, release):
 
 def _decoding(release, per_rank):
     """The warning of a layer that has fallen back, or ""."""
-    step._exchanges.clear()
+    layers._exchanges.clear()
     experts, x = per_rank * dist.get_world_size(), torch.randn(1 + rank() % 2, 32).bfloat16() / 6
     with machine("A2", release), torch.no_grad(), fallbacks() as logged:
         layer = layer_of(expert=lambda: Gated(32, 2), hidden=32, num_experts=experts).bfloat16()
@@ -81,9 +80,11 @@ def test_a2_limits_are_the_models_on_more_ranks_than_run_here(monkeypatch, relea
     for world, per_rank, mask_dims in itertools.product((8, 12, 16, 32), (16, 17, 24, 25, 32, 33), (0, 1, 2)):
         call = Call(RankRoles(world, world * per_rank), 1, 32, 2, torch.float16)
         wanted = accepts(distribute.check_a2_sizes, world, 1, world * per_rank, mask_dims)
-        assert accepts(limits.checked_limits, "A2", cann.release_index(), call, mask_dims, 200) == wanted, call
+        assert accepts(ascend_limits.checked_limits, "A2", hardware.release_index(), call, mask_dims, 200) == wanted, (
+            call
+        )
         if mask_dims == 2:
-            assert (limits.refusal("A2", cann.release_index(), call, 200) == "") == wanted, call
+            assert (ascend_limits.refusal("A2", hardware.release_index(), call, 200) == "") == wanted, call
 
 
 def _hierarchy():
@@ -121,18 +122,18 @@ def test_a3_hierarchy_needs_equal_batches_and_a_buffer_of_its_own_size():
 )
 def test_version_gives_the_limits_of_the_last_release_before_it(monkeypatch, version, release):
     monkeypatch.setenv("STANDIN_CANN", version)
-    assert cann.RELEASES[cann.release_index()].name == release
+    assert hardware.RELEASES[hardware.release_index()].name == release
 
 
 def test_manual_installs_the_torch_npu_that_was_built_for_each_release(monkeypatch):
     page = (ROOT / "docs/ascend.md").read_text()
     rows = re.findall(r"^\| (\d\S+) \| `pip install torch==(\S+) torch_npu==(\S+)` \| (.*)\|$", page, re.MULTILINE)
     assert [row[0] for row in rows] == list(RELEASES)
-    for (name, torch_version, build, others), release in zip(rows, cann.RELEASES, strict=True):
+    for (name, torch_version, build, others), release in zip(rows, hardware.RELEASES, strict=True):
         assert (build, *re.findall(r"[\d.]+(?:post\d+)?", others)) == release.torch_npu
         assert torch_version == build.partition(".post")[0]
         monkeypatch.setenv("STANDIN_CANN", name)
-        assert [row[2] for row in rows if not cann.mismatch(row[2])] == [build]
+        assert [row[2] for row in rows if not hardware.mismatch(row[2])] == [build]
     assert set(re.findall(r"torch_npu==([\w.*]+)", page)) == {row[2] for row in rows}
 
 

@@ -7,7 +7,7 @@ from tests.product.commands import python
 _REPORT = "import torch; print('device', torch.npu.current_device())"
 _WRAPPED_INITIALIZE = """
 import contextlib, deepspeed
-from ds_moe_npu.enabling import enable
+from ds_moe_npu.enabling.hooks import enable
 enable({"moe_npu": {}})
 with contextlib.suppress(AssertionError):
     deepspeed.initialize()

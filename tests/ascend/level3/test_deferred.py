@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ds_moe_npu import initialize, log, ops, routing_stats
+from ds_moe_npu import initialize, ops, routing_stats
 from ds_moe_npu.dispatch import deferred
+from ds_moe_npu.utils import log
 from tests.ascend.level3.device import computing, watching
 from tests.support import accelerator
 from tests.support.layers import HIDDEN, PLAIN, WIDTH, build, steer, tokens

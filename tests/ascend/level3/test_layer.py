@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from ds_moe_npu import initialize
-from ds_moe_npu.dispatch import loans
+from ds_moe_npu.dispatch import lending
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.kernels import choose
-from ds_moe_npu.kernels.ascend.permute import TorchNpuPermute
+from ds_moe_npu.kernels.ascend.backend import TorchNpuPermute
 from tests.ascend.level3.device import computing, watching
 from tests.ascend.level3.reference import Reference, deepspeed_gate, grouped_router
 from tests.ascend.stack import ROOT, SOC_NAMES
@@ -122,7 +122,7 @@ def test_step_is_right_and_waits_at_most_once(ranks, name, schedule):
 
 
 def _lending_step(name):
-    with layers.lending_from(1), mock.patch.object(loans, "TOLERATED_EXCESS", 0):
+    with layers.lending_from(1), mock.patch.object(lending, "TOLERATED_EXCESS", 0):
         return _step(name, 2, {"spare_experts": 2})
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ds_moe_npu.cli.doctor.check import Check, Site
 from ds_moe_npu.dispatch import ExpertGroup
-from ds_moe_npu.dispatch.exchange_matmul import ExchangeMatmul, RowExchange
-from ds_moe_npu.kernels.fused import Counts
+from ds_moe_npu.dispatch.fused import ExchangeMatmul, RowExchange
+from ds_moe_npu.kernels.interface import Counts
 
 LOCAL_EXPERTS, NARROW, WIDE = 2, 64, 4096
 LEAST_ROWS = 128  # two such experts make the 2 MiB that each peer must get, at the narrower side of the weight

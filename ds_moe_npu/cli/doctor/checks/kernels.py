@@ -15,7 +15,7 @@ from ds_moe_npu.cli.doctor.check import Check, Site
 from ds_moe_npu.kernels.indices import Groups, Permutation
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, ClampedSwiGLU, Projection, stacked
-from ds_moe_npu.private import TORCH
+from ds_moe_npu.utils.private import TORCH
 
 EXPERTS, CHOICES = 8, 2
 _SWIGLU = Activation("silu", gated=True)

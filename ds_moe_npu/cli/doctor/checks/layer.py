@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ds_moe_npu.cli.doctor.check import Check, Site
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import join_groups
+from ds_moe_npu.engine.attach import join_groups
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.layer import NPUMoE
 

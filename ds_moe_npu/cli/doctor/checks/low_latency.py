@@ -11,11 +11,11 @@ from torch import Tensor
 from ds_moe_npu.cli.doctor.check import Check, Site
 from ds_moe_npu.decode import MoeDistributeBuffer, decoding
 from ds_moe_npu.decode.call import Call, Dispatched, RankRoles
-from ds_moe_npu.decode.notice import Kind, notice
+from ds_moe_npu.decode.exchange import Kind, notice
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import join_groups
+from ds_moe_npu.engine.attach import join_groups
 from ds_moe_npu.layer import NPUMoE
-from ds_moe_npu.log import inform_once
+from ds_moe_npu.utils.log import inform_once
 
 TOKENS, HIDDEN, LOCAL_EXPERTS, K = 8, 1024, 2, 3
 

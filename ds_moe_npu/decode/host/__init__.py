@@ -1,1 +1,0 @@
-"""The exchange on CPUs and CUDA, and its two transports."""

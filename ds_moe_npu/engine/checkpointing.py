@@ -1,0 +1,227 @@
+"""Corrections to how an engine saves and loads expert weights."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from deepspeed import DeepSpeedEngine
+from deepspeed.moe.utils import is_moe_param
+
+from ds_moe_npu.checkpoint.format import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey, stacks_of
+from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, ties, whole_state, zero3
+from ds_moe_npu.engine.atomic_save import save_whole
+from ds_moe_npu.engine.save_guards import roll_call
+from ds_moe_npu.utils.patching import confirm, replaced
+from ds_moe_npu.utils.private import DEEPSPEED
+from ds_moe_npu.utils.schedulers import copy_settings, same_groups
+
+State = dict[str, Any]
+_LATE_CHECK = "_moe_npu_late_check"
+_LOADING = "_moe_npu_loading"  # on the engine, inside `load_checkpoint`: its arguments
+
+
+def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Add what export and reshard would otherwise have to infer: the ds_config, and at stage 0 the names."""
+    copy_settings(optimizer := engine.optimizer)
+    at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
+    has_stacks = bool(shard_files.converted_layers(engine))
+    if at_risk and engine.has_moe_layers:
+        DEEPSPEED.get("_get_non_moe_state_dict", engine)  # before anything is written
+
+    def verify() -> None:
+        if engine.has_moe_layers:
+            confirm(engine, "_save_moe_checkpoint", vital=has_stacks)
+            if engine.global_rank == 0:
+                confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
+
+    given = _arguments(DeepSpeedEngine.save_checkpoint, args, kwargs)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(engine, "config", DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))))
+        if optimizer is not None and not engine.zero_optimization() and not hasattr(optimizer, "bf16_groups"):
+            groups = getattr(optimizer, "optimizer", optimizer).param_groups
+            held = getattr(optimizer, "fp16_groups", [group["params"] for group in groups])
+            for index, (group, weights) in enumerate(zip(groups, held, strict=True)):
+                names = [engine.param_names.get(w, f"<group {index}, parameter {n}>") for n, w in enumerate(weights)]
+                stack.enter_context(replaced(group, NAMES_KEY, names))
+        if given["save_dir"]:
+            root, tag = Path(given["save_dir"]), given["tag"]
+            tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+            return save_whole(
+                engine, lambda latest: save(**given | {"save_latest": latest}), root, tag, given["save_latest"], verify
+            )
+        result = save(*args, **kwargs)
+    verify()
+    return result
+
+
+def _arguments(method: Callable[..., Any], args: tuple[Any, ...], kwargs: State) -> State:
+    """By name, with the defaults. A subclass's method may take further keywords."""
+    _, *parameters = inspect.signature(method).parameters.values()
+    defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _save_experts(
+    engine: Any, save: Callable[..., None], root: str, tag: str, *, client_state: State, **kwargs: Any
+) -> None:
+    """Write the converted layers' shards, and record all ties.
+
+    Frozen converted experts are left out if that is asked for, since they come from a pretrained folder. Those of
+    `NPUMoE` may exist nowhere else, and `MoE` saves them too.
+    """
+    described = shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
+    shard_files.save(engine, Path(root), tag, stacks_of(described))
+    # The engine's own list exists only under ZeRO, and misses a module that one parent holds twice.
+    save(root, tag, client_state={"shared_params": ties.weights(engine.module)} | client_state | described, **kwargs)
+
+
+def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
+    """Under ZeRO-3 the experts are in each rank's own files, under local numbers. Say which they are."""
+    ours = {LAYERS_KEY: checkpoint_validation.places(engine), "shared_params": ties.weights(engine.module)}
+    ours |= shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
+    ours |= zero3.untrained_state(engine, kwargs["exclude_frozen_parameters"])
+    if not all(zero3.is_dense(engine, layer) for layer in checkpoint_validation.layers_of(engine).values()):
+        ours |= NOT_FOR_ZERO_TO_FP32
+    module_state, marks = engine.module_state_dict, shards.marks(engine.module)
+
+    def without_marks(**options: Any) -> State:
+        state = module_state(**options)
+        for name in marks:
+            del state[name]
+        return state
+
+    with replaced(engine, "module_state_dict", without_marks):
+        save(*args, client_state=client_state | ours, **kwargs)
+
+
+def _consolidate(engine: Any, gather: Callable[..., Any], exclude_frozen_parameters: bool = False) -> Any:
+    frozen = {
+        name for name, weight in engine.module.named_parameters(remove_duplicate=False) if not weight.requires_grad
+    }
+    state = {key: value for key, value in engine.module.state_dict(keep_vars=True).items() if key not in frozen}
+    if not whole_state.is_partial(engine.module, state):
+        return gather(exclude_frozen_parameters=exclude_frozen_parameters)
+    roll_call("Gathering ZeRO-3's 16-bit weights")
+    return whole_state.gather(engine.module, state)
+
+
+def _dense_state(engine: Any, _stock: Callable[..., State], full_state_dict: State) -> State:
+    """Drop the routed experts alone. The engine drops other keys with "expert" in them too, as of a shared expert."""
+    sharded = {*shards.sharded_weights(engine.module), *shards.marks(engine.module)}
+    for name in [name for name in full_state_dict if name in sharded or ExpertKey.parse(name)]:
+        del full_state_dict[name]
+    return full_state_dict
+
+
+def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    own_state = engine.module_state_dict
+
+    def whole(**options: Any) -> State:
+        if not whole_state.is_partial(engine.module, state := own_state(**options)):
+            return state
+        roll_call("save_16bit_model")
+        return whole_state.gather(engine.module, state)
+
+    with replaced(engine, "module_state_dict", whole):
+        return save(*args, **kwargs)
+
+
+def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if engine.load_universal_checkpoint():
+        return load(*args, **kwargs)
+    given = _arguments(DeepSpeedEngine.load_checkpoint, args, kwargs)
+    moments = given["load_optimizer_states"] and not given["load_module_only"]
+    check = functools.partial(
+        checkpoint_validation.check,
+        engine,
+        Path(given["load_dir"]),
+        given["tag"],
+        moments=moments,
+        module_only=given["load_module_only"],
+    )
+    check(masters=moments)
+    # Whether ZeRO's master weights are loaded without the moments depends on the release.
+    late = None if moments else functools.partial(check, masters=True)
+    with (
+        replaced(engine, _LATE_CHECK, late),
+        replaced(engine, _LOADING, given),
+        shard_files.without_expert_files(engine),
+        same_groups(engine.optimizer),
+    ):
+        result = load(*args, **kwargs)
+    if result[0] is not None and engine.has_moe_layers:
+        frozen = any(is_moe_param(weight) and not weight.requires_grad for weight in engine.module.parameters())
+        confirm(
+            engine,
+            "load_module_state_dict",
+            vital=frozen or bool(ties.layers(engine.module) or shard_files.converted_layers(engine)),
+        )
+    return result
+
+
+def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any) -> Any:
+    """Give each rank its own experts. The engine would load rank 0's: under a layer's later names, or if frozen."""
+    checkpoint = _with_shards(engine, checkpoint)
+    if state := checkpoint.get("module"):
+        keys = list(filter(None, map(ExpertKey.parse, state)))
+        for later, first in ties.layers(engine.module).items():
+            for key in (key for key in keys if key.layer == later):
+                del state[str(key)]
+            state.update({str(key._replace(layer=later)): state[str(key)] for key in keys if key.layer == first})
+    if (frozen := checkpoint.get("frozen_param_fragments")) is not None:
+        own = {name: weight for name, weight in engine.module.named_parameters() if is_moe_param(weight)}
+        checkpoint = checkpoint | {"frozen_param_fragments": frozen | own}
+    return load(checkpoint, *args, **kwargs)
+
+
+def _load_partitioned_module(
+    engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any
+) -> Any:
+    return load(zero3.restore_untrained(engine, _with_shards(engine, checkpoint)), *args, **kwargs)
+
+
+def _with_shards(engine: Any, checkpoint: State) -> State:
+    """The model file's contents, with this rank's shards of the stacks and their marks."""
+    given = vars(engine).get(_LOADING)
+    if given is None or not shard_files.converted_layers(engine):
+        return checkpoint
+    root = Path(given["load_dir"])
+    tag = (root / "latest").read_text().strip() if given["tag"] is None else str(given["tag"])
+    own = shards.marks(engine.module)
+    if not engine.zero_optimization_partition_weights():
+
+        def open_file(name: str) -> State:
+            path = shard_files.path_of(engine, root, tag, name)
+            return engine.checkpoint_engine.load(str(path), map_location="cpu")
+
+        own |= shard_files.read(engine, checkpoint, open_file)
+    checkpoint["module"].update(own)
+    return checkpoint
+
+
+def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) -> Any:
+    if late := vars(engine).get(_LATE_CHECK):
+        late()
+    return read(paths)
+
+
+_AT_EVERY_STAGE: dict[str, Callable[..., Any]] = {
+    "save_checkpoint": _save_checkpoint,
+    "load_checkpoint": _load_checkpoint,
+    "_get_all_zero_checkpoint_state_dicts": _read_partitions,
+}
+# Under ZeRO-3 the engine has no expert files.
+STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = _AT_EVERY_STAGE | {
+    "_save_checkpoint": _save_partitions,
+    "_zero3_consolidated_16bit_state_dict": _consolidate,
+    "load_module_state_dict": _load_partitioned_module,
+}
+WRAPPERS: dict[str, Callable[..., Any]] = _AT_EVERY_STAGE | {
+    "_save_moe_checkpoint": _save_experts,
+    "_get_non_moe_state_dict": _dense_state,
+    "save_16bit_model": _save_16bit_model,
+    "load_module_state_dict": _load_module,
+}

@@ -1,0 +1,227 @@
+"""Making other libraries save the whole model, and not one rank's experts.
+
+Their functions write whatever `state_dict()` gives, and have no hook. So each is wrapped for the whole process, and
+does as before for any other model. No library is imported for that. All ranks call the function, the experts are
+gathered, and rank 0 runs it with the whole state dict.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import time
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch.distributed as dist
+from torch import nn
+
+from ds_moe_npu.dispatch import dispatchers
+from ds_moe_npu.engine import shards, whole_state
+from ds_moe_npu.engine.balancing import balancers
+from ds_moe_npu.engine.whole_state import State, is_partial
+from ds_moe_npu.utils.collective_errors import together
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import TORCH
+
+Arguments = dict[str, Any]
+ROLL_CALL_S = 20.0
+_gathered_by_trainer: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
+_GUARDED = "_moe_npu_guarded"
+
+
+def guard() -> None:
+    """Wrap the savers of the libraries that have been imported by now."""
+    for (module, kind, name), wrapper in _SAVERS.items():
+        owner = vars(sys.modules[module]).get(kind) if kind and module in sys.modules else sys.modules.get(module)
+        if not (stock := getattr(owner, name, None)) or hasattr(stock, _GUARDED):
+            continue
+        if inspect.isfunction(stock) and stock.__closure__ is None:
+            _wrap_in_place(stock, wrapper)
+        else:
+            setattr(owner, name, _wrapped(stock, wrapper))
+
+
+def roll_call(saver: str, cure: str = "Call it on all ranks, and rank 0 will write") -> None:
+    """Raise on rank 0 unless the other ranks call this too. Scripts often save on rank 0 alone, which would hang."""
+    deepspeed.init_distributed(verbose=False)
+    store, key, others = TORCH.get("_get_default_store")(), "ds_moe_npu/save_model", dist.get_world_size() - 1
+    if dist.get_rank() > 0:
+        store.add(key, 1)
+        return
+    deadline = time.monotonic() + ROLL_CALL_S
+    while store.add(key, 0) < others:
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"{saver} needs the other ranks' experts, but they have not called it within {ROLL_CALL_S:g} s. "
+                f"{cure}. Nothing has been written."
+            )
+        time.sleep(0.05)
+    store.add(key, -others)
+
+
+def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[..., Any], Arguments], Any]) -> Callable[..., Any]:
+    """`wrapper` gets a function that calls `stock`, with any arguments changed, and the arguments by their names."""
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        def run(**changes: Any) -> Any:
+            first = [changes.pop(name, value) for name, value in zip(signature.parameters, args, strict=False)]
+            return stock(*first, *args[len(first) :], **kwargs | changes)
+
+        return wrapper(run, kwargs | signature.bind(*args, **kwargs).arguments)
+
+    setattr(call, _GUARDED, True)
+    return call
+
+
+def _wrap_in_place(function: Any, wrapper: Callable[[Callable[..., Any], Arguments], Any]) -> None:
+    """Wrap a function by replacing its code, since the program may already hold it, imported or bound to a model."""
+
+    def call(*args: Any, _wrapped_stock: Callable[..., Any], **kwargs: Any) -> Any:
+        return _wrapped_stock(*args, **kwargs)
+
+    stock = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    stock.__kwdefaults__ = function.__kwdefaults__
+    function.__code__, function.__kwdefaults__ = call.__code__, {"_wrapped_stock": _wrapped(stock, wrapper)}
+    vars(function).update({"__wrapped__": stock, _GUARDED: True})
+
+
+def _is_ours(model: object) -> bool:
+    return isinstance(model, nn.Module) and any(dispatchers(model))
+
+
+def _saves_adapters(model: nn.Module) -> bool:
+    """Whether the model's `save_pretrained` writes only PEFT's adapters."""
+    return hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _write_whole(
+    saver: str, model: nn.Module, write: Callable[[State], Any], state: State | None = None, adapters_only: bool = False
+) -> Any:
+    """All ranks call this, and rank 0 calls `write` with the whole state dict. If that fails, all raise."""
+    roll_call(saver)
+    whole = whole_state.gather(model, state, adapters_only=adapters_only)
+    with together("save the model"):
+        return write(whole) if dist.get_rank() == 0 else None
+
+
+def _save_pretrained(save: Callable[..., Any], given: Arguments) -> Any:
+    """The method of transformers and of PEFT. Rank 0 may call it alone if Trainer has just gathered the same values."""
+    model, state = given["self"], given.get("state_dict")
+    if not _is_ours(model) or not is_partial(model, state, adapters_only=_saves_adapters(model)):
+        return save()
+    stamp, expected, gathered = _gathered_by_trainer.get(model, (None, None, None))
+    if stamp and stamp() == expected:
+        return save(state_dict=gathered) if dist.get_rank() == 0 else None
+    return _write_whole("save_pretrained", model, lambda whole: save(state_dict=whole), state, _saves_adapters(model))
+
+
+def _select_adapter(select: Callable[..., Any], given: Arguments) -> Any:
+    """PEFT's `get_peft_model_state_dict`, which also chooses what `save_pretrained` writes.
+
+    The routers' biases are added if the engine moves them. They are part of what was trained, and PEFT loads them.
+    """
+    model, state = given["model"], given.get("state_dict")
+    if not _is_ours(model):
+        return select()
+    if given.get("unwrap_compiled"):
+        model = dict(model.named_children()).get("_orig_mod", model)
+    if is_partial(model, state, adapters_only=True):
+        roll_call("get_peft_model_state_dict", "Call it on all ranks, each of which gets the whole adapter")
+        state = whole_state.gather(model, state, adapters_only=True, on_all_ranks=True)
+    selected = select(state_dict=state)
+    if state is not None:  # PEFT selects only for the modules that this rank has.
+        selected = whole_state.with_other_experts(selected, state)
+    moved = {balancer.current_bias() for balancer in balancers(model)}
+    return selected | {name: bias for name, bias in model.named_buffers() if bias in moved}
+
+
+def _save_with_the_hub(save: Callable[..., Any], given: Arguments) -> Any:
+    if not _is_ours(model := given["self"]) or not is_partial(model):
+        return save()
+    return _write_whole("save_pretrained", model, functools.partial(_call_with_state, save, model, "state_dict"))
+
+
+def _save_with_accelerate(save: Callable[..., Any], given: Arguments) -> Any:
+    if not _is_ours(model := given["model"]) or not is_partial(model):
+        return save()
+    write = functools.partial(_call_with_state, save, given["self"], "get_state_dict")
+    return _write_whole("accelerator.save_model", given["self"].unwrap_model(model), write)
+
+
+def _call_with_state(save: Callable[[], Any], owner: object, getter: str, state: State) -> Any:
+    with replaced(owner, getter, lambda *_, **__: state):
+        return save()
+
+
+def _save_with_openrlhf(save: Callable[..., Any], given: Arguments) -> Any:
+    """All ranks call OpenRLHF's `save_model`, but only rank 0 would go on to `save_pretrained`. It writes the same."""
+    model = next((module for module in given["model"].modules() if hasattr(type(module), "save_pretrained")), None)
+    if model is None or not _is_ours(model) or not is_partial(model):
+        return save()
+    folder = given["output_dir"]
+
+    def write(whole: State) -> None:
+        model.save_pretrained(folder, state_dict=whole, **given.get("kwargs", {}))
+        model.config.to_json_file(os.path.join(folder, "config.json"))
+        given["tokenizer"].save_pretrained(folder)
+
+    return _write_whole("OpenRLHF's save_model", model, write, adapters_only=_saves_adapters(model))
+
+
+def _save_with_trainer(save: Callable[[], Any], given: Arguments) -> Any:
+    """Trainer's `save_model`, which its checkpoints call too. It gets the whole state dict in place of the engine's."""
+    trainer = given["self"]
+    model = trainer.model
+    # `MoECallback` replaces `get_state_dict` once it has written a converted model's weights itself.
+    if not _is_ours(model) or "get_state_dict" in vars(trainer.accelerator):
+        return save()
+    if not shards.has_sharded_adapters(model) and not is_partial(model, adapters_only=_saves_adapters(model)):
+        return save()
+    if not given.get("_internal_call"):
+        roll_call("trainer.save_model")
+    _gather_wrapped_adapters(trainer)
+    whole = whole_state.gather(model, adapters_only=_saves_adapters(model))
+    with contextlib.ExitStack() as stack:
+        if engine := getattr(trainer, "deepspeed", None):
+            stack.enter_context(replaced(engine, "_zero3_consolidated_16bit_state_dict", lambda *_, **__: whole))
+        if dist.get_rank() > 0:  # Under save_on_each_node, other ranks would write too.
+            stack.enter_context(replaced(model, "save_pretrained", lambda *_, **__: None))
+        return _call_with_state(save, trainer.accelerator, "get_state_dict", whole)
+
+
+def _gather_wrapped_adapters(trainer: Any) -> None:
+    """Under a value head, Trainer writes only the head. LLaMA-Factory then saves the adapters from rank 0 alone."""
+    inner = next((module for module in trainer.model.modules() if hasattr(type(module), "get_base_model")), None)
+    if inner is None or inner is trainer.model:
+        return
+    owner, model = weakref.ref(trainer), weakref.ref(inner)
+
+    def stamp() -> object:
+        """It changes on all ranks with each step, and when adapters are loaded or added."""
+        factors = shards.sharded_weights(model() or nn.Module()).values()
+        state = getattr(owner(), "state", None)
+        return (
+            id(state),
+            getattr(state, "global_step", None),
+            [TORCH.get("_version", weight.parameter) for weight in factors],
+        )
+
+    _gathered_by_trainer[inner] = stamp, stamp(), whole_state.gather(inner, adapters_only=True)
+
+
+_SAVERS: dict[tuple[str, str | None, str], Callable[..., Any]] = {
+    ("accelerate.accelerator", "Accelerator", "save_model"): _save_with_accelerate,
+    ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained"): _save_with_the_hub,
+    ("openrlhf.utils.deepspeed.deepspeed", "DeepspeedStrategy", "save_model"): _save_with_openrlhf,
+    ("peft.peft_model", "PeftModel", "save_pretrained"): _save_pretrained,
+    ("peft.utils.save_and_load", None, "get_peft_model_state_dict"): _select_adapter,
+    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"): _save_pretrained,
+    ("transformers.trainer", "Trainer", "save_model"): _save_with_trainer,
+}

@@ -1,0 +1,34 @@
+"""Hugging Face MoE models: expert-parallel loading and saving, LoRA, `generate` and Trainer.
+
+Importing this package also makes `experts_implementation="ds_moe_npu"` available to every transformers model.
+"""
+
+from typing import TYPE_CHECKING
+
+from ds_moe_npu.utils.lazy_names import lazy_names
+from ds_moe_npu.utils.private import TRANSFORMERS
+
+TRANSFORMERS.refuse_too_old()  # before the imports that it would fail in
+
+from ds_moe_npu.hf.registration import register  # noqa: E402
+
+if TYPE_CHECKING:
+    from ds_moe_npu.enabling.hooks import enable
+    from ds_moe_npu.hf.load import from_pretrained
+    from ds_moe_npu.hf.save import save_pretrained
+    from ds_moe_npu.hf.trainer import MoECallback
+    from ds_moe_npu.hf.weights import named_weights
+
+__all__ = ["MoECallback", "enable", "from_pretrained", "named_weights", "save_pretrained"]
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "MoECallback": "hf.trainer:MoECallback",
+        "enable": "enabling.hooks:enable",
+        "from_pretrained": "hf.load:from_pretrained",
+        "named_weights": "hf.weights:named_weights",
+        "save_pretrained": "hf.save:save_pretrained",
+    },
+)
+register()

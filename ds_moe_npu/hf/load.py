@@ -1,0 +1,222 @@
+"""Loading a model of which this rank reads only its own experts."""
+
+import contextlib
+import contextvars
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import deepspeed
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.integrations import deepspeed_config, is_deepspeed_zero3_enabled
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ds_moe_npu.config import ConfigLike
+from ds_moe_npu.engine import zero3
+from ds_moe_npu.experts.hf_interface import is_from_transformers
+from ds_moe_npu.hf import balancing
+from ds_moe_npu.hf.block import LOADED, ParallelExperts, blocks, refuse_declared_ties, refuse_ties
+from ds_moe_npu.hf.compute import outline
+from ds_moe_npu.hf.convert import check_request, checked_settings, convert_experts, finish
+from ds_moe_npu.hf.layout import ExpertReader
+from ds_moe_npu.hf.request import Request
+from ds_moe_npu.utils.log import warn_once
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import TRANSFORMERS
+
+_HUB_ARGUMENTS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+_REFUSED = ("distributed_config", "gguf_file", "quantization_config", "state_dict", "tp_plan")
+_loading = contextvars.ContextVar("loading", default=False)
+
+
+def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_class: Any = None, **kwargs: Any) -> Any:
+    """A model, converted. Each rank reads only its own experts. Only under ZeRO-3 must all ranks call this.
+
+    Args:
+        path: a folder that transformers opens, or a model's name on the Hugging Face Hub.
+        config: the ds_config, as anything that `MoEConfig.load` takes.
+        model_class: a model's class or an Auto class. By default `AutoModelForCausalLM` if that takes the model, and
+            otherwise the class that the folder names.
+        kwargs: for that class's `from_pretrained`, such as `dtype`.
+    """
+    check_request(Request.read(config))
+    own = None
+    if model_class is None:
+        model_class, own = _classes(path, kwargs)
+    result = load(functools.partial(model_class.from_pretrained, path, **kwargs), config)
+    model = result[0] if isinstance(result, tuple) else result
+    if not any(map(is_from_transformers, model.modules())):
+        raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface to convert.")
+    if own and not any(isinstance(part, own) for part in model.modules()):
+        warn_once(
+            f"{path} holds a {own.__name__}, but is loaded as a {type(model).__name__}. What only the former has, such "
+            f"as a vision tower or a head, is left out. Pass model_class={own.__name__} to keep and save it."
+        )
+    return result
+
+
+def _classes(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The class to load with, and the one that the folder names, if transformers has it."""
+    hub_arguments = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
+    stored, _ = PreTrainedConfig.get_config_dict(path, **hub_arguments)
+    own = getattr(transformers, next(iter(stored.get("architectures") or ()), ""), None)
+    is_causal = stored.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored
+    return AutoModelForCausalLM if is_causal or own is None else own, own
+
+
+def load(stock: functools.partial[Any], config: ConfigLike) -> Any:
+    """The result of `stock`, a call of transformers' `from_pretrained`, with its experts converted if it has any."""
+    if _loading.get():  # `hf.from_pretrained` under `hf.enable`, whose own config counts
+        return stock()
+    loader = _Loader(config, stock.keywords)
+    try:
+        with loader.watching():
+            result = stock()
+    except _StartAgain:
+        result = None
+    if result is None:
+        # Load as if there were no ZeRO-3, and partition afterwards. Its dtype overrules the caller's, as without us.
+        loader.zero_init = deepspeed.zero.Init(config_dict_or_path=deepspeed_config())
+        TRANSFORMERS.get("_hf_deepspeed_config_weak_ref")
+        with loader.watching(), replaced(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref", None):
+            result = stock(dtype=loader.zero_init.dtype)
+    loader.complete(result[0] if isinstance(result, tuple) else result)
+    return result
+
+
+class _StartAgain(Exception):
+    """Under ZeRO-3, transformers would read all experts on every rank. Only by now is the model known to have any."""
+
+
+class _Loader:
+    """Our part in one call of `from_pretrained`.
+
+    transformers finds the files, builds the model on the meta device, and reads the weights for which the model then
+    has a Parameter. We take the experts' Parameters away before that, and afterwards read this rank's from those files.
+    """
+
+    def __init__(self, config: ConfigLike, kwargs: Mapping[str, Any]) -> None:
+        self.zero_init: Any = None  # the `zero.Init` under which transformers would have built the model
+        self._config, self._kwargs = config, kwargs
+        self._has_seen_experts = False
+        self._reader: ExpertReader | None = None
+
+    @functools.cached_property
+    def _request(self) -> Request:
+        """Checked once there are experts, so that no other model is refused."""
+        check_request(request := Request.read(self._config))
+        if refused := [key for key in _REFUSED if self._kwargs.get(key)]:
+            raise ValueError(
+                f"Experts cannot be sharded while loading with {refused[0]}. Leave it out; or load without "
+                "hf.from_pretrained or hf.enable, and then call convert."
+            )
+        if is_deepspeed_zero3_enabled() and not request.zero3:
+            raise ValueError("Trainer's ds_config has ZeRO-3, but ds_moe_npu's has not. Give both the same one.")
+        return request
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Inside, we see each module as it is built. Once there are experts, we also see the weights being read."""
+
+        def notice(_parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+            if child is None or not is_from_transformers(child) or self._request.experts_are_dense:
+                return
+            if is_deepspeed_zero3_enabled():
+                raise _StartAgain
+            if not self._has_seen_experts:
+                self._has_seen_experts, read = True, PreTrainedModel._load_pretrained_model
+                install = functools.partial(setattr, PreTrainedModel, "_load_pretrained_model")
+                install(staticmethod(functools.partial(self._read_dense, read)))
+                stack.callback(install, staticmethod(read))
+
+        with contextlib.ExitStack() as stack, register_module_module_registration_hook(notice):
+            stack.callback(_loading.reset, _loading.set(True))
+            yield
+
+    def _read_dense(
+        self, read: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **more: Any
+    ) -> Any:
+        """Stands in for `read`, by which transformers fills a model from its files, and leaves the experts out."""
+        if blocks(model):  # the second call, which reads an adapter
+            raise ValueError(
+                f"This folder holds an adapter for {model.name_or_path}. Load that model, then call "
+                "peft.PeftModel.from_pretrained."
+            )
+        if getattr(model.config, "quantization_config", None):
+            raise ValueError(f"{model.name_or_path} is quantized. Save it dequantized first, and load that.")
+        self._set_dtypes(model, load_config.dtype_plan)
+        self._leave_experts_out(model, checkpoint_files, load_config)
+        dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
+        result = read(model, state_dict, checkpoint_files, load_config, **more)
+        for name, dtype in dtypes.items():  # transformers keeps more in fp32 than ZeRO-3 always can
+            weight = model.get_parameter(name)
+            weight.data = weight.data.to(dtype)
+        return result
+
+    def _set_dtypes(self, model: nn.Module, dtype_plan: Mapping[str, torch.dtype]) -> None:
+        """Give each Parameter of a model on the meta device its final dtype, so that no value is rounded twice."""
+        for name, weight in model.named_parameters():
+            if self.zero_init is None:
+                planned = (dtype for glob, dtype in dtype_plan.items() if re.search(glob.replace("*", ".*"), name))
+                weight.data = weight.data.to(next(planned, weight.dtype))
+            elif weight.is_floating_point():
+                weight.data = weight.data.to(self.zero_init.dtype)
+        if hasattr(self.zero_init, "_keep_in_fp32"):  # Older releases of DeepSpeed keep no Parameter in fp32.
+            self.zero_init._keep_in_fp32(model)
+
+    def _leave_experts_out(self, model: Any, files: list[str], load_config: Any) -> None:
+        """Convert the experts, and turn their Parameters into plain meta tensors, which transformers does not load."""
+        refuse_ties(model)
+        refuse_declared_ties(model)
+        for path, module in model.named_modules():
+            if is_from_transformers(module):
+                ParallelExperts.adopt(module, checked_settings(path, module, self._request), self._request)
+        balancing.check_model(model, self._request.section.router, alone=True)
+        self._reader = ExpertReader(model, files, load_config)
+        for block in blocks(model).values():
+            for name in list(block._parameters):
+                stack = block.__dict__[name] = outline(block.get_parameter(name))
+                setattr(stack, LOADED, True)
+                del block._parameters[name]
+        # transformers would report their tensors in the files as unused.
+        ignored = TRANSFORMERS.get("_keys_to_ignore_on_load_unexpected", model)
+        kind = set if isinstance(ignored, set) else list  # which depends on the release
+        paths = (re.escape(f"{path}.") for path in blocks(model))
+        model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *paths])
+
+    def complete(self, model: nn.Module) -> None:
+        """What remains once transformers has returned the model. Under ZeRO-3 it is a collective."""
+        if self._reader is not None:
+            _read_experts(model, self._reader)
+            finish(model, self._request)
+        elif any(map(is_from_transformers, model.modules())):  # transformers has loaded them whole
+            convert_experts(model, self._config, alone=True)
+        if self.zero_init is not None:
+            for block in blocks(model).values():
+                block.join()
+                zero3.place(block, block)
+            deepspeed.zero.Init(model, config_dict_or_path=deepspeed_config())
+
+
+def _read_experts(model: nn.Module, reader: ExpertReader) -> None:
+    """Give each block this rank's shards, as Parameters."""
+    # All the room first: between the temporaries of reading, it would leave the heap a quarter holes.
+    for path, block in blocks(model).items():
+        device = next(model.get_submodule(path.rpartition(".")[0]).parameters(), model).device
+        if device.type == "meta":
+            raise ValueError(f"device_map offloads the layer of {path!r}, which converted experts do not support.")
+        for name in [name for name in vars(block) if name in block.stacks()]:
+            whole = block.__dict__.pop(name)
+            shard = nn.Parameter(whole.new_empty(len(block.held), *whole.shape[1:], device=device))
+            setattr(shard, LOADED, True)
+            block.register_parameter(name, shard)
+    for path, block in blocks(model).items():
+        for name, stack in block.stacks().items():
+            for number, weight in zip(block.held, stack.detach(), strict=True):
+                weight.copy_(reader.read(f"{path}.{name}", number))

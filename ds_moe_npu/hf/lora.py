@@ -1,0 +1,282 @@
+"""All that we know of PEFT: LoRA on converted experts, and merging adapters. It imports where PEFT is not installed.
+
+PEFT wraps the experts once for each of its `target_parameters`. It makes the factors for all E experts, so that they
+start as in the unconverted model. They then shrink to those of this rank's experts, and stay PEFT's own Parameters.
+"""
+
+import contextvars
+import copy
+import functools
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from ds_moe_npu.engine import save_guards, shards
+from ds_moe_npu.experts.tags import tag
+from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
+from ds_moe_npu.hf.compute import LowRank, matrix_names
+from ds_moe_npu.utils.private import PEFT
+
+_COPIED_EXPERTS = (
+    "PEFT's modules_to_save covers routed experts, of which its adapter file would hold one rank's only. "
+    "Name them in target_parameters instead."
+)
+_loading_whole = contextvars.ContextVar("loading_whole", default=False)
+
+
+class _OnBlock:
+    """Overrides those methods of PEFT's `ParamWrapper` that need the whole stack."""
+
+    def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Adds an adapter. Only by now does every release's wrapper know its weight."""
+        _check_wrapper(self, next(iter(blocks(self).values())))
+        self.num_experts = self.get_base_layer().num_experts
+        PEFT.get("ParamWrapper").update_layer(self, *args, **kwargs)
+        if not _loading_whole.get():
+            self.shard_factors(are_new=not _is_loading_adapter())
+
+    def shard_factors(self: Any, *, are_new: bool = False) -> None:
+        """Cut the factors that are still whole down to this rank's experts. For new ones this is a collective."""
+        shard = self.get_base_layer().shard
+        self.num_experts = len(shard.held)
+        for factors, interleaved in ((self.lora_A, False), (self.lora_B, True)):
+            for factor in factors.values():
+                if not shards.is_registered(factor):
+                    if are_new and shard.ep_size > 1:
+                        _copy_from_rank_0(factor.weight)
+                    shards.register(factor, shard, ["weight"], interleaved=interleaved)
+                    shards.cut_to_shards(factor)
+                    factor.out_features, factor.in_features = getattr(factor.weight, "ds_shape", factor.weight.shape)
+                    tag(factor, shard.group_name)
+        save_guards.guard()
+
+    def get_param(self: Any) -> Tensor:
+        """Older releases take the stack's shape from this, which a weight that ZeRO-3 has partitioned lacks."""
+        stack = getattr(self.get_base_layer(), self.parameter_name)
+        return stack.new_empty(()).expand(stack.ds_shape) if hasattr(stack, "ds_shape") and not stack.numel() else stack
+
+    def forward(self: Any, x: Tensor, *args: Any, updates: Sequence[LowRank] = (), **kwargs: Any) -> Tensor:
+        PEFT.get("_check_forward_args", self)(x, *args, **kwargs)
+        kwargs.pop("adapter_names", None)
+        if self.disable_adapters and self.merged:
+            self.unmerge()
+        return self.base_layer(x, *args, updates=(*updates, *self.pending()), **kwargs)
+
+    def pending(self: Any) -> list[LowRank]:
+        """What a forward pass adds to the weights as they are now."""
+        return [self._update(name, sign) for name, sign in self.pending_adapters()]
+
+    def pending_adapters(self: Any) -> list[tuple[str, int]]:
+        return [(name, sign) for name, sign in _pending_adapters(self) if name in self.lora_A]
+
+    def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        for name in PEFT.get("check_adapters_to_merge")(self, adapter_names):
+            if name in self.lora_A:
+                update = self._update(name, 1)
+                if safe_merge and not (update.left.isfinite().all() and update.right.isfinite().all()):
+                    raise ValueError(f"The adapter {name!r} is not finite, so it cannot be merged.")
+                self._add(update)
+                self.merged_adapters.append(name)
+
+    def unmerge(self: Any) -> None:
+        while self.merged_adapters:
+            if (name := self.merged_adapters.pop()) in self.lora_A:
+                self._add(self._update(name, -1))
+
+    def _update(self: Any, adapter: str, sign: int) -> LowRank:
+        """Factors [e, rows, r] and [e, r, columns]. A's rows go expert by expert, and B's columns rank by rank."""
+        dtype, count = self.get_param().dtype, self.num_experts
+        a = self.lora_A[adapter].weight.to(dtype).unflatten(0, (count, -1))
+        b = self.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, count)).permute(2, 0, 1)
+        # 0.18 takes every stack for [experts, in, out].
+        left, right = (b, a) if getattr(self, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+        return LowRank(self.parameter_name, left, right, sign * self.scaling[adapter])
+
+    @torch.no_grad()
+    def _add(self: Any, update: LowRank) -> None:
+        stack = getattr(self.get_base_layer(), update.name)
+        stack.baddbmm_(update.left, update.right, alpha=update.scale)
+
+
+def _pending_adapters(layer: Any) -> list[tuple[str, int]]:
+    """The adapters that PEFT's forward pass adds to this layer's weights (1), or takes out of them (-1).
+
+    Once any adapter is merged, no other is added. Both exports follow this rule, for dense layers and experts alike.
+    """
+    if layer.disable_adapters:
+        return [(name, -1) for name in layer.merged_adapters]
+    return [] if layer.merged else [(name, 1) for name in layer.active_adapters]
+
+
+def _is_loading_adapter() -> bool:
+    """Loaded factors need no common start, and scripts often load on one rank after another."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    loaders = (frame for frame in frames if frame.f_code.co_name in ("from_pretrained", "load_adapter"))
+    return any("peft" in frame.f_globals.get("__name__", "").split(".") for frame in loaders)
+
+
+def _copy_from_rank_0(weight: Tensor) -> None:
+    """Unconverted, the engine would give all ranks rank 0's factors. ms-swift, for one, seeds each rank differently."""
+    if dist.is_initialized() and not weight.is_meta and not hasattr(weight, "ds_id"):
+        values = weight.detach().to(get_accelerator().current_device_name())
+        dist.broadcast(values, 0)
+        weight.detach().copy_(values)
+
+
+@functools.cache
+def _wrapper_class() -> type:
+    """PEFT recognises its wrapper by this name."""
+    return type("ParamWrapper", (_OnBlock, PEFT.get("ParamWrapper")), {"__module__": __name__})
+
+
+def __getattr__(name: str) -> type:
+    if name != "ParamWrapper":  # which is what pickle asks for
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _wrapper_class()
+
+
+def on_registration(parent: Any, name: str, child: nn.Module | None) -> None:
+    """Torch's hook for all modules. It shows when PEFT wraps a part of a converted model."""
+    if child is None or not any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__):
+        return
+    if name == "original_module" and blocks(child):
+        raise ValueError(_COPIED_EXPERTS)
+    if name == "base_layer" and blocks(child):
+        if type(parent) is not PEFT.get("ParamWrapper"):
+            _check_wrapper(parent, next(iter(blocks(child).values())))
+        parent.__class__ = _wrapper_class()
+
+
+def shard_after_loading(model: Any) -> None:
+    """transformers' `load_adapter` bypasses `load_state_dict`. So it gets whole factors to fill."""
+    model.load_adapter = functools.partial(_load_adapter, model)
+
+
+def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _loading_whole.set(True)
+    try:
+        return type(model).load_adapter(model, *args, **kwargs)
+    finally:
+        _loading_whole.reset(token)
+        adopt_wrappers(model)
+
+
+def check_wrappers(model: nn.Module, path: str) -> None:
+    """Refuse what PEFT has put around the experts at `path`, if it would not run once they are converted."""
+    if "modules_to_save" in path.split("."):
+        raise ValueError(_COPIED_EXPERTS)
+    experts = model.get_submodule(path)
+    while path := f"{path}.".rpartition(".base_layer.")[0]:
+        _check_wrapper(model.get_submodule(path), experts)
+
+
+def _check_wrapper(wrapper: Any, experts: nn.Module) -> None:
+    names = matrix_names(experts)
+    if type(wrapper) not in (PEFT.get("ParamWrapper"), _wrapper_class()) or wrapper.parameter_name not in names:
+        raise ValueError(f"Of PEFT's adapters, only LoRA on {' and '.join(names)} runs on or around converted experts.")
+
+
+def adopt_wrappers(model: nn.Module) -> None:
+    """Take over the wrappers that PEFT has put around the experts, and shard their factors."""
+    for _, wrapper in _outermost_wrappers(model):
+        while blocks(wrapper) and not isinstance(wrapper, ParallelExperts):
+            wrapper.__class__ = _wrapper_class()
+            wrapper.shard_factors()
+            wrapper = wrapper.base_layer
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def base_model(model: Any) -> nn.Module:
+    """The model inside a `PeftModel` whose adapters can be merged into it. Any other model is returned as it is."""
+    if not hasattr(type(model), "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("A learned prompt cannot be merged into the weights. Use the PeftModel's save_pretrained.")
+    return model.get_base_model()
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return "base_layer" in module._modules or "original_module" in module._modules
+
+
+def plain_path(path: str) -> str:
+    """A module's name without PEFT's wrappers."""
+    return path.replace(".base_layer", "")
+
+
+def pending_updates(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
+    return [update for wrapper in _wrappers_on(model, block) for update in wrapper.pending()]
+
+
+def pending_outlines(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
+    """The same without the factors, which ZeRO-3 may not have gathered."""
+    factor = torch.empty(block.num_local_experts, 0, 0, device="meta")
+    names = (wrapper.parameter_name for wrapper in _wrappers_on(model, block) for _ in wrapper.pending_adapters())
+    return [LowRank(name, factor, factor, 1) for name in names]
+
+
+def _wrappers_on(model: nn.Module, block: ParallelExperts) -> list[Any]:
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _OnBlock)]
+    return [wrapper for wrapper in wrappers if wrapper.get_base_layer() is block]
+
+
+def merged_dense_state(model: nn.Module) -> dict[str, Tensor]:
+    """The weights outside converted experts as plain transformers knows them. The model stays as it is."""
+    state = {key: value.detach() for key, value in plain_state(model).items()}
+    for path, wrapper in dense_wrappers(model):
+        state |= merged_state(path, wrapper)
+    return state
+
+
+def plain_state(model: nn.Module) -> dict[str, Tensor]:
+    """The Parameters and buffers that are neither in converted experts nor in PEFT's wrappers."""
+    left_out = tuple(f"{path}." for path in (*dict(_outermost_wrappers(model)), *expert_parallel_blocks(model)))
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if not key.startswith(left_out)}
+
+
+def dense_wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not expert_parallel_blocks(wrapper)]
+
+
+def merged_state(path: str, wrapper: nn.Module) -> dict[str, Tensor]:
+    return {f"{path}.{key}": value.cpu() for key, value in merged(wrapper).state_dict().items()}
+
+
+def _outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, child in module.named_children():
+        if is_wrapper(child):
+            yield prefix + name, child
+        else:
+            yield from _outermost_wrappers(child, f"{prefix}{name}.")
+
+
+def merged(wrapper: Any) -> nn.Module:
+    """A copy of the module inside, with weights that make it compute what the wrapper computes now."""
+    if "modules_to_save" in wrapper._modules:
+        names = [] if wrapper.disable_adapters else [n for n in wrapper.active_adapters if n in wrapper.modules_to_save]
+        wrapper = wrapper.modules_to_save[names[0]] if names else wrapper.original_module
+    layer = wrapper._modules.get("token_adapter", wrapper)
+    # Parameters that ZeRO has flattened are views, and a deep copy of one would copy the whole buffer.
+    copies = {id(parameter): nn.Parameter(parameter.detach().clone()) for parameter in layer.parameters()}
+    with torch.autocast(get_accelerator().device_name(), enabled=False):
+        return _merge_in_place(copy.deepcopy(layer, copies))
+
+
+def _merge_in_place(layer: Any) -> nn.Module:
+    if not is_wrapper(layer):
+        return layer
+    if hasattr(layer, "trainable_tokens_delta") and set(layer.active_adapters).isdisjoint(layer.trainable_tokens_delta):
+        layer.enable_adapters(False)  # Without an active adapter, this kind of layer runs as if it were disabled.
+    if _pending_adapters(layer):
+        layer.unmerge() if layer.merged else layer.merge(safe_merge=True)
+    if hasattr(layer, "unload_and_optionally_merge_module") and not is_wrapper(layer.base_layer):
+        return layer.unload_and_optionally_merge_module(False, True, None)  # It restores an attention's Parameters.
+    return _merge_in_place(layer.base_layer)

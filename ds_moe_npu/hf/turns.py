@@ -1,0 +1,215 @@
+"""Keeping ranks in step when they need different forward passes, or different numbers of them.
+
+1. Before each pass, every rank says which one it needs: the module, how many layers, and which kinds of input.
+2. All ranks choose the same one of these. Those that need it run it on their own inputs.
+3. The others run it as a dummy pass, which serves their experts and joins ZeRO-3's gathers. Then they ask again.
+
+A rank that has finished goes on with dummy passes until all have.
+"""
+
+import contextlib
+import functools
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, GenerationMixin
+
+from ds_moe_npu.decode import decoding
+from ds_moe_npu.dispatch import ExpertGroup, dispatchers
+from ds_moe_npu.dispatch.agreement import OPERATORS, Header, agree, gather_counts
+from ds_moe_npu.engine.zero3 import is_partitioned
+from ds_moe_npu.hf.block import blocks
+from ds_moe_npu.kernels.indices import to_device
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import TORCH
+
+# transformers declares neither which inputs carry images or audio, nor which experts only those reach.
+_MEDIA_INPUT = re.compile(r"pixel_values|input_features|(^|_)mm_")
+_MEDIA_MODULE = re.compile(r"vision|visual|audio")
+_TOKEN_INPUTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+_HEADER = Header(operator=OPERATORS.index("the choice of the next forward pass"))
+_NEW, _FINISHED = -1, -2  # in place of a module's index
+_non_reentrant = functools.partial(checkpoint, use_reentrant=False)
+
+
+class Pass(NamedTuple):
+    """What a rank needs next. The greatest runs first: towers, drafts and images, before the pass that all share."""
+
+    module: int  # an index into the known modules
+    minus_layers: int = 0
+    inputs: int = 0  # a checksum of their names, or 0 for token ids alone
+
+
+class Turns:
+    """One rank's side of the agreement, for one call of `generate` or of a model."""
+
+    def __init__(self, modules: Sequence[nn.Module], label: str, *, whole_job: bool) -> None:
+        """`modules` are those that may be called, in the same order on all ranks. The first contains or calls all."""
+        self.is_in_pass = False
+        self.dummy_outputs: list[Tensor] = []  # of those that need a backward pass
+        self._blocks = {module: list(blocks(module).values()) for module in modules}
+        self._padding: dict[nn.Module, Tensor] = {}
+        self._have_run: set[nn.Module] = set()
+        self._ranks_have_differed = self._failure_is_known = False
+        self._device = next(modules[0].parameters()).device
+        for layers in self._blocks.values():
+            for block in layers:
+                block.join()
+        is_zero3 = any(map(is_partitioned, modules))
+        self._media_matters = is_zero3 or any(map(has_media_experts, modules))
+        ep_groups = (dispatcher.expert_group() for module in modules for *_, dispatcher in dispatchers(module))
+        groups = {each.process_group for each in ep_groups if each}
+        # Whether the ranks wait for each other only in this group, and so see a failure wherever they are in a pass.
+        self._is_only_group = len(groups) == 1 and not is_zero3
+        if self._is_only_group and whole_job:
+            self._is_only_group = next(iter(groups)).size() == dist.get_world_size()
+        group: Any = groups.pop() if self._is_only_group else dist.group.WORLD
+        self._group = ExpertGroup(group, label)
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """Around all of this rank's own passes. Afterwards it serves the others', or tells them of its error."""
+        try:
+            yield
+            self._serve_until(Pass(_FINISHED), None)
+        except Exception:
+            self._share_failure()
+            raise
+
+    @contextlib.contextmanager
+    def own_pass(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+        """Around a call of the module. It starts once the ranks have chosen it."""
+        names = self._input_names(module, args, kwargs)
+        inputs = 0 if names == ["input_ids"] else zlib.crc32(repr(names).encode()) >> 1 | 1
+        if module not in self._blocks:
+            self._serve_until(Pass(_NEW), None)
+            self._blocks[module] = list(blocks(module).values())
+        self._serve_until(Pass(list(self._blocks).index(module), -_depth(module), inputs), (args, kwargs))
+        with self._running(module, names, args, kwargs):
+            yield
+
+    def _serve_until(self, needed: Pass, own_inputs: Any) -> None:
+        """Run dummy passes until the ranks choose `needed`."""
+        while True:
+            passes = self._gather(needed)
+            chosen, inputs = max(passes), None
+            self._ranks_have_differed |= min(passes) != chosen
+            if chosen.inputs and min(passes) != chosen:
+                inputs = self._broadcast(own_inputs, passes.index(chosen))
+            if chosen == needed:
+                return
+            self._dummy_pass(chosen, inputs)
+
+    def _gather(self, needed: Pass) -> list[Pass]:
+        """Every rank's need. It travels as a count message, so a rank that is in a layer by mistake raises too."""
+        message = to_device(np.array([len(self._blocks), *needed], np.int32), self._device)
+        self._failure_is_known = True  # All ranks raise whatever follows.
+        headers, table = gather_counts(self._group, _HEADER, message)
+        agree(self._group, headers)
+        known, modules = table[:, 0], table[:, 1]
+        if known.min() != known.max() or (modules.max() == _NEW and modules.min() != _NEW):
+            raise ValueError(
+                f"{self._group.label}: some ranks use a model that the others have not been given, so those cannot "
+                "serve its experts. Pass assistant_model, or a logits processor that calls a model, on all ranks."
+            )
+        self._failure_is_known = False
+        return [Pass(*row) for row in table[:, 1:].tolist()]
+
+    def _broadcast(self, inputs: Any, source: int) -> Any:
+        """That rank's arguments, without its cache and the mask that goes with it."""
+        message = [None]
+        if self._group.rank == source:
+            args, kwargs = inputs
+            if any(isinstance(value, Cache) for value in kwargs.values()):
+                kwargs = {name: value for name, value in kwargs.items() if not isinstance(value, Cache)}
+                kwargs |= {name: None for name in kwargs if name.endswith("attention_mask")} | {"use_cache": False}
+            message = [TORCH.get("tree_map_only")(Tensor, lambda tensor: tensor.detach().cpu(), (args, kwargs))]
+        dist.broadcast_object_list(message, self._group.global_rank(source), self._group.process_group, self._device)
+        return TORCH.get("tree_map_only")(Tensor, lambda tensor: tensor.to(self._device), message[0])
+
+    def _dummy_pass(self, chosen: Pass, inputs: Any) -> None:
+        """Run the chosen pass on a peer's inputs, or on one token of padding. It leaves no trace in the model."""
+        module: Any = list(self._blocks)[chosen.module]
+        if module not in self._padding:
+            self._padding[module] = torch.zeros(_fewest_sequences(module), 1, dtype=torch.long, device=self._device)
+        args, kwargs = inputs or ((), {"input_ids": self._padding[module], "use_cache": False})
+        with contextlib.ExitStack() as stack:
+            for each in self._blocks:  # Multimodal models keep a prompt's positions in an attribute.
+                state = {name: value for name, value in vars(each).items() if isinstance(value, Tensor | None)}
+                stack.callback(vars(each).update, state)
+            for block in self._blocks[module]:  # so that statistics, balancing and recorded routes leave it out
+                stack.enter_context(replaced(block, "training", False))
+                stack.enter_context(replaced(block, "is_in_dummy_pass", True))
+            if _depth(module) != -chosen.minus_layers:
+                stack.callback(setattr, module.base_model.config, "num_hidden_layers", _depth(module))
+                module.base_model.config.num_hidden_layers = -chosen.minus_layers
+            with self._running(module, self._input_names(module, args, kwargs), args, kwargs):
+                outputs = TORCH.get("tree_leaves")(module(*args, **kwargs))
+        self.dummy_outputs += [each for each in outputs if isinstance(each, Tensor) and each.requires_grad][:1]
+
+    @contextlib.contextmanager
+    def _running(self, module: nn.Module, names: list[str], args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+        """Around any pass. Except for its first, a generating model's passes over text go through the decode buffer."""
+        layers, self.is_in_pass = self._blocks[module], True
+        is_text = bool(names) and names[0] in _TOKEN_INPUTS
+        is_step = is_text and module in self._have_run and isinstance(module, GenerationMixin)
+        self._have_run.add(module)
+        with contextlib.ExitStack() as stack:
+            if self._ranks_have_differed and torch.is_grad_enabled():
+                # Reentrant checkpoints would give ZeRO each gradient once for each pass, and it takes only one.
+                for layer in (each for each in module.modules() if "_gradient_checkpointing_func" in vars(each)):
+                    stack.enter_context(replaced(layer, "_gradient_checkpointing_func", _non_reentrant))
+            if is_step and any(each.dispatcher.settings.decode and not each.dispatcher.decoder for each in layers):
+                for block in layers:
+                    stack.enter_context(replaced(block, "training", False))  # Trainers generate in training mode.
+                tokens = args[0] if args else kwargs[names[0]]
+                stack.enter_context(decoding(module, tokens.shape[:2].numel()))
+            yield
+        self.is_in_pass = False  # After an error it stays set, and tells where that happened.
+
+    def _input_names(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
+        """Those that decide which parts of the module run: first the media, and then the tokens."""
+        given = kwargs | ({"input_ids": args[0]} if args and isinstance(module, GenerationMixin) else {})
+        media = [name for name in given if self._media_matters and _MEDIA_INPUT.search(name) and _is_used(given[name])]
+        kinds = sorted(name.removesuffix("_videos") for name in media)  # Videos and images take the same path.
+        return kinds + [name for name in _TOKEN_INPUTS if given.get(name) is not None]
+
+    def _share_failure(self) -> None:
+        """Make the other ranks raise too. Those that hear of it inside a layer answer with a message of their own."""
+        if self._failure_is_known or (self.is_in_pass and not self._is_only_group):
+            return
+        nothing = torch.zeros(0, dtype=torch.int32, device=self._device)
+        with contextlib.suppress(RuntimeError):
+            for _ in range(2 if self.is_in_pass else 1):
+                headers, _ = gather_counts(self._group, _HEADER._replace(failed=1), nothing)
+                if all(Header(*header).operator == _HEADER.operator for header in headers):
+                    return
+
+
+def has_media_experts(model: nn.Module) -> bool:
+    """Whether sharded experts lie in a part of the model for images or audio, which text does not reach."""
+    return any(block.ep_size > 1 and _MEDIA_MODULE.search(path) for path, block in blocks(model).items())
+
+
+def _depth(module: Any) -> int:
+    """How many layers a generating model runs. `assistant_early_exit` lowers that for the drafts."""
+    return getattr(module.base_model.config, "num_hidden_layers", 0) if issubclass(type(module), GenerationMixin) else 0
+
+
+def _fewest_sequences(model: nn.Module) -> int:
+    """One, unless PEFT's hooks name an adapter for each sequence of this rank's batch."""
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    return max((len(getattr(hook, "keywords", {}).get("adapter_names", ())) for hook in hooks), default=0) or 1
+
+
+def _is_used(value: Any) -> bool:
+    """Token types that are all 0 mark only text."""
+    tensors = [each for each in TORCH.get("tree_leaves")(value) if isinstance(each, Tensor)]
+    return any(each.is_floating_point() or each.any() for each in tensors)

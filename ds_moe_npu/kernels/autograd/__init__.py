@@ -1,1 +1,0 @@
-"""Autograd nodes over the kernel interface. Every derivative is written here once, for all back ends."""

@@ -1,0 +1,97 @@
+"""Running a layer whose gate, `MOELayer` or `Experts` the user has replaced, patched or hooked.
+
+Each part decides that for itself in each call, since activation checkpointing may call it again without the others.
+"""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from ds_moe_npu.config import MoEConfig
+from ds_moe_npu.experts import NPUExperts
+from ds_moe_npu.experts.recognise import has_global_hooks, has_hooks
+from ds_moe_npu.layer import routes
+from ds_moe_npu.layer.gate import Gate
+from ds_moe_npu.layer.routes import Routing
+from ds_moe_npu.utils.log import Fallback, warn_once
+from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.user_patches import IN_THE_GATE, IN_THE_LAYER, has_forward_of, patched
+
+_DENSE = Fallback(
+    "the gate builds DeepSpeed's tensors of tokens x experts x capacity",
+    "it has a hook or code of its own, and this DeepSpeed's gates give their routes that way",
+    "From DeepSpeed 0.19.4 on they do not",
+)
+
+
+def own_part(routed: Any, ours: type[nn.Module]) -> str | None:
+    """What the project has changed about `deepspeed_moe`, if it rules out our exchange. `ours` is our class of it."""
+    if not isinstance(routed, ours):
+        return f"deepspeed_moe is a {type(routed).__name__}"
+    if "forward" in vars(routed) or not has_forward_of(routed, ours):
+        return "the forward of deepspeed_moe has been replaced"
+    if not isinstance(experts := routed.experts, NPUExperts):
+        return f"deepspeed_moe.experts is a {type(experts).__name__}"
+    if not has_forward_of(experts, NPUExperts) or ("forward" in vars(experts) and not _takes_counts(experts.forward)):
+        return "the forward of deepspeed_moe.experts has been replaced"
+    return (name := patched(IN_THE_LAYER)) and f"{name} has been replaced"
+
+
+def check_parts(routed: Any) -> None:
+    if not hasattr(getattr(routed, "experts", None), "deepspeed_experts"):
+        raise TypeError(
+            "NPUMoE cannot run a layer that has no deepspeed_moe.experts.deepspeed_experts. DeepSpeed's checkpoints "
+            "find the experts there, as a ModuleList."
+        )
+
+
+def announce(routed: Any, cause: str) -> None:
+    """Before DeepSpeed's code runs: refuse what it cannot do, and say that it runs."""
+    check_parts(routed)
+    if any(isinstance(part, Gate) and not part.has_deepspeeds_rules() for part in routed.modules()):
+        raise TypeError(
+            f"NPUMoE cannot run this layer: {cause}, so DeepSpeed's own code has to, and that cannot route as "
+            "moe_npu.router does. Give up one of them."
+        )
+    warn_once(f"{cause}, so NPUMoE runs DeepSpeed's own code: padded, and without overlap. See docs/pretraining.md.")
+
+
+def _takes_counts(forward: Any) -> bool:
+    return "tokens_per_expert" in inspect.signature(forward).parameters
+
+
+def own_gate(gate: nn.Module) -> str | None:
+    """What the project has changed about the gate, if anything."""
+    if not isinstance(gate, Gate):
+        return f"the gate is a {type(gate).__name__}"
+    if "forward" in vars(gate) or not has_forward_of(gate, Gate):
+        return "the gate's forward has been replaced"
+    name = patched(IN_THE_GATE) if gate.has_deepspeeds_rules() else None
+    return name and f"{name} has been replaced"
+
+
+def routes_from_ours(gate: Gate, tokens: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
+    """Hooks see them in DeepSpeed's form, and change nothing unless they mean to."""
+    if not has_hooks(gate) and not has_global_hooks():
+        return gate.route(tokens, mask, sequence_length)
+    gate.sequence_length = sequence_length
+    with replaced(gate, "is_only_watched", True):
+        return _call(gate, tokens, mask, gate.k)
+
+
+def routes_from_theirs(
+    gate: nn.Module, tokens: Tensor, mask: Tensor | None, sequence_length: int, settings: MoEConfig
+) -> Routing:
+    ours = [module for module in gate.modules() if isinstance(module, Gate)]
+    if settings.router is not None and not ours:
+        raise ValueError(f"moe_npu.router is set, but {own_gate(gate)}. Give up one of them.")
+    for module in ours:
+        module.sequence_length = sequence_length
+    return _call(gate, tokens, mask, getattr(gate, "k", settings.k))
+
+
+def _call(gate: Any, tokens: Tensor, mask: Tensor | None, k: int) -> Routing:
+    if not routes.LAYER_ARGUMENTS:
+        _DENSE.log()
+    return routes.read(gate(tokens, mask, *routes.LAYER_ARGUMENTS), k, mask)

@@ -1,0 +1,1 @@
+"""What all other packages share. Importing this package imports nothing heavy."""

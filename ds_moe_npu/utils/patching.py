@@ -1,0 +1,86 @@
+"""Patching other libraries where they offer no hook.
+
+DeepSpeed's engine does not pass itself to a module, nor Trainer itself to a callback.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from ds_moe_npu.utils.log import warn_once
+from ds_moe_npu.utils.private import DEEPSPEED
+
+T = TypeVar("T")
+_REACHED = "_moe_npu_reached"
+
+
+def calling(kind: type[T]) -> T | None:
+    """The nearest object of this class whose method is running."""
+    return next((found for found in _first_arguments("self") if isinstance(found, kind)), None)
+
+
+def is_running(owner: object, method: str) -> bool:
+    return any(found is owner for found in _first_arguments("self", method))
+
+
+def outermost_context() -> Any:
+    """The node of the first autograd function that has been entered and is still running, or None."""
+    return next((ctx for ctx in reversed([*_first_arguments("ctx")]) if hasattr(type(ctx), "next_functions")), None)
+
+
+def _first_arguments(name: str, function: str | None = None) -> Iterator[Any]:
+    """Of the running functions whose first argument has this name, from the nearest outwards."""
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == (name,) and function in (None, frame.f_code.co_name):
+            yield frame.f_locals.get(name)
+        frame = frame.f_back
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Inside, this one object has `value` in place of its attribute or method; or this dict, under this key."""
+    values = owner if isinstance(owner, dict) else vars(owner)
+    before = {name: values[name]} if name in values else {}
+    values[name] = value
+    try:
+        yield
+    finally:
+        # Another thread must never find the name missing.
+        if before:
+            values.update(before)
+        else:
+            del values[name]
+
+
+def is_wrapped(engine: Any) -> bool:
+    return _REACHED in vars(engine)
+
+
+def wrap(engine: Any, wrappers: Mapping[str, Callable[..., Any]]) -> None:
+    """Each of these methods, which are in DeepSpeed's table, becomes `wrapper(engine, method, *args, **kwargs)`."""
+    reached = vars(engine).setdefault(_REACHED, set())
+
+    def call(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        reached.add(name)
+        return wrappers[name](engine, method, *args, **kwargs)
+
+    for name in wrappers:
+        if hasattr(engine, name):
+            method = DEEPSPEED.get(name, engine)
+            setattr(engine, name, functools.update_wrapper(functools.partial(call, name, method), method))
+        elif DEEPSPEED.offers(name):
+            warn_once(DEEPSPEED.lacks(name))
+
+
+def confirm(engine: Any, name: str, *, vital: bool) -> None:
+    """The engine should have called this method by now. If not, warn; or raise, if this model cannot do without it."""
+    if name in vars(engine)[_REACHED]:
+        return
+    problem = DEEPSPEED.skips(name) if hasattr(engine, name) else DEEPSPEED.lacks(name)
+    if vital:
+        raise RuntimeError(problem)
+    warn_once(problem)
