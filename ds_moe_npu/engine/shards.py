@@ -86,6 +86,11 @@ def all_gather(own: Tensor, ep_size: int) -> list[Tensor]:
     return parts
 
 
+def moe_layers(model: nn.Module) -> dict[str, Any]:
+    """The model's `MoE` modules by path, converted experts included, in the order in which the engine numbers them."""
+    return {path: module for path, module in model.named_modules() if isinstance(module, MoE)}
+
+
 def is_converted(module: nn.Module) -> bool:
     """Whether these are the converted experts of a transformers model."""
     return isinstance(module, MoE) and _REGISTERED in vars(module)
