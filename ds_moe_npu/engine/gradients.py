@@ -124,11 +124,14 @@ def _copies(engine: Any, weight: Any) -> int:
     return dist.get_world_size() // bwc_pipeline_parallel_world_size(engine.mpu)
 
 
-def _clip(engine: Any) -> None:
-    factor = (engine.gradient_clipping() / (_norm(engine, engine.module.parameters()) + 1e-6)).clamp(max=1)
+def _clip(engine: Any) -> Tensor:
+    """Clip the gradients and return their norm, which DeepSpeed reports from 0.20.4 on."""
+    norm = _norm(engine, engine.module.parameters())
+    factor = (engine.gradient_clipping() / (norm + 1e-6)).clamp(max=1)
     for weight in engine.module.parameters():
         if weight.grad is not None:
             weight.grad.mul_(factor)
+    return norm
 
 
 def _share_overflow(engine: Any) -> None:
