@@ -131,7 +131,7 @@ def _clip(engine: Any) -> Tensor:
     for weight in engine.module.parameters():
         if weight.grad is not None:
             weight.grad.mul_(factor)
-    return norm
+    return torch.where(norm.isnan(), torch.inf, norm)  # `_share_overflow` marks an overflow with NaN
 
 
 def _share_overflow(engine: Any) -> None:
