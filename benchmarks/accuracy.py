@@ -5,7 +5,7 @@ import argparse
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.cli.bench import add_shape_argument, baselines, worker
+from ds_moe_npu.cli.bench import add_shape_argument, baselines, machine
 from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case
 from ds_moe_npu.cli.bench.measure import step
 from ds_moe_npu.cli.bench.report import columns
@@ -44,7 +44,7 @@ def main() -> None:
     add_shape_argument(parser)
     case = Case("accuracy", parser.parse_args().shape)
     errors = {}
-    with worker.single_rank() as device:
+    with machine.single_rank() as device:
         workload = Workload.make(case, device)
         expected = reference(workload)
         for name in (OURS, STOCK):

@@ -20,7 +20,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ds_moe_npu import MoeDistributeBuffer, convert, decoding
-from ds_moe_npu.cli.bench import baselines, worker
+from ds_moe_npu.cli.bench import baselines, machine
 from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case, Shape
 from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
 from ds_moe_npu.cli.bench.report import columns
@@ -125,13 +125,13 @@ def layers(args: argparse.Namespace, device: torch.device) -> list[list[str]]:
 def run_rank(rank: int, args: argparse.Namespace, meeting: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(args.ranks), LOCAL_SIZE=str(args.ranks))
     torch.set_num_threads(max(torch.get_num_threads() // args.ranks, 1))
-    device = worker.join(meeting, rank, args.ranks)
+    device = machine.join(meeting, rank, args.ranks)
     torch.manual_seed(rank)
     tables = {f"Round trip, hidden {TRIP_HIDDEN}": round_trips(args, device)} if args.repeats else {}
     if args.layer_repeats:
         tables[f"Layer, hidden {LAYER.hidden}, width {LAYER.width}"] = layers(args, device)
     if rank == 0:
-        about = worker.describe()
+        about = machine.describe()
         print(f"{args.ranks} ranks, {EXPERTS} experts, k={K}, bf16; {about['device']}, {about['processor']}")
         for title, rows in tables.items():
             print("", *columns([[title, "median us", "99th us", "speed-up"], *rows]), sep="\n")
@@ -148,7 +148,7 @@ def main() -> None:
     args = parser.parse_args()
     if not all(1 <= tokens <= 4096 for tokens in args.tokens) or min(args.repeats, args.layer_repeats) < 0:
         parser.error("--tokens run from 1 to 4096, and the repeats from 0")
-    if obstacle := worker.device_obstacle(args.ranks, slow_link=False):
+    if obstacle := machine.obstacle(args.ranks, slow_link=False):
         parser.error(obstacle)
     os.environ.update(WARM_ALLOCATOR)  # the ranks are new processes, which read this as they start
     with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,7 @@ from scaling import peak_bytes
 from transformers import AutoModelForCausalLM
 
 from ds_moe_npu import hf
-from ds_moe_npu.cli.bench import add_shape_argument, worker
+from ds_moe_npu.cli.bench import add_shape_argument, machine
 from ds_moe_npu.cli.bench.baselines import qwen3_config
 from ds_moe_npu.cli.bench.cases import Shape
 from ds_moe_npu.cli.bench.report import columns
@@ -92,7 +92,7 @@ def main() -> None:
     torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1")), 1))
     lines = memory(args.shape)
     if dist.get_rank() == 0:
-        about = worker.describe()
+        about = machine.describe()
         print(f"{LAYERS} layers of {args.shape}, {dist.get_world_size()} ranks, {about['processor']}", *lines, sep="\n")
     dist.destroy_process_group()
 

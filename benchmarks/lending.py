@@ -16,7 +16,7 @@ from deepspeed.accelerator import get_accelerator
 from transformers import AutoTokenizer
 
 from ds_moe_npu import hf, routing_stats
-from ds_moe_npu.cli.bench import worker
+from ds_moe_npu.cli.bench import machine
 from ds_moe_npu.cli.bench.report import columns
 
 LENGTH = 512
@@ -34,7 +34,7 @@ def main() -> None:
         parser.error("start this script with the launcher: deepspeed --num_accelerators 8 lending.py")
     if args.sequences < 1 or args.spare_experts < 1:
         parser.error("--sequences and --spare-experts must be at least 1")
-    worker.join_launched()
+    machine.join_launched()
     device, world = get_accelerator().current_device_name(), dist.get_world_size()
 
     text = torch.tensor(AutoTokenizer.from_pretrained(args.model).encode("\n".join(topics.values())))

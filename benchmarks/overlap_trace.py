@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ds_moe_npu.cli.bench import baselines, launch, worker
+from ds_moe_npu.cli.bench import baselines, launch, machine
 from ds_moe_npu.cli.bench.cases import BLOCKING, CASES, OURS
 from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
 from ds_moe_npu.cli.bench.measure import step
@@ -67,7 +67,7 @@ def draw(traces: dict[str, list[Span]], path: Path) -> None:
 
 
 def run_rank(meeting: Path, rank: int, picture: Path) -> None:
-    workload = Workload.make(CASES["slow-link"], worker.join(meeting, rank, 2), rank)
+    workload = Workload.make(CASES["slow-link"], machine.join(meeting, rank, 2), rank)
     torch.set_num_threads(1)
     traces = {}
     for title, name in (("blocking", BLOCKING), ("pipelined", OURS)):

@@ -22,7 +22,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_moe_npu.hf
-from ds_moe_npu.cli.bench import worker
+from ds_moe_npu.cli.bench import machine
 from ds_moe_npu.cli.bench.cases import DTYPES, OURS
 from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
 from ds_moe_npu.cli.bench.report import columns
@@ -96,7 +96,7 @@ def main() -> None:
     generating = compare(model, functools.partial(generate, model, ids[:, :PROMPT], args.new_tokens), args.repeats)
 
     model.set_experts_implementation(OURS)
-    about = worker.describe()
+    about = machine.describe()
     print(f"{args.model} in {args.dtype} on {about['device']}; {about['processor']}; {torch.get_num_threads()} threads")
     print(*ds_moe_npu.explain(model).splitlines()[:3], sep="\n")
     rows = [["", f"{OURS}, ms", f"{PEER}, ms", "speed-up"]]

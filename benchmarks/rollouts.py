@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from ds_moe_npu import convert, explain, hf, recording_routes, replaying_routes
-from ds_moe_npu.cli.bench import worker
+from ds_moe_npu.cli.bench import machine
 from ds_moe_npu.cli.bench.report import columns
 
 TOPICS = ("tides", "rainbows", "inflation", "vaccines", "compilers", "glaciers", "magnets", "elections")
@@ -116,7 +116,7 @@ def main() -> None:
         parser.error("start this script with the launcher: deepspeed --num_accelerators 2 rollouts.py speed")
     if args.tokens < 2 or args.repeats < 1:
         parser.error("--tokens must be at least 2, and --repeats at least 1")
-    worker.join_launched()
+    machine.join_launched()
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     rows = {"speed": speed, "routes": routes}[args.what](args, tokenizer)
     if dist.get_rank() == 0:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ds_moe_npu.cli.bench import add_shape_argument, baselines, worker
+from ds_moe_npu.cli.bench import add_shape_argument, baselines, machine
 from ds_moe_npu.cli.bench.cases import OURS, Case
 from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
 from ds_moe_npu.cli.bench.measure import median_seconds, step
@@ -48,7 +48,7 @@ def main() -> None:
     shape = parser.parse_args().shape
     if not WARM_ALLOCATOR.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **WARM_ALLOCATOR})
-    with worker.single_rank() as device:
+    with machine.single_rank() as device:
         shapes = (shape, dataclasses.replace(shape, tokens=FACTOR * shape.tokens))
         workloads = [Workload.make(Case(f"{each.tokens} tokens", each), device) for each in shapes]
         workloads.append(Workload.make(Case("skewed", shape, skewed=True), device))

@@ -19,7 +19,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 import ds_moe_npu
-from ds_moe_npu.cli.bench import worker
+from ds_moe_npu.cli.bench import machine
 from ds_moe_npu.cli.bench.report import columns
 
 HIDDEN, EXPERTS_PER_RANK, MAX_TOKENS = 32, 2, 512
@@ -71,7 +71,7 @@ def train(rank: int, args: argparse.Namespace, folder: Path) -> None:
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 2**16},
     }
     with contextlib.redirect_stdout(sys.stderr):
-        device = worker.join(folder / "meeting", rank, args.ranks)
+        device = machine.join(folder / "meeting", rank, args.ranks)
         engine = ds_moe_npu.initialize(model=Model(args.ranks), config=config)[0]
     memory, sizes, losses, idle = [], [], [], 0
     for step in range(args.steps):

@@ -1,21 +1,34 @@
-"""What the planner needs to know of a model, from its config alone."""
+"""Reading a model's sizes from its config, for `bench` and `plan`. Only `plan` needs torch and transformers."""
 
+import json
 import os
 import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
-
-import torch
-import transformers
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from ds_moe_npu.cli.planner import Layer, Sizes
 from ds_moe_npu.config import MOST_EXPERTS
 from ds_moe_npu.config.source import entries
-from ds_moe_npu.experts.hf_interface import is_from_transformers
-from ds_moe_npu.hf.compute import matrix_names
 
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+# What the families call each size. The first key that is set counts: beside an expert width, `intermediate_size` is
+# that of the dense layers, and with a latent size the experts never see the model's own.
+_KEYS = {
+    "hidden": ("moe_latent_size", "d_model", "hidden_size"),
+    "width": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size"),
+    "experts": ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"),
+    "k": (
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "experts_per_token",
+        "top_k_experts",
+        "moe_topk",
+        "moe_top_k",
+        "moe_k",
+    ),
+}
+_LANGUAGE_MODELS = ("text_config", "llm_config", "language_config", "thinker_config")
+_MAX_BYTES = 2**26  # of a file of weights that is named by mistake
 _MAX_LAYERS, _MAX_SIZE = 512, 2**24
 # Patterns for a config's keys, with the least and the greatest value. The first that matches counts.
 _RANGES = {
@@ -27,8 +40,27 @@ _RANGES = {
 }
 
 
+def read_layer_sizes(model: Path) -> dict[str, int]:
+    """One MoE layer's `hidden`, `width`, `experts` and `k`. `model` is a config.json, or the folder that holds it."""
+    path = model.expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    for section in _sections(_load(path)):
+        if any(section.get(key) for key in _KEYS["experts"]):
+            try:
+                return {name: _size(section, keys)[1] for name, keys in _KEYS.items()}
+            except ValueError as error:
+                raise ValueError(f"{path}: {error} Give the sizes with --shape T,H,F,E,K instead.") from None
+    raise ValueError(f"{path} describes no model with experts: it sets none of {', '.join(_KEYS['experts'])}.")
+
+
 def read_sizes(path: str | os.PathLike[str]) -> Sizes:
     """`path` is a config file, a folder with one, or a model's name on the Hugging Face Hub. No weight is read."""
+    import torch
+    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+    from ds_moe_npu.experts.hf_interface import is_from_transformers
+
     # Before transformers acts on them: it would build a million layers, or divide by zero.
     for keys, value in entries(PreTrainedConfig.get_config_dict(path)[0]):
         name = ".".join(keys)
@@ -44,7 +76,9 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface.")
     layers = [_layer(module, text) for module in stacks]
     linears = [
-        each for each in model.modules() if isinstance(each, nn.Linear) and each is not model.get_output_embeddings()
+        each
+        for each in model.modules()
+        if isinstance(each, torch.nn.Linear) and each is not model.get_output_embeddings()
     ]
     return Sizes(
         name=type(model).__name__,
@@ -58,14 +92,14 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
 
 
 def _layer(experts: Any, config: Any) -> Layer:
-    key = next((name for name in _TOP_K if isinstance(getattr(config, name, None), int)), None)
-    if key is None:
-        raise ValueError(f"The config does not say to how many experts a token goes, under any of {', '.join(_TOP_K)}.")
+    from ds_moe_npu.hf.compute import matrix_names
+
+    key, k = _size({key: getattr(config, key, None) for key in _KEYS["k"]}, _KEYS["k"])
     shapes = [getattr(experts, name).shape for name in matrix_names(experts)]
     count, *sides = shapes[1]
     hidden, width = reversed(sides) if experts.is_transposed else sides
     _check("expert width", width, 1, _MAX_SIZE)
-    _check(key, k := getattr(config, key), 1, count)
+    _check(key, k, 1, count)
     weights = sum(stack.numel() for stack in experts.parameters())
     return Layer(count, k, hidden, width, weights, sum(count * (rows + columns) for _, rows, columns in shapes))
 
@@ -73,3 +107,45 @@ def _layer(experts: Any, config: Any) -> Layer:
 def _check(name: str, value: int, least: int, greatest: int) -> None:
     if not least <= value <= greatest:
         raise ValueError(f"The model's {name} is {value}, but it should be from {least} to {greatest:,}.")
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES)
+        config = json.loads(data)
+    except OSError as error:
+        raise ValueError(
+            f"{path} cannot be read: {error.strerror}. --model takes a config.json on this machine, or its folder."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not valid JSON: {error}. If it is a config.json, save the file as UTF-8."
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}. --model takes a model's config.json.") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} is not one JSON object. --model takes a model's config.json.")
+    return config
+
+
+def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Where the sizes may stand: in the language model of a model with several towers, or else at the top."""
+    for key in _LANGUAGE_MODELS:
+        if isinstance(config.get(key), dict):
+            yield from _sections(config[key])
+    feed_forward = config.get("ffn_config")  # DBRX
+    yield {**feed_forward, **config} if isinstance(feed_forward, dict) else config
+
+
+def _size(section: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[str, int]:
+    """The first of these keys that is set, and its value."""
+    key = next((key for key in keys if section.get(key) is not None), None)
+    if key is None:
+        raise ValueError(f"The model's config sets none of {', '.join(keys)}.")
+    value = section[key]
+    # A list has an entry for each layer or for each modality, text first.
+    size = value[0] if isinstance(value, list) and value else value
+    if type(size) is not int or size < 1:
+        raise ValueError(f"The model's {key} is {json.dumps(value)}, but it should be a whole number above 0.")
+    return key, size

@@ -167,7 +167,8 @@ DEEPSPEED = PrivateNames(
         },
         "deepspeed.runtime.fp16.unfused_optimizer": {"get_global_norm": "the gradient norm at ZeRO stage 0"},
         "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": {
-            "unscale_and_clip_grads": "the gradient norm at ZeRO stage 0"
+            "_shared_grads_norm": "the gradient norm at ZeRO stage 0",
+            "unscale_and_clip_grads": "the gradient norm at ZeRO stage 0",
         },
         "deepspeed.moe.sharded_moe:MOELayer": {"_set_ep_group": "giving a layer its expert-parallel group"},
         "deepspeed.utils.groups": {
@@ -178,7 +179,7 @@ DEEPSPEED = PrivateNames(
         },
     },
     # Some releases before 0.19 end the backward pass as the last hook runs, so they need every one.
-    since={"_muon_param_groups": "0.19.7", "create_gradient_handling_hooks": "0.19"},
+    since={"_muon_param_groups": "0.19.7", "_shared_grads_norm": "0.20.4", "create_gradient_handling_hooks": "0.19"},
 )
 
 TORCH = PrivateNames(

@@ -60,7 +60,7 @@ def test_a_release_outside_the_tested_range_earns_one_warning(recwarn, version, 
 def test_the_doctor_reports_each_table_and_each_missing_name(tmp_path, monkeypatch):
     monkeypatch.delattr(DeepSpeedEngine, "_take_model_step")
     monkeypatch.setattr(TORCH, "untested", "a warning")
-    examine.examine(Findings(tmp_path / "findings"))
+    examine.check_private_names(Findings(tmp_path / "findings"))
     report = Report({})
     report.read(tmp_path / "findings")
     assert re.fullmatch(r"missing _take_model_step; \S+ is in the tested range, .+", report.facts["deepspeed names"])

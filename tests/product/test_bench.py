@@ -14,9 +14,7 @@ import torch
 
 from ds_moe_npu import MoEConfig
 from ds_moe_npu.cli import main
-from ds_moe_npu.cli.bench import baselines, launch, measure, report
-from ds_moe_npu.cli.bench import cases as model
-from ds_moe_npu.cli.bench import worker as machine
+from ds_moe_npu.cli.bench import baselines, launch, machine, measure, report
 from ds_moe_npu.cli.bench.cases import (
     AUTOEP,
     BLOCKING,
@@ -32,6 +30,7 @@ from ds_moe_npu.cli.bench.cases import (
     pipelined,
 )
 from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.cli.model_sizes import read_layer_sizes
 from tests.product.commands import ROOT, python
 from tests.product.commands import launch as deepspeed
 from tests.support import accelerator
@@ -79,7 +78,7 @@ def measured_at(gflops):
 
 
 @pytest.mark.parametrize(("gflops", "size"), [(1, 512), (10, 1024), (100, 2048), (1e5, 2048)])
-def test_yardstick_shrinks_where_its_product_is_slow(ranks, gflops, size):
+def test_dense_matmul_shrinks_where_its_product_is_slow(ranks, gflops, size):
     assert ranks(1, measured_at, gflops) == [(size, pytest.approx(gflops))]
 
 
@@ -136,13 +135,14 @@ QWEN["num_experts_per_tok"] = 2
 def test_config_is_read_as_people_save_it(encoding, tmp_path):
     text = json.dumps({"_name_or_path": "modèle", "text_config": QWEN}, indent=2, ensure_ascii=False)
     (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
-    assert model.read_shape(tmp_path, 5) == model.read_shape(tmp_path / "config.json", 5) == Shape(5, 64, 24, 8, 2)
+    assert read_layer_sizes(tmp_path) == read_layer_sizes(tmp_path / "config.json")
+    assert Shape(5, **read_layer_sizes(tmp_path)) == Shape(5, 64, 24, 8, 2)
 
 
 def test_config_in_a_code_page_is_refused_with_the_cause(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"name": "modèle", **QWEN}, ensure_ascii=False), "cp1252")
     with pytest.raises(ValueError, match=r"is not valid JSON: 'utf-8' codec.* save the file as UTF-8"):
-        model.read_shape(tmp_path, 5)
+        read_layer_sizes(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_config_in_a_code_page_is_refused_with_the_cause(tmp_path):
 )
 def test_shape_comes_from_what_transformers_saves(family, sizes, tmp_path):
     pytest.importorskip("transformers").AutoConfig.for_model(family).save_pretrained(tmp_path)
-    assert model.read_shape(tmp_path, 5) == Shape(5, *sizes)
+    assert Shape(5, **read_layer_sizes(tmp_path)) == Shape(5, *sizes)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_shape_comes_from_what_transformers_saves(family, sizes, tmp_path):
         ("[1]", "is not one JSON object"),
         ('{"hidden_size": 64, "num_experts": null}', "describes no model with experts"),
         (json.dumps({**QWEN, "num_experts_per_tok": None}), "sets none of num_experts_per_tok"),
-        (json.dumps({**QWEN, "hidden_size": "64"}), 'has hidden_size = "64", which is not a whole number'),
+        (json.dumps({**QWEN, "hidden_size": "64"}), 'hidden_size is "64", but it should be a whole number'),
         (json.dumps({**QWEN, "num_experts_per_tok": 9}), "K is 9, more than the 8 experts"),
     ],
 )
@@ -344,7 +344,7 @@ def test_a_stalled_turn_is_blamed_on_its_contender(tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     (tmp_path / "turn-0.json").write_text(json.dumps(["x", STOCK]))
-    with launch.meeting(1), subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+    with launch.launchers_store(1), subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
         failure = launch._wait_for_all_ranks({0: worker}, tmp_path, 0, launch.Attempt(0))
     assert (failure.contender, failure.cause.partition(".")[0]) == (STOCK, "it made no progress for 0 s")
 

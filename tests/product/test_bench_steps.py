@@ -81,7 +81,7 @@ def test_a_case_without_its_package_says_so(ranks, name, package):
     ],
 )
 def test_what_a_step_cannot_take_is_refused(words, launched, message, monkeypatch, capsys):
-    monkeypatch.setattr("ds_moe_npu.cli.bench.launch.ranks", lambda: launched)
+    monkeypatch.setattr("ds_moe_npu.cli.bench.launch.launched_ranks", lambda: launched)
     assert main(["bench", "--cases", "step-full", *words]) == 1
     assert message in capsys.readouterr().err
 

@@ -17,7 +17,7 @@ import sys
 from pathlib import Path
 
 from ds_moe_npu.cli.bench import launch, report
-from ds_moe_npu.cli.bench.cases import CASES, DTYPES, FINE, STANDARD, Case, Shape, read_shape
+from ds_moe_npu.cli.bench.cases import CASES, DTYPES, FINE, STANDARD, Case, Shape
 
 MODEL_TOKENS = 4096
 TUNING_CHUNKS, MOST_CHUNKS = (1, 2, 4, 8), 16
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     chunks = f"chunk counts to time the pipeline with (default: under a launcher, {' '.join(map(str, TUNING_CHUNKS))})"
     add("--chunks", nargs="+", type=_chunks, metavar="N", help=chunks)
     add("--repeats", type=_positive, default=7, metavar="N", help="timed rounds (default: 7; 8 times more to decode)")
-    add("--threads", type=_positive, metavar="N", help="CPU threads, shared out among the ranks (default: torch's)")
+    add("--threads", type=_positive, metavar="N", help="CPU threads, divided among the ranks (default: torch's)")
     add("--warm-only", action="store_true", help="skip the second pass, with the default allocator")
     timeout = "for each set of ranks; under a launcher, for each turn of a contender (default: 900)"
     add("--timeout", type=_positive, default=900, metavar="SECONDS", help=timeout)
@@ -57,7 +57,7 @@ def add_shape_argument(
 
 
 def run(args: argparse.Namespace) -> None:
-    cases = _selected_cases(args, launch.ranks())
+    cases = _selected_cases(args, launch.launched_ranks())
     # Leave by an exception, so that the ranks are ended too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     machine, warm = launch.measure(cases, args.repeats, args.threads, args.timeout, warm=True)
@@ -77,7 +77,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _selected_cases(args: argparse.Namespace, launched_ranks: int | None) -> list[Case]:
-    shape = read_shape(args.model, MODEL_TOKENS) if args.model else args.shape
+    from ds_moe_npu.cli.model_sizes import read_layer_sizes
+
+    shape = Shape(MODEL_TOKENS, **read_layer_sizes(args.model)) if args.model else args.shape
     if shape and not args.cases:
         cases = [Case("custom", shape)]
     else:

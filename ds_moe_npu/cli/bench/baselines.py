@@ -1,7 +1,4 @@
-"""Our layer and the baselines, each holding its own copy of a workload's weights.
-
-It calls the back end's kernels directly, so on Ascend each step is one CANN operator. Nothing is checked or overlapped.
-"""
+"""Our layer and the baselines, each holding its own copy of a workload's weights."""
 
 import functools
 import importlib.util
@@ -33,7 +30,10 @@ _ENDINGS = (("wg", "gate", "router"), ("gate_proj", "w1"), ("up_proj", "w3"), ("
 def vendor_sequence(
     tokens: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, group: ProcessGroup | None = None
 ) -> Tensor:
-    """Each token's weighted sum of its experts' outputs, [T, H]. Several ranks exchange their counts, and wait once.
+    """Compute each token's weighted sum of its experts' outputs, [T, H], by MindSpeed's and Megatron-Core's steps.
+
+    It calls the back end's kernels directly, so on Ascend each step is one CANN operator. Nothing is checked or
+    overlapped. Several ranks exchange their counts, and wait once.
 
     Args:
         tokens: [T, H].

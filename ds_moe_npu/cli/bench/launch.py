@@ -64,7 +64,7 @@ def unlimited() -> Iterator[None]:
         subprocess.run(_LIMIT.split(), check=True, timeout=30)
 
 
-def ranks() -> int | None:
+def launched_ranks() -> int | None:
     """How many ranks the launcher has started, if this process is one of them."""
     return int(os.environ["WORLD_SIZE"]) if all(name in os.environ for name in _VARIABLES) else None
 
@@ -95,11 +95,11 @@ class Attempt:
         self.store.add("finished", 1)
 
     def finished(self) -> bool:
-        return self.store.add("finished", 0) == ranks()
+        return self.store.add("finished", 0) == launched_ranks()
 
 
 @contextlib.contextmanager
-def meeting(timeout_s: int) -> Iterator[None]:
+def launchers_store(timeout_s: int) -> Iterator[None]:
     """Open the launcher's store. Rank 0 may be its host, so it leaves last."""
     import torch.distributed as dist
 
@@ -150,7 +150,7 @@ def measure(
             with contextlib.ExitStack() as stack:
                 prefix = stack.enter_context(slow_link()) if batch[0].slow_link else []
                 if batch[0].tuning:
-                    stack.enter_context(meeting(timeout_s))
+                    stack.enter_context(launchers_store(timeout_s))
                 machine, measured = _run_until_done(job, batch, prefix, timeout_s)
         except NoSlowLinkError as error:
             measured = {case.name: {"not_run": str(error)} for case in batch}

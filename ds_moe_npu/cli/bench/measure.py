@@ -24,7 +24,7 @@ DECODE_REPEATS = 8  # times as many, since these calls take milliseconds
 DENSE_SIZES = (128, 256, 512, 1024, 2048)
 DENSE_LIMIT_S = 1.0
 
-# Told whose turn begins, or None between turns, so that a rank's death can be laid at a contender's door.
+# Told whose turn begins, or None between turns, so that a rank's death can be blamed on that contender.
 Announce = Callable[[str | None], object]
 # For the relative difference of the worst token or matrix. One token sent to one wrong expert is far beyond either.
 TOLERANCE = {"bfloat16": 0.05, "float32": 1e-3}
@@ -46,7 +46,7 @@ def measure_case(
             figures[name] = {"not_run": dropped[name]}
             continue
         announce(name)
-        figures[name] = _admit(name, workload, expected, layers)
+        figures[name] = _build_and_check(name, workload, expected, layers)
         get_accelerator().empty_cache()
     announce(None)
 
@@ -58,7 +58,7 @@ def measure_case(
     calls.update({alias: calls[name] for alias, name in unlimited.items()})
     dense_size = None
     if not case.tuning:
-        dense_size, calls[DENSE] = _yardstick(workload.tokens)
+        dense_size, calls[DENSE] = _dense_matmul(workload.tokens)
     seconds = median_seconds(calls, repeats, unlimited, announce)
     for alias, name in unlimited.items():
         figures[name]["loopback_ms"] = 1000 * seconds[alias]
@@ -116,7 +116,7 @@ def median_seconds(
     return {name: statistics.median(largest_of_ranks(torch.tensor(times))) for name, times in samples.items()}
 
 
-def _yardstick(like: Tensor) -> tuple[int, Callable[[], object]]:
+def _dense_matmul(like: Tensor) -> tuple[int, Callable[[], object]]:
     """The largest square product that is expected to take under `DENSE_LIMIT_S`, and its size. All ranks agree on it.
 
     On a processor without bf16 instructions, `torch.mm` takes a hundred times as long in bf16 as in fp32.
@@ -129,7 +129,7 @@ def _yardstick(like: Tensor) -> tuple[int, Callable[[], object]]:
     return size, product
 
 
-def _admit(name: str, workload: Workload, expected: list[Tensor], layers: dict[str, Any]) -> dict[str, Any]:
+def _build_and_check(name: str, workload: Workload, expected: list[Tensor], layers: dict[str, Any]) -> dict[str, Any]:
     """Build a contender and check its first step. If it runs as it was asked to, it is added to `layers`."""
     case, failure = workload.case, None
     try:
@@ -207,7 +207,7 @@ def largest_of_ranks(values: Tensor) -> list[float]:
 
 
 def reference(workload: Workload) -> list[Tensor]:
-    """The `digest` of the right values. Each rank's tokens in turn visit all ranks, and what they get is summed."""
+    """The digest of the right values. Each rank's tokens in turn visit all ranks, and what they get is summed."""
     case, training = workload.case, workload.case.training
     given = {"router": workload.router, "gate_up_proj": workload.gate_up, "down_proj": workload.down}
     router, gate_up, down = (weight.detach().float().requires_grad_(training) for weight in given.values())

@@ -8,7 +8,6 @@ import pkgutil
 import sys
 import traceback
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +19,9 @@ if TYPE_CHECKING:
     from ds_moe_npu.cli.doctor.check import Site
 
 
-def examine(findings: Findings) -> None:
+def check_private_names(findings: Findings) -> None:
     for table in vars(private).values():
-        if not isinstance(table, private.PrivateNames) or find_spec(table.package) is None:
+        if not isinstance(table, private.PrivateNames) or importlib.util.find_spec(table.package) is None:
             continue
         missing = table.missing()
         found = f"missing {', '.join(missing)}" if missing else "none missing"
@@ -48,7 +47,7 @@ def main(findings: Findings) -> None:
     if hasattr(sys.modules.get("torch_npu"), "npu"):
         describe_cann(findings)
     findings.add("stage", "looking for private names")
-    examine(findings)
+    check_private_names(findings)
     if (site := _prepare(findings)) is not None:
         from ds_moe_npu.cli.doctor import checks
         from ds_moe_npu.cli.doctor.check import run_all
