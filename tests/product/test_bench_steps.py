@@ -26,7 +26,7 @@ def measured(name, absent=None, dropped=(), rates=None, dtype="bfloat16"):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gc.collect", lambda: 0)  # ZeRO's memory reports would take longer than the steps
-        patch.setattr(steps, "start", started)
+        patch.setattr(steps, "start_engine", started)
         if absent:
             patch.setitem(sys.modules, absent, None)
         figures = steps.measure_steps(case, accelerator.device(), 1, dict.fromkeys(dropped, "-"))

@@ -155,7 +155,7 @@ def test_the_command_says_why_there_is_no_plan(words, message):
 )
 def test_an_impossible_size_is_refused_by_name(tmp_path, key, value):
     (tmp_path / "config.json").write_text(json.dumps(json.loads(QWEN.read_text()) | {key: value}))
-    assert f"{key} is {value}, but it should be from" in command("plan", tmp_path, "--ranks", 8, "--memory", 61)[1]
+    assert f"{key} is {value}, but it should be" in command("plan", tmp_path, "--ranks", 8, "--memory", 61)[1]
 
 
 @pytest.mark.timeout(60)

@@ -246,4 +246,4 @@ def _failure(workers: Workers, folder: Path) -> Failure | None:
 def _turn(folder: Path, rank: int) -> list[Any]:
     """The case and the contender that a worker has last announced."""
     file = folder / f"turn-{rank}.json"
-    return json.loads(file.read_text()) if file.exists() else []
+    return json.loads(file.read_text()) if file.exists() else [None, None]
