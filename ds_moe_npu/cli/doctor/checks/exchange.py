@@ -39,8 +39,13 @@ def _without_floats(site: Site, table: Tensor) -> Iterator[Check]:
         dist.all_gather_object(rows, table[site.rank].tolist())
         return torch.tensor(rows)
 
+    def first_object() -> Tensor:
+        dist.broadcast_object_list(rows := [table[site.rank].tolist()], src=0, device=site.device)
+        return torch.tensor(rows[0])
+
     yield Check("barrier", barrier, tuple)
     yield Check("all-gather of objects", objects, lambda: table)
+    yield Check("broadcast of objects", first_object, lambda: table[0])
     yield Check("all-reduce of counts", _in_place(site, table, dist.all_reduce), lambda: table.sum(0))
     # Every other rank, as the replicas of an expert are. All ranks make both groups.
     group = [dist.new_group(list(range(first, site.ranks, 2))) for first in (0, 1)][site.rank % 2]
