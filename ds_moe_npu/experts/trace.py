@@ -85,10 +85,16 @@ class Symbol(Tensor):
 
     def __getattr__(self, name: str) -> NoReturn:
         """The real tensor may have the attribute, as Megatron's weights have `main_grad`."""
-        if not name.startswith(("_", "ds_")):
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        is_bookkeeping = name.startswith(("_", "ds_")) and asker.startswith(("torch.", "deepspeed.", "ds_moe_npu."))
+        if not (is_bookkeeping or name.startswith("__")):
             with contextlib.suppress(NotAnMLP):
                 self._trace.refuse(f"asks a tensor for {name}")
         raise AttributeError(name)
+
+
+class _WeightSymbol(Symbol, nn.Parameter):
+    """An expert may ask whether its weight is a Parameter."""
 
 
 class _Layout(NamedTuple):
@@ -346,7 +352,7 @@ class Trace(_TorchDispatchMode):
         return symbol
 
     def _symbol(self, term: Term, layout: _Layout, view_of: Symbol | None = None) -> Symbol:
-        symbol = layout.empty().as_subclass(Symbol)
+        symbol = layout.empty().as_subclass(_WeightSymbol if term.operation == "parameter" else Symbol)
         TORCH.get("_set_throw_on_mutable_data_ptr")(symbol)  # a C++ extension would write to address 0
         symbol._memory = _Memory(term.operation == "parameter") if view_of is None else view_of._memory
         symbol._trace, symbol._term, symbol._writes_seen = self, term, symbol._memory.writes

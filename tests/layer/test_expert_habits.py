@@ -267,3 +267,16 @@ def test_three_steps_on_four_ranks_match_stock(ranks, name):
     for text in ranks(4, train_both, name):
         assert "experts: grouped matmul" in text
         assert "schedule: pipelined" in text
+
+
+def test_expert_that_asks_a_weight_for_a_private_attribute_follows_stock():
+    expert = partial(Written, lambda x, up, down: down(F.gelu(up(x)) * getattr(up.weight, "_multiplier", 1.0)))
+    layers = [build(cls, expert=expert, k=2, **PLAIN) for cls in (NPUMoE, MoE)]
+    for each in (*experts_of(layers[0]), *experts_of(layers[1])):
+        each.up.weight._multiplier = 2.0
+    torch.testing.assert_close(*(layer(tokens(21))[0] for layer in layers))
+
+
+def test_weight_is_a_parameter_in_the_trace():
+    expert = partial(Written, lambda x, up, down: down(F.gelu(up(x)) * (1 + isinstance(up.weight, nn.Parameter))))
+    assert "grouped matmul" in assert_like_stock(tokens(21), expert=expert, k=2).explain()
