@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ds_moe_npu.experts.form import form_of
 from ds_moe_npu.experts.formula import NotAnMLP
-from ds_moe_npu.experts.snapshot import HOOKS, Reach, Snapshot
+from ds_moe_npu.experts.snapshot import HOOKS, ExecutedLines, Reach, Snapshot, recording_lines
 from ds_moe_npu.experts.trace import MISFIT, Trace
 from ds_moe_npu.kernels.expert_weights import GroupedExperts
 from ds_moe_npu.kernels.mlp import MLP, Projection
@@ -54,10 +54,11 @@ class Recognition:
         self.experts, self.probes = list(experts), probes
         self._probes: dict[object, _Probe] = {}  # one for all experts with equal state
         for _ in range(2):  # an expert's first call may fill a cache
-            self._reach = Reach(experts)
-            self._all = Snapshot().take(self._reach.shared, *self._reach.own)
+            self._executed: ExecutedLines = {}
+            self._watch(Reach(experts))
             try:
                 self.result: GroupedExperts | str = self._group()
+                self._avoid_tracing_in_each_pass()
             except NotAnMLP as refusal:
                 self.result, self._probes = str(refusal), {}
             if not (isinstance(self.result, str) and self.result.endswith(_CHANGES_STATE)):
@@ -79,6 +80,19 @@ class Recognition:
         if not unchanged or experts != self.experts:
             return False
         return self._reach.is_complete or all(probe.holds() for probe in self._probes.values())
+
+    def _watch(self, reach: Reach) -> None:
+        self._reach, self._all = reach, Snapshot().take(reach.shared, *reach.own)
+
+    def _avoid_tracing_in_each_pass(self) -> None:
+        """The libraries that the code can reach may all be in branches that the traces did not take."""
+        if self._reach.is_complete:
+            return
+        # Python records no lines while it is stopped in a debugger.
+        if (taken := Reach(self.experts, self._executed or None)).is_complete and not taken.obstacle:
+            self._watch(taken)
+        elif len(self._probes) > _MAX_TRACES_PER_PASS:
+            raise NotAnMLP("the experts' attributes differ, and each calls code whose state cannot be watched")
 
     def _group(self) -> GroupedExperts:
         """Put the experts' weights side by side. Raises `NotAnMLP`, here with a whole sentence."""
@@ -117,22 +131,20 @@ class Recognition:
         if key not in self._probes:
             if self._reach.obstacle:
                 raise NotAnMLP(self._reach.obstacle)
-            if not self._reach.is_complete and len(self._probes) == _MAX_TRACES_PER_PASS:
-                raise NotAnMLP("has attributes unlike the others', and calls code whose state cannot be watched")
             with _isolated():
-                self._probes[key] = _Probe(expert)
+                self._probes[key] = _Probe(expert, self._executed)
         return self._probes[key]
 
 
 class _Probe:
-    """Traces a copy of one expert, so that the expert itself stays as it is.
+    """Traces a copy of one expert, so that the expert itself stays as it is. Adds the lines that ran to `executed`.
 
     Attributes:
         form: the MLP that it computes.
         ignored: the indices of the Parameters that it only returns beside its output.
     """
 
-    def __init__(self, expert: nn.Module) -> None:
+    def __init__(self, expert: nn.Module, executed: ExecutedLines) -> None:
         self._weights, self._copy = list(expert.parameters()), _copy_of(expert)
         at = {id(weight): index for index, weight in enumerate(self._weights) if type(weight) is nn.Parameter}
         tables: list[Any] = [module._parameters for module in self._copy.modules()]
@@ -141,7 +153,8 @@ class _Probe:
         ]
         reach = Reach([self._copy])
         self._state = Snapshot().take(reach.shared, *reach.own)
-        traces = self._first_traces()
+        with recording_lines(executed):
+            traces = self._first_traces()
         self._in_fp32 = any(trace.widened for trace in traces)
         self.form, *others = (form_of(trace.output, self._in_fp32) for trace in traces)
         if any(other != self.form for other in others):

@@ -2,13 +2,18 @@
 
 `Reach` follows the names in the experts' code through their attributes, classes, closures and global variables. It does
 not read the code of libraries, so it also says whether the experts call any that could have state of its own.
+
+Given the lines that a trace has run, it reads only those. That is enough: for the experts to take another branch,
+something that those lines read has to change first.
 """
 
 import argparse
 import builtins
+import contextlib
 import dis
 import functools
 import gc
+import inspect
 import io
 import operator
 import re
@@ -21,11 +26,21 @@ from itertools import chain
 from logging import Logger
 from numbers import Number
 from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 import torch
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ds_moe_npu.experts.trace import ZERO3_LINEAR
@@ -45,16 +60,21 @@ _WRAPPERS = (CellType, MethodType, functools.partial, staticmethod, classmethod,
 _TRANSPARENT = frozenset({object, SimpleNamespace, argparse.Namespace, *_CONTAINERS, *_WRAPPERS})
 _IMMUTABLE_TYPE = 1 << 8  # the flag that most classes written in C have
 _MAX_ITEMS = 1000  # of a container that is watched
+_MAX_OBJECTS = 10_000  # that the experts have in common
 # Their code is not read.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "torch_npu", "numpy", "deepspeed", "pydantic", "ds_moe_npu"}
-# The qualified names of libraries' modules, classes and functions whose results depend on their arguments alone.
+# The qualified names of libraries' classes and functions whose results depend only on their arguments, on what `Reach`
+# watches in them, or on the job's accelerator.
 _PURE = re.compile(
     rf"""
-    (math | torch\.nn\.(functional|modules) | torch\.autograd\.function | torch\._tensor | {ZERO3_LINEAR})(\..*)?
-    | torch(\.(nn | Tensor | __getattr__ | _VariableFunctionsClass\..* | _C\._nn\..* | _C\._FunctionBase))?
+    (math | torch\.nn\.(functional|modules) | torch\.autograd\.function | torch\._tensor | {ZERO3_LINEAR})\..*
+    | torch\.(Tensor | __getattr__ | _VariableFunctionsClass\..* | _C\._nn\..* | _C\._FunctionBase)
     | torch\.(dtype | functional\.split | amp\.autocast_mode\.decorate_(fwd|bwd))
     | builtins\.(abs | bool | enumerate | float | int | isinstance | len | list | max | min | range | super | tuple)
-    | builtins\.(zip | \w+Error | (Base)?Exception)
+    | builtins\.(hasattr | zip | \w+Error | (Base)?Exception)
+    | os\.(_Environ | encode | decode)
+    | collections\.abc\.((Mutable)?Mapping | Collection | Sized | Iterable | Container)
+    | deepspeed\.accelerator\.\w+\.device_name
     """,
     re.VERBOSE,
 )
@@ -65,6 +85,29 @@ _NOT_CALLED_ON_INSTANCES = {"__init__", "__post_init__", "__setstate__", "__repr
 _SCRIPT_LOGIC = re.compile(
     r"prim::(?!Constant|ListConstruct|ListUnpack|Tuple)|aten::(size|numel|len|is_|detach|requires_grad)"
 )
+
+
+ExecutedLines = dict[CodeType, set[int]]  # for each function that was entered
+
+
+@contextlib.contextmanager
+def recording_lines(executed: ExecutedLines) -> Iterator[None]:
+    """Note the functions that this thread enters, and the lines that it runs in those whose code `Reach` reads."""
+
+    def on_call(frame: FrameType, _event: str, _argument: object) -> Any:
+        lines = executed.setdefault(frame.f_code, set())
+
+        def on_line(frame: FrameType, _event: str, _argument: object) -> Any:
+            lines.add(frame.f_lineno)
+
+        return on_line if _is_read(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}") else None
+
+    debugger = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(debugger)
 
 
 class Snapshot:
@@ -100,7 +143,7 @@ class Snapshot:
 
 
 class Reach:
-    """All that the code of some experts can read.
+    """All that the code of some experts can read, or only its `executed` lines if those are given.
 
     Attributes:
         names: the attributes and strings that the code names.
@@ -112,8 +155,8 @@ class Reach:
         obstacle: why the experts must run one by one whatever their trace shows, if they must.
     """
 
-    def __init__(self, experts: Sequence[nn.Module]) -> None:
-        self.names, self.is_complete, self.obstacle = set(_ENTRY_POINTS), True, ""
+    def __init__(self, experts: Sequence[nn.Module], executed: ExecutedLines | None = None) -> None:
+        self.names, self.is_complete, self._executed = set(_ENTRY_POINTS), True, executed
         # Code that a walk finds may name more, so it is repeated. The first expert usually shows all the code.
         for some in (experts[:1], experts):
             before = None
@@ -124,14 +167,14 @@ class Reach:
             snapshot.take()
 
     def _walk(self, experts: Sequence[nn.Module]) -> None:
-        self.own, self.shared = [Snapshot() for _ in experts], Snapshot()
+        self.own, self.shared, self.obstacle = [Snapshot() for _ in experts], Snapshot(), ""
         self.not_own: dict[int, Any] = {}
         self._classes: set[type] = {*_LITERALS, *_TRANSPARENT, type, ModuleType}
         self._parts: set[int] = set()  # the ids of the experts' own objects
         self._pending = self._attributes(Tensor)
         self.keys = [tuple(self._own_state(*each)) for each in zip(experts, self.own, strict=True)]
         seen: dict[int, Any] = {}
-        while self._pending:
+        while self._pending and not self.obstacle:
             value = self._pending.pop()
             if (value if type(value) is int else id(value)) in self._parts:  # a copy would not be found there
                 self.obstacle = "has a part that its code also finds in a global variable, a class or a closure"
@@ -140,6 +183,8 @@ class Reach:
             elif id(value) not in seen:
                 seen[id(value)] = value
                 self._pending += self._shared_contents(value)
+                if len(seen) > _MAX_OBJECTS:
+                    self.obstacle = "can reach more code and state than can be watched"
 
     def _own_state(self, expert: nn.Module, snapshot: Snapshot) -> Iterator[Any]:
         """Fill the snapshot, and yield a description of the state that is the same for a copy."""
@@ -205,16 +250,11 @@ class Reach:
             if _SCRIPT_LOGIC.search(str(value.inlined_graph)):
                 self.obstacle = "has a scripted function that is more than arithmetic"
             return []
-        self.is_complete &= kind in _TRANSPARENT or _is_pure(name)
+        if value is get_accelerator:  # what counts is which of the accelerator's methods the code calls
+            methods = (getattr(type(get_accelerator()), each, None) for each in self.names)
+            return [*filter(inspect.isfunction, methods)]
         if kind is FunctionType:
-            self.shared.objects.append(value)
-            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            closure = [cell for variable, cell in cells if variable != "__class__"]  # that one is for `super()`
-            # torch's modules show in their `forward` which attributes and functions they use.
-            if _is_library(name) and not (name.startswith("torch.nn.") and name.endswith(".forward")):
-                return closure
-            defaults = value.__defaults__, value.__kwdefaults__
-            return [*closure, *defaults, *self._read_code(value), *self._attributes(value)]
+            return self._function_contents(value, name)
         if kind is BuiltinFunctionType:
             self.is_complete &= _PURE.fullmatch(name) is not None
             return [] if isinstance(value.__self__, ModuleType | type) else [value.__self__]
@@ -236,6 +276,25 @@ class Reach:
             contents += _namespace(value).values()
         return contents + self._attributes(value)
 
+    def _function_contents(self, function: FunctionType, name: str) -> list[Any]:
+        """Watch a function, and return its closure, its defaults, and the global variables and modules that it uses."""
+        self.shared.objects.append(function)
+        attributes = self._attributes(function)
+        if self._executed is not None and function.__code__ not in self._executed:
+            return attributes
+        self.is_complete &= _is_pure(name)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        closure = [cell for variable, cell in cells if variable != "__class__"]  # that one is for `super()`
+        if not _is_read(name):
+            return closure
+        names, variables, imports = _names_in(function.__code__, self._executed)
+        self.names |= names | (variables & {"hasattr"})
+        self.is_complete &= not imports and "__dict__" not in names and not _catches_exceptions(function.__code__)
+        found = self.shared.watch(function.__globals__, variables)
+        found += self.shared.watch(vars(builtins), variables - function.__globals__.keys())
+        defaults = function.__defaults__, function.__kwdefaults__
+        return [*attributes, *closure, *defaults, *found, *map(sys.modules.get, imports)]
+
     def _add_class(self, cls: type) -> None:
         """Watch a class and its bases, and queue the methods and attributes that the code can use."""
         for base in () if cls in self._classes else set(cls.__mro__) - self._classes:
@@ -247,38 +306,45 @@ class Reach:
             if not _is_library(name) or issubclass(base, nn.Module):
                 self._pending += self._attributes(base)
 
-    def _read_code(self, function: FunctionType) -> list[Any]:
-        """Note the names in a function, and return the global variables and the modules that it uses."""
-        names, variables, imports, catches = _names_in(function.__code__)
-        self.names |= names
-        self.is_complete &= not imports and not catches  # it may try a name that does not exist yet
-        found = self.shared.watch(function.__globals__, variables)
-        found += self.shared.watch(vars(builtins), variables - function.__globals__.keys())
-        return [*found, *map(sys.modules.get, imports)]
-
     def _attributes(self, owner: Any) -> list[Any]:
         """Watch the attributes that the code names, and return their values."""
         namespace = gc.get_referents(vars(owner))[0] if isinstance(owner, type) else _namespace(owner)
-        if not isinstance(owner, ModuleType):  # a new attribute may hide one of a class
+        # A new attribute may hide one of a class. A module's new attribute matters only to code that asks for it.
+        if not isinstance(owner, ModuleType) or "hasattr" in self.names:
             self.shared.sized.append(namespace)
         return self.shared.watch(namespace, self.names & namespace.keys())
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str], bool]:
-    """The attributes and strings, global variables and imports of some code, and whether it catches exceptions."""
-    instructions = [*dis.get_instructions(code)]
-    for instruction in instructions:
-        if isinstance(instruction.argval, CodeType):  # a function or a comprehension inside it
-            instructions += dis.get_instructions(instruction.argval)
+def _instructions(code: CodeType) -> list[tuple[CodeType, int | None, dis.Instruction]]:
+    """The instructions of some code and of the functions and comprehensions in it, each with its code and line."""
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end)}
+    own = [(code, lines.get(each.offset), each) for each in dis.get_instructions(code)]
+    return own + [each for inner in code.co_consts if isinstance(inner, CodeType) for each in _instructions(inner)]
 
-    def operands(pattern: str) -> set[str]:
-        return {
-            each.argval for each in instructions if isinstance(each.argval, str) and re.search(pattern, each.opname)
-        }
 
-    catches = any(each.opname == "POP_EXCEPT" for each in instructions)
-    return operands("ATTR|METHOD|CONST|IMPORT_FROM"), operands("GLOBAL"), operands("IMPORT_NAME"), catches
+def _names_in(code: CodeType, executed: ExecutedLines | None) -> tuple[set[str], set[str], set[str]]:
+    """The attributes and strings, the global variables and the imports of some code."""
+    names: set[str] = set()
+    variables: set[str] = set()
+    imports: set[str] = set()
+    for owner, line, instruction in _instructions(code):
+        if (executed is None or line in executed.get(owner, ())) and isinstance(instruction.argval, str | tuple):
+            # The attributes in a `case` pattern are one tuple.
+            operands = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+            strings = [each for each in operands if isinstance(each, str)]
+            if instruction.opname == "IMPORT_NAME":
+                imports.update(strings)
+            elif "GLOBAL" in instruction.opname:
+                variables.update(strings)
+            elif re.search("ATTR|METHOD|CONST|IMPORT_FROM", instruction.opname):
+                names.update(strings)
+    return names, variables, imports
+
+
+def _catches_exceptions(code: CodeType) -> bool:
+    """Such code may try a name that does not exist yet."""
+    return any(instruction.opname == "POP_EXCEPT" for _, _, instruction in _instructions(code))
 
 
 def _qualified_name(value: Any) -> str:
@@ -293,6 +359,11 @@ def _qualified_name(value: Any) -> str:
 
 def _is_library(name: str) -> bool:
     return name.partition(".")[0] in _LIBRARIES and not name.startswith("ds_moe_npu.experts.")
+
+
+def _is_read(name: str) -> bool:
+    """Whether `Reach` reads this function. The `forward` of torch's modules shows which attributes they use."""
+    return not _is_library(name) or (name.startswith("torch.nn.") and name.endswith(".forward"))
 
 
 def _is_pure(name: str) -> bool:

@@ -1,5 +1,6 @@
 """A change of anything that an expert reads takes effect at once. Examining it disturbs no random stream."""
 
+import argparse
 import collections
 import contextlib
 import contextvars
@@ -19,11 +20,13 @@ import numpy as np
 import pydantic
 import pytest
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from torch import nn
 from torch.nn import functional as F
 
 from ds_moe_npu import NPUMoE, ops
+from ds_moe_npu.experts.trace import Trace
 from ds_moe_npu.utils.log import warn_once
 from tests.support.calls import package_calls
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, experts_of, steer, step, tokens, two_layer
@@ -143,7 +146,7 @@ class Mode(enum.Enum):
         return SCALE
 
 
-CONFIG = Config()
+CONFIG, ARGUMENTS = Config(), argparse.Namespace(scale=1.0, distributed=False)
 
 
 def helper():
@@ -165,6 +168,12 @@ def tried():
         return OPTIONS.later
     except AttributeError:
         return 1.0
+
+
+def matched():
+    match ARGUMENTS:
+        case argparse.Namespace(scale=found):
+            return found
 
 
 @contextlib.contextmanager
@@ -195,6 +204,19 @@ OUTSIDE = {
     "global that is imported": (imported, new_scale),
     "attribute of a module": (lambda: OPTIONS.scale, lambda: mock.patch.object(OPTIONS, "scale", 2.0)),
     "new attribute of a module": (tried, lambda: mock.patch.object(OPTIONS, "later", 2.0, create=True)),
+    "attribute that may exist": (
+        lambda: 1.0 + hasattr(OPTIONS, "later"),
+        lambda: mock.patch.object(OPTIONS, "later", 2.0, create=True),
+    ),
+    "attribute in a pattern": (matched, lambda: mock.patch.object(ARGUMENTS, "scale", 2.0)),
+    "attributes as keywords": (
+        lambda: (lambda scale, **_: scale)(**ARGUMENTS.__dict__),
+        lambda: mock.patch.object(ARGUMENTS, "scale", 2.0),
+    ),
+    "state of the accelerator": (
+        lambda: 1.0 + (get_accelerator().communication_backend_name() == "other"),
+        lambda: mock.patch.object(get_accelerator(), "_communication_backend_name", "other"),
+    ),
     "attribute of a class": (lambda: Config.scale, lambda: mock.patch.object(Config, "scale", 2.0)),
     "attribute that hides the class's": (lambda: CONFIG.scale, lambda: mock.patch.object(CONFIG, "scale", 2.0)),
     "container": (lambda: TABLE["scales"][0], lambda: item_set(TABLE["scales"])),
@@ -339,6 +361,60 @@ def test_many_experts_take_no_more_checking_than_few(kind):
         return counted
 
     assert calls(32) == calls(2)
+
+
+def like_megatron():
+    """As its linear layers do, this asks for the device and the environment, and skips a branch with collectives."""
+    on_cuda, connections = get_accelerator().device_name() == "cuda", os.environ.get("EXPERT_CONNECTIONS")
+    if hasattr(ARGUMENTS, "__flops__") or (on_cuda and connections):
+        return 0.0
+    if ARGUMENTS.distributed:
+        from torch.distributed import is_initialized
+
+        return VARIABLE.get() + 0 * is_initialized()
+    return 1.0
+
+
+def test_libraries_in_a_branch_that_is_not_taken_cost_no_trace_until_it_is(monkeypatch):
+    layer = build(expert=lambda: Gated(act=lambda x: F.silu(x) * like_megatron()), **PLAIN)
+    before = layer(tokens(9))[0]
+    with mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run) as traces:
+        for step_number in range(3):
+            monkeypatch.setattr(ARGUMENTS, "scale", step_number)  # which the expert does not read
+            layer(tokens(9))
+    assert traces.call_count == 0
+    assert "grouped matmul" in layer.explain()
+
+    monkeypatch.setattr(ARGUMENTS, "distributed", True)
+    torch.testing.assert_close(layer(tokens(9))[0], before)
+    with variable_set():
+        torch.testing.assert_close(layer(tokens(9))[0], 2 * before)
+
+
+@pytest.mark.parametrize("at_its_prompt", [False, True])
+def test_examination_under_a_debugger_misses_nothing_and_leaves_it_attached(at_its_prompt):
+    layer, earlier = build(expert=lambda: Scaled(None, lambda _: VARIABLE.get()), **PLAIN), sys.gettrace()
+
+    def debugger(frame, *_):
+        if at_its_prompt and frame.f_code is helper.__code__:
+            layer.explain()
+
+    sys.settrace(debugger)
+    try:
+        helper()
+        before = layer(tokens(9))[0]
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(earlier)
+    with variable_set():
+        torch.testing.assert_close(layer(tokens(9))[0], 2 * before)
+
+
+def test_expert_that_can_reach_a_whole_program_runs_one_by_one():
+    """Following all of it could take minutes."""
+    program = [[[index] for index in range(200)] for _ in range(200)]
+    layer = build(expert=lambda: Scaled(None, lambda _: len(program) / 200))
+    assert "can reach more code and state than can be watched" in layer.explain()
 
 
 def test_experts_that_would_each_need_a_trace_in_every_pass_run_one_by_one():
