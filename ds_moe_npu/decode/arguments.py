@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_moe_npu.decode.call import ALGORITHMS, LARGEST_SIZE, Call, LocalTerms, RankRoles, check_choice, read_size
+from ds_moe_npu.decode.call import ALGORITHMS, MAX_SIZE, Call, LocalTerms, RankRoles, check_choice, read_size
 from ds_moe_npu.kernels import DTYPES
 from ds_moe_npu.utils.validation import check_eager, check_indices, check_shape
 
@@ -26,7 +26,7 @@ class Options(NamedTuple):
 
 
 def read_call(ranks: int, name: str, rows: Tensor, ids: Tensor, int8: bool, options: Options) -> Call:
-    """The call in which `rows`, the argument called `name`, travel."""
+    """Check the sizes and options of a dispatch or combine, and return them. `name` is the argument name of `rows`."""
     check_shape("expert_ids", ids, "B", "K")
     check_indices("expert_ids", ids, rows)
     if rows.dtype not in DTYPES:
@@ -42,22 +42,22 @@ def _call(ranks: int, tokens: int, k: int, hidden: int, dtype: torch.dtype, int8
     check_choice("comm_alg", options.comm_alg, ALGORITHMS)
     roles = RankRoles.checked(ranks, options.moe_expert_num, options.shared_expert_num, options.shared_expert_rank_num)
     zero, copy, const = (read_size(name, getattr(options, name), 0) for name in Options._fields[-3:])
-    global_bs = read_size("global_bs", options.global_bs, 0, LARGEST_SIZE * ranks)
+    global_bs = read_size("global_bs", options.global_bs, 0, MAX_SIZE * ranks)
     if global_bs % ranks:
         raise ValueError(f"global_bs is {global_bs}, but it should be the largest batch times the {ranks} ranks.")
-    most_tokens = global_bs // ranks or read_size("The number of tokens", tokens, 0)
-    if tokens > most_tokens:
+    max_tokens = global_bs // ranks or read_size("The number of tokens", tokens, 0)
+    if tokens > max_tokens:
         raise ValueError(
-            f"There are {tokens} tokens, but global_bs={global_bs} allows {most_tokens} on each rank. "
+            f"There are {tokens} tokens, but global_bs={global_bs} allows {max_tokens} on each rank. "
             f"Pass at least {tokens * ranks}, on all ranks."
         )
     read_size("The number of choices per token", k, 1, roles.experts + zero + copy + const)
     read_size("The hidden size", hidden, 1)
-    return Call(roles, most_tokens, hidden, k, dtype, int8, options.comm_alg, zero, copy, const)
+    return Call(roles, max_tokens, hidden, k, dtype, int8, options.comm_alg, zero, copy, const)
 
 
 def check_tensors(device_type: str, **tensors: Any) -> None:
-    """Those that are given are tensors on the buffer's device, and need no gradient."""
+    """Check that those which are not None are tensors on the buffer's device, and need no gradient."""
     check_eager(*tensors.values())
     for name, tensor in tensors.items():
         if tensor is None:
@@ -73,17 +73,11 @@ def check_tensors(device_type: str, **tensors: Any) -> None:
             )
 
 
-def check_mask(mask: Tensor | None, ids: Tensor) -> None:
-    if mask is None:
-        return
-    if mask.dtype != torch.bool:
-        raise TypeError(f"x_active_mask is {mask.dtype}, but it should be bool.")
-    check_shape("x_active_mask", mask, *ids.shape[: max(mask.dim(), 1)])
-
-
-def check_waits(waits: Tensor | None, ranks: int) -> None:
+def check_mask_and_waits(call: Call, ids: Tensor, mask: Tensor | None, waits: Tensor | None) -> None:
+    if mask is not None:
+        check_typed("x_active_mask", mask, torch.bool, *ids.shape[: max(mask.dim(), 1)])
     if waits is not None:
-        check_typed("performance_info", waits, torch.int64, ranks)
+        check_typed("performance_info", waits, torch.int64, call.roles.ranks)
 
 
 def check_typed(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str) -> None:
@@ -93,7 +87,7 @@ def check_typed(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str
 
 
 def read_floats(name: str, tensor: Tensor, *shape: int) -> Tensor:
-    """As contiguous fp32."""
+    """Check a floating-point argument, and return it as contiguous fp32."""
     _check_floats(name, tensor, *shape)
     return tensor.float().contiguous()
 

@@ -96,7 +96,7 @@ def local_sum(call: Call, results: Results) -> Tensor | None:
     return (total if mask is None else total.masked_fill(~active_tokens(mask), 0)).contiguous()
 
 
-def on_host(tensor: Tensor) -> np.ndarray:
+def _on_host(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
 
 
@@ -105,8 +105,8 @@ def targets_of(call: Call, rank: int, ids: Tensor, mask: Tensor | None) -> np.nd
 
     Raises if an active id is out of range or repeated. An inactive one may be anything.
     """
-    roles, numbers = call.roles, on_host(ids)
-    active = None if mask is None else on_host(mask if mask.dim() == 2 else mask[:, None])
+    roles, numbers = call.roles, _on_host(ids)
+    active = None if mask is None else _on_host(mask if mask.dim() == 2 else mask[:, None])
     if active is not None:
         numbers = np.where(active, numbers, 0)
     if numbers.size and not 0 <= numbers.min() <= numbers.max() < call.id_limit:
@@ -119,7 +119,7 @@ def targets_of(call: Call, rank: int, ids: Tensor, mask: Tensor | None) -> np.nd
     first = roles.targets.held_by(roles.shared_ranks).start
     targets = np.where(travels, numbers + first, -1).astype(np.int32, order="C")
 
-    # The capacity A counts on this.
+    # `Call.capacity` assumes that no token chooses an expert twice.
     ordered = np.sort(targets, axis=1)
     repeats = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
     if repeats.any():
@@ -136,7 +136,7 @@ def targets_of(call: Call, rank: int, ids: Tensor, mask: Tensor | None) -> np.nd
 
 def read_targets(call: Call, tokens: int, assist: Tensor) -> np.ndarray:
     """The targets again, from a dispatch's `expand_idx`."""
-    targets, width = on_host(assist.contiguous()), call.k + call.roles.shared
+    targets, width = _on_host(assist.contiguous()), call.k + call.roles.shared
     limit = call.roles.targets.experts
     if targets.size != tokens * width or (targets.size and not -1 <= targets.min() <= targets.max() < limit):
         raise ValueError("assist_info_for_combine is not the expand_idx of a dispatch with these arguments.")
@@ -145,12 +145,12 @@ def read_targets(call: Call, tokens: int, assist: Tensor) -> np.ndarray:
 
 def read_runs(call: Call, rank: int, counts: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """From a dispatch's `ep_recv_counts`: the end [e * W] and the length [e, W] of each expert's run from each rank."""
-    roles, ends = call.roles, on_host(counts.contiguous())
+    roles, ends = call.roles, _on_host(counts.contiguous())
     if ends.size == roles.experts_on(rank) * roles.ranks:
         lengths = ends.copy()
         lengths[1:] -= ends[:-1]
         lengths = lengths.reshape(-1, roles.ranks)
-        from_one_rank = call.most_tokens * min(roles.per_rank, call.k)
+        from_one_rank = call.max_tokens * min(roles.per_rank, call.k)
         if lengths.min() >= 0 and lengths.sum(axis=0).max() <= from_one_rank and 0 <= ends[-1] <= call.capacity(rank):
             return ends, lengths
     raise ValueError("ep_send_counts is not the ep_recv_counts of a dispatch with these arguments.")

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ds_moe_npu.decode import arithmetic
 from ds_moe_npu.decode.ascend_limits import Limits, checked_limits, refusal
 from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
-from ds_moe_npu.decode.exchange import Exchange, Kind, Notice, Unavailable, digest, notice
+from ds_moe_npu.decode.exchange import Exchange, Kind, Unavailable, digest, notice
 from ds_moe_npu.decode.hccl_buffer import MIB
 from ds_moe_npu.decode.host import Collectives
 from ds_moe_npu.dispatch.group import inherit_timeout
@@ -24,7 +24,7 @@ from ds_moe_npu.utils.private import TORCH
 _DEFAULT_BUFFER_MIB = 200
 
 
-class Communicator(NamedTuple):
+class _Communicator(NamedTuple):
     name: str
     members: list[int]
     buffer_mib: int  # the least among the members
@@ -32,11 +32,11 @@ class Communicator(NamedTuple):
 
 # A communicator holds twice HCCL_BUFFSIZE of device memory, so it serves one owner after another. Destroying it would
 # make torch give its name, and so its stale keys in the store, to a later group.
-_idle: "weakref.WeakKeyDictionary[dist.ProcessGroup | None, list[Communicator]]" = weakref.WeakKeyDictionary()
+_idle: "weakref.WeakKeyDictionary[dist.ProcessGroup | None, list[_Communicator]]" = weakref.WeakKeyDictionary()
 
 
-def acquire(collectives: Collectives, owner: object) -> Communicator:
-    """A communicator of these ranks that is `owner`'s alone for as long as that lives. Only the members call this."""
+def _reserve_communicator(collectives: Collectives, owner: object) -> _Communicator:
+    """Reserve a communicator of these ranks until `owner` is freed. Only the group's members call this."""
     group = collectives.ep_group.process_group
     members, idle = dist.get_process_group_ranks(group), _idle.setdefault(dist.group.WORLD, [])
     if members != sorted(members):
@@ -54,7 +54,7 @@ def acquire(collectives: Collectives, owner: object) -> Communicator:
             dist.new_group([dist.get_rank()], backend=backend, use_local_synchronization=True)
         own = dist.new_group(members, backend=backend, use_local_synchronization=True)
         inherit_timeout(own, group)
-        found = Communicator(communicator_name(own), members, min(buffers))
+        found = _Communicator(communicator_name(own), members, min(buffers))
     weakref.finalize(owner, idle.append, found)
     return found
 
@@ -70,13 +70,14 @@ def _groups_joined() -> int:
 
 
 class AscendExchange(Exchange):
-    name = "Ascend's dispatch and combine v2"
+    """Rows travel by torch_npu's operators, and notices over torch.distributed."""
 
+    name = "Ascend's dispatch and combine v2"
     counts_on_device = True
 
     def __init__(self, collectives: Collectives, obstacle: str) -> None:
         """`obstacle` says why this rank cannot use the operators, if it cannot."""
-        self.ep_group, self.device, self._collectives = collectives.ep_group, collectives.device, collectives
+        super().__init__(collectives, collectives.device)
         self._chip = "" if obstacle else hardware.family() or ""
         mine = notice(Kind.STEP, digest(self._chip), hardware.release_index())
         _, chips, releases, *_ = zip(*self.share(mine), strict=True)
@@ -85,17 +86,8 @@ class AscendExchange(Exchange):
         if len(set(chips)) > 1:
             raise Unavailable("another rank has another chip, or cannot use dispatch and combine v2")
         self._release = min(releases)
-        self.group_name, _, self._buffer_mib = acquire(collectives, self)
+        self.group_name, _, self._buffer_mib = _reserve_communicator(collectives, self)
         self.window_bytes = 2 * self._buffer_mib * MIB
-
-    def share(self, notice: Notice) -> list[Notice]:
-        return self._collectives.share(notice)
-
-    def enter_step(self, notice: Notice) -> list[Notice]:
-        return self._collectives.enter_step(notice)
-
-    def abandon_step(self) -> None:
-        self._collectives.abandon_step()
 
     def errors_shared(self) -> contextlib.AbstractContextManager[None]:
         """The operators exchange no notices. A rank whose input is bad raises, and its peers time out."""
@@ -106,7 +98,7 @@ class AscendExchange(Exchange):
 
     def prepare(self, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tokens:
         self.ep_group.lockstep.note(call.layer)  # the next step's entry shows whether all ranks were in this layer
-        rows = call.most_tokens
+        rows = call.max_tokens
         ids = _padded(ids.int(), rows, -1)
         return Tokens(_padded(x, rows, 1), ids.clamp(min=0), ids != -1, _padded(weights, rows), prepared=True)
 
@@ -119,7 +111,7 @@ class AscendExchange(Exchange):
             arithmetic.targets_of(call, self.ep_group.rank, tokens.ids, tokens.mask)
             if tokens.mask is not None and tokens.mask.dim() == 1 and (tokens.mask[1:] & ~tokens.mask[:-1]).any():
                 raise ValueError("On Ascend a 1-D x_active_mask has every True before any False. Pass it as [B, K].")
-        ids, keywords = _common(call, limits, tokens)
+        ids, keywords = _common_arguments(call, limits, tokens)
         rows, scales, assist, counts, runs, _, expand_scales = torch.ops.npu.npu_moe_distribute_dispatch_v2(
             _padded(tokens.x, len(ids), 1),  # quantising a row of zeros divides by zero
             ids,
@@ -140,9 +132,10 @@ class AscendExchange(Exchange):
             raise ValueError(f"expand_scales is missing, and {limits} needs it. It is dispatch's last result.")
         if call.int8 and limits.algorithm == "fullmesh":
             raise ValueError(f"There is no support for comm_quant_mode=2 in {limits}. It needs 'hierarchy'.")
-        ids, keywords = _common(call, limits, results)
+        ids, keywords = _common_arguments(call, limits, results)
 
-        # The operator adds the terms that never travel, as far as it can. See `_common` for constant experts.
+        # The operator adds the terms that are computed on this rank, as far as it can.
+        # See `_common_arguments` for constant experts.
         inside = {} if call.const else {"ori_x": local.x if call.copy else None}
         if limits.shared and not call.const:
             inside["shared_expert_x"], local = local.shared_x, local._replace(shared_x=None)
@@ -170,7 +163,7 @@ class AscendExchange(Exchange):
     def _limits(self, call: Call, given: Tokens | Results) -> Limits:
         mask, waits = given.mask, given.waits
         limits = checked_limits(self._chip, self._release, call, 0 if mask is None else mask.dim(), self._buffer_mib)
-        if mask is None and not limits.unequal_batches and len(given.ids) != call.most_tokens:
+        if mask is None and not limits.unequal_batches and len(given.ids) != call.max_tokens:
             way_out = ", or an x_active_mask" if limits.mask_dims else ""
             raise ValueError(f"For {limits}, all ranks need the same number of tokens{way_out}.")
         if waits is not None and self._chip != "A2":
@@ -184,7 +177,7 @@ def _weighs_in_dispatch(limits: Limits) -> bool:
     return limits.chip == "A2" or limits.algorithm == "hierarchy"
 
 
-def _common(call: Call, limits: Limits, given: Tokens | Results) -> tuple[Tensor, dict[str, Any]]:
+def _common_arguments(call: Call, limits: Limits, given: Tokens | Results) -> tuple[Tensor, dict[str, Any]]:
     """The ids and the keywords that both operators take.
 
     With a mask the operators need equal batches, so a rank's is padded with inactive tokens. Without one they need at
@@ -192,20 +185,20 @@ def _common(call: Call, limits: Limits, given: Tokens | Results) -> tuple[Tensor
     """
     ids, mask, waits = given.ids.int(), given.mask, given.waits
     if mask is not None and not given.prepared:
-        mask = _padded(mask, call.most_tokens)
+        mask = _padded(mask, call.max_tokens)
         filler = torch.arange(call.k, dtype=torch.int32, device=ids.device)
         ids = torch.where(mask.view(len(mask), -1), _padded(ids, len(mask)), filler)
     elif len(ids) == 0:
         ids = torch.arange(call.k, dtype=torch.int32, device=ids.device)[None]
     equal = mask is not None or not limits.unequal_batches
-    # CANN's releases disagree on the shape of the constant experts' alphas. So with such experts the operators take
-    # all that never travel for zero experts, and their terms are added afterwards.
+    # CANN's releases disagree on the shape of the constant experts' alphas. So if there are any, the operators treat
+    # all special experts as zero experts, and `combine` adds their terms afterwards.
     zero, copy = (call.zero + call.copy + call.const, 0) if call.const else (call.zero, call.copy)
     return ids.contiguous(), {
         "x_active_mask": mask,
         "shared_expert_num": call.roles.shared,
         "shared_expert_rank_num": call.roles.shared_ranks,
-        "global_bs": 0 if equal else call.most_tokens * call.roles.ranks,
+        "global_bs": 0 if equal else call.max_tokens * call.roles.ranks,
         # These need newer entry points of CANN, so they are passed only when they are used.
         **({"zero_expert_num": zero, "copy_expert_num": copy} if zero or copy else {}),
         **({} if waits is None else {"performance_info": waits}),

@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 
 
 _A3_HIDDEN, _A3_RANKS = range(1024, 8193), range(2, 769)
-_A3_MOST_TARGETS = 2048
+_A3_MAX_TARGETS = 2048
 
 
 def _offered(chip: str, cann: Release) -> list[Limits]:
@@ -74,7 +74,7 @@ def checked_limits(chip: str, release: int, call: Call, mask_dims: int, buffer_m
         raise ValueError(f"Ascend's dispatch and combine take bfloat16 or float16, not {call.dtype}.")
     for what, value, allowed in [
         ("number of ranks", roles.ranks, limits.ranks),
-        ("largest batch", call.most_tokens, range(1, limits.tokens + 1)),
+        ("largest batch", call.max_tokens, range(1, limits.tokens + 1)),
         ("hidden size", call.hidden, limits.hidden),
         ("number of choices per token", call.k, range(1, limits.k + 1)),
         ("number of experts", roles.experts, range(1, limits.experts + 1)),
@@ -82,8 +82,8 @@ def checked_limits(chip: str, release: int, call: Call, mask_dims: int, buffer_m
     ]:
         if value not in allowed:
             raise ValueError(f"The {what} is {value}, but {limits} takes {_in_words(allowed)}.")
-    if chip != "A2" and roles.targets.experts > _A3_MOST_TARGETS:
-        raise ValueError(f"Experts per rank times ranks is above {_A3_MOST_TARGETS}, the limit of {limits}.")
+    if chip != "A2" and roles.targets.experts > _A3_MAX_TARGETS:
+        raise ValueError(f"Experts per rank times ranks is above {_A3_MAX_TARGETS}, the limit of {limits}.")
     for what, refused in [
         ("shared-expert ranks", roles.shared and not limits.shared),
         (f"{mask_dims}-D x_active_mask", mask_dims > limits.mask_dims),
@@ -92,10 +92,10 @@ def checked_limits(chip: str, release: int, call: Call, mask_dims: int, buffer_m
     ]:
         if refused:
             raise ValueError(f"There is no support for {what} in {limits}.")
-    volume = Volume(roles, call.most_tokens, call.hidden, call.k, roles.shared, limits.algorithm)
+    volume = Volume(roles, call.max_tokens, call.hidden, call.k, roles.shared, limits.algorithm)
     if (needed := required_mib(volume, chip)) > buffer_mib:
         raise ValueError(
-            f"The HCCL buffer has {buffer_mib} MiB, too little for {call.most_tokens} tokens per rank. Set "
+            f"The HCCL buffer has {buffer_mib} MiB, too little for {call.max_tokens} tokens per rank. Set "
             f"HCCL_BUFFSIZE={needed} or more on all ranks, before the job starts."
         )
     return limits

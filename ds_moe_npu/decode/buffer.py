@@ -168,8 +168,7 @@ class MoeDistributeBuffer:
             special = zero_expert_num, copy_expert_num, const_expert_num
             options = Options(moe_expert_num, *shared, global_bs, comm_alg, *special)
             call = arguments.read_call(self.world_size, "x", x, expert_ids, quant_mode == 2, options)
-            arguments.check_mask(x_active_mask, expert_ids)
-            arguments.check_waits(performance_info, self.world_size)
+            arguments.check_mask_and_waits(call, expert_ids, x_active_mask, performance_info)
             if expert_scales is not None:
                 expert_scales = arguments.read_floats("expert_scales", expert_scales, *expert_ids.shape)
             smoothing, totals = arguments.read_smoothing(call, scales), expert_token_nums_type == 0
@@ -246,8 +245,7 @@ class MoeDistributeBuffer:
             check_shape("expand_x", expand_x, call.capacity(self.rank_id), "H")
             arguments.check_typed("assist_info_for_combine", assist_info_for_combine, torch.int32, "n")
             arguments.check_typed("ep_send_counts", ep_send_counts, torch.int32, "n")
-            arguments.check_mask(x_active_mask, expert_ids)
-            arguments.check_waits(performance_info, self.world_size)
+            arguments.check_mask_and_waits(call, expert_ids, x_active_mask, performance_info)
             weights = arguments.read_floats("expert_scales", expert_scales, *expert_ids.shape)
             local = LocalTerms(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
             arguments.check_local_terms(call, expert_ids.shape[0], local)

@@ -7,14 +7,15 @@ A rows that can arrive at this rank.
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ds_moe_npu.dispatch import ExpertPlacement
 
 ALGORITHMS = ("", "fullmesh", "fullmesh_v1", "fullmesh_v2", "hierarchy")
-MOST_SHARED_EXPERTS = 4
-LARGEST_SIZE = 2**20
+MAX_SHARED_EXPERTS = 4
+MAX_SIZE = 2**20
 
 
 class RankRoles(NamedTuple):
@@ -28,7 +29,7 @@ class RankRoles(NamedTuple):
     @classmethod
     def checked(cls, ranks: int, experts: int, shared: int, shared_ranks: int) -> "RankRoles":
         experts = read_size("The number of experts", experts, 1)
-        shared = read_size("The number of shared experts", shared, 0, MOST_SHARED_EXPERTS)
+        shared = read_size("The number of shared experts", shared, 0, MAX_SHARED_EXPERTS)
         shared_ranks = read_size("The number of shared-expert ranks", shared_ranks, 0, ranks - 1)
         if (shared, shared_ranks) == (1, 0):  # torch_npu's default, which means none
             shared = 0
@@ -47,7 +48,7 @@ class RankRoles(NamedTuple):
 
     @property
     def targets(self) -> ExpertPlacement:
-        """Where slots can go. Every rank has e numbers, of which a shared-expert rank uses the first."""
+        """The destinations of rows, numbered e for each rank. A shared-expert rank uses only its first."""
         return ExpertPlacement(self.per_rank * self.ranks, self.ranks)
 
     def experts_on(self, rank: int) -> int:
@@ -55,10 +56,10 @@ class RankRoles(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What must be the same on all ranks."""
+    """The sizes and options of a dispatch or combine, which must be the same on all ranks."""
 
     roles: RankRoles
-    most_tokens: int  # on any rank
+    max_tokens: int  # on any rank
     hidden: int
     k: int
     dtype: torch.dtype
@@ -74,11 +75,11 @@ class Call(NamedTuple):
         return self.roles.experts + self.zero + self.copy + self.const
 
     def capacity(self, rank: int) -> int:
-        """A: the rows that this rank gets if every token that can come to it does."""
+        """A: the most rows that this rank can receive."""
         roles = self.roles
         if rank < roles.shared_ranks:
-            return self.most_tokens * -(-roles.ranks // (roles.shared_ranks // roles.shared))
-        return self.most_tokens * roles.ranks * min(roles.per_rank, self.k)
+            return self.max_tokens * -(-roles.ranks // (roles.shared_ranks // roles.shared))
+        return self.max_tokens * roles.ranks * min(roles.per_rank, self.k)
 
 
 class Tokens(NamedTuple):
@@ -104,7 +105,7 @@ class Dispatched(NamedTuple):
 
 
 class LocalTerms(NamedTuple):
-    """What a combine adds that never travels."""
+    """The inputs of the terms that a combine computes on this rank: shared, copy and constant experts."""
 
     shared_x: Tensor | None = None  # [B, H]
     x: Tensor | None = None  # [B, H]
@@ -128,7 +129,32 @@ class Results(NamedTuple):
     prepared: bool = False
 
 
-def read_size(name: str, value: Any, least: int, most: int = LARGEST_SIZE) -> int:
+class Outbound(NamedTuple):
+    """A dispatch as a `Transport` takes it. The tensors are contiguous, and the last three are to be filled."""
+
+    targets: np.ndarray  # [B, K + shared]
+    rows: Tensor  # one per token or, if `per_slot`, one per slot
+    scales: Tensor | None  # of `rows`
+    per_slot: bool
+    waits: Tensor | None
+    expanded: Tensor  # [A, H]
+    expanded_scales: Tensor  # [A]
+    ends: np.ndarray  # [e * W]: running totals of the rows, by expert and then by source
+
+
+class Inbound(NamedTuple):
+    """A combine as a `Transport` takes it. The tensors are contiguous."""
+
+    targets: np.ndarray
+    rows: Tensor  # [N, H], or their packed blocks
+    ends: np.ndarray
+    lengths: np.ndarray  # [e, W]
+    weights: Tensor  # [B, K] fp32
+    addend: Tensor | None  # [B, H] fp32
+    waits: Tensor | None
+
+
+def read_size(name: str, value: Any, least: int, most: int = MAX_SIZE) -> int:
     try:
         value = operator.index(value)
     except TypeError:

@@ -1,4 +1,8 @@
-"""What a device supplies to the decode buffer, and the header that each rank sends in every exchange."""
+"""The interfaces behind the decode buffer, and the notices by which the ranks check that they make the same call.
+
+An `Exchange` dispatches and combines on one kind of device. Its `Transport` carries the notices and, except on Ascend,
+the rows.
+"""
 
 import contextlib
 import enum
@@ -6,17 +10,18 @@ import functools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
+from ds_moe_npu.decode.call import Call, Dispatched, Inbound, Outbound, Results, Tokens
 from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.kernels import DTYPES
 
-LENGTH = 16
-Notice = Sequence[int]  # a `Kind`, then what that kind has to tell
+NOTICE_LENGTH = 16
+Notice = Sequence[int]  # a `Kind`, then its values, padded with zeros
+Result = TypeVar("Result")
 
 
 class Kind(enum.IntEnum):
@@ -50,14 +55,14 @@ _FIELDS = (
 
 
 def notice(kind: Kind, *values: int) -> Notice:
-    return (int(kind), *values, *[0] * (LENGTH - 1 - len(values)))
+    return (int(kind), *values, *[0] * (NOTICE_LENGTH - 1 - len(values)))
 
 
 @functools.lru_cache(maxsize=1024)
 def notice_of(kind: Kind, call: Call) -> Notice:
     sizes = call.hidden, call.k, call.zero, call.copy, call.const
     form = DTYPES.index(call.dtype), int(call.int8)
-    return notice(kind, *call.roles[1:], *sizes, *form, call.most_tokens, call.layer)
+    return notice(kind, *call.roles[1:], *sizes, *form, call.max_tokens, call.layer)
 
 
 def digest(*values: object) -> int:
@@ -67,7 +72,7 @@ def digest(*values: object) -> int:
 
 @contextlib.contextmanager
 def failure_shared(share: Callable[[Notice], object]) -> Iterator[None]:
-    """`dispatch.errors_shared` for peers that may be waiting at a window, where they see no collective."""
+    """If the block raises, tell the peers with a notice. They may be waiting in shared memory, not in a collective."""
     try:
         yield
     except Exception:
@@ -77,6 +82,7 @@ def failure_shared(share: Callable[[Notice], object]) -> Iterator[None]:
 
 
 def check_kinds(ep_group: ExpertGroup, notices: Sequence[Notice]) -> None:
+    """Raise if a rank has failed, or is in another kind of call."""
     kinds = [Kind(each[0]) for each in notices]
     if Kind.FAILED in kinds:
         rank = ep_group.global_rank(kinds.index(Kind.FAILED))
@@ -106,16 +112,49 @@ class Unavailable(Exception):
     """The ranks cannot exchange in this way. All of them raise it together, before any row has moved."""
 
 
+class Transport(ABC):
+    """Moves notices and rows between the ranks. Any of its collectives may raise `Unavailable`."""
+
+    ep_group: ExpertGroup
+    name: str
+    window_bytes = 0
+
+    @abstractmethod
+    def share(self, notice: Notice) -> list[Notice]:
+        """Return every rank's notice. A peer that is in `dispatch` or `combine` instead sees it, and raises."""
+
+    @abstractmethod
+    def enter_step(self, notice: Notice) -> list[Notice]:
+        """`share` at the start of a model step. It also recovers from an interrupted step."""
+
+    @abstractmethod
+    def abandon_step(self) -> None:
+        """Give up this step: this rank will make no more of its calls."""
+
+    @abstractmethod
+    def dispatch(self, call: Call, outbound: Outbound) -> None: ...
+
+    @abstractmethod
+    def combine(self, call: Call, inbound: Inbound) -> Tensor: ...
+
+    def mismatch(self) -> ValueError:
+        return ValueError(
+            f"{self.ep_group.label}: the rows that came back are not those that this rank dispatched. On every rank, "
+            "assist_info_for_combine and ep_send_counts must come from the same dispatch."
+        )
+
+
 class Exchange(ABC):
     """`dispatch`, `combine` and `share` are collectives. Their tensors have the shapes and dtypes of `call.py`."""
 
-    ep_group: ExpertGroup
-    device: torch.device
     group_name: str
     name: str
     reason: str = ""  # why no faster exchange runs
     window_bytes: int = 0
     counts_on_device: bool = False  # whether reading the counts of a dispatch would wait for the device
+
+    def __init__(self, transport: Transport, device: torch.device) -> None:
+        self._transport, self.ep_group, self.device = transport, transport.ep_group, device
 
     @abstractmethod
     def dispatch(self, call: Call, tokens: Tokens) -> Dispatched: ...
@@ -124,29 +163,29 @@ class Exchange(ABC):
     def combine(self, call: Call, results: Results) -> Tensor:
         """[B, H], with zeros for inactive tokens."""
 
-    @abstractmethod
     def share(self, notice: Notice) -> list[Notice]:
-        """Every rank's notice."""
+        return self._communicate(lambda transport: transport.share(notice))
 
-    @abstractmethod
     def enter_step(self, notice: Notice) -> list[Notice]:
-        """`share` at the start of a model step. It also mends what an interrupted step has left."""
+        return self._communicate(lambda transport: transport.enter_step(notice))
 
-    @abstractmethod
     def abandon_step(self) -> None:
-        """This rank will make no more of this step's calls."""
+        self._transport.abandon_step()
+
+    def _communicate(self, collective: Callable[[Transport], Result]) -> Result:
+        return collective(self._transport)
 
     def refusal(self, call: Call) -> str:
         """Why a layer cannot make such a call, or "". It is the same on all ranks."""
         return ""
 
     def prepare(self, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tokens:
-        """A layer's tokens, whose `ids` are -1 where dropped, ready for both halves. Inactive ones may be appended."""
+        """Mask a layer's dropped choices, whose `ids` are -1. An exchange may also pad with inactive tokens."""
         return Tokens(x, ids, ids != -1, weights, prepared=True)
 
     def announce_ordinary(self) -> None:  # noqa: B027
-        """Before a layer's ordinary count exchange: raise on all ranks if others wait where they would not see it."""
+        """Tell the peers that a layer is about to send its count message. Raises if any of them is in the buffer."""
 
-    def errors_shared(self) -> AbstractContextManager[None]:
+    def errors_shared(self) -> contextlib.AbstractContextManager[None]:
         """Around the work before a dispatch or combine: if it raises, the other ranks do not wait for this one."""
         return failure_shared(self.share)

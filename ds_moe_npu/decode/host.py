@@ -2,9 +2,7 @@
 
 import functools
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,12 +11,14 @@ from torch.nn import functional
 
 from ds_moe_npu.decode import arithmetic
 from ds_moe_npu.decode.arithmetic import as_bytes, from_bytes, unpack_blocks
-from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
+from ds_moe_npu.decode.call import Call, Dispatched, Inbound, Outbound, Results, Tokens
 from ds_moe_npu.decode.exchange import (
-    LENGTH,
+    NOTICE_LENGTH,
     Exchange,
     Kind,
     Notice,
+    Result,
+    Transport,
     Unavailable,
     check_calls,
     check_kinds,
@@ -30,65 +30,10 @@ from ds_moe_npu.kernels.indices import Permutation, to_device
 from ds_moe_npu.kernels.portable import TorchBackend
 from ds_moe_npu.utils.validation import in_memory
 
-Result = TypeVar("Result")
-
-
-class Outbound(NamedTuple):
-    """A dispatch. The tensors are contiguous, and the last three are to be filled."""
-
-    targets: np.ndarray  # [B, K + shared]
-    rows: Tensor  # one per token or, if `per_slot`, one per slot
-    scales: Tensor | None  # of `rows`
-    per_slot: bool
-    waits: Tensor | None
-    expanded: Tensor  # [A, H]
-    expanded_scales: Tensor  # [A]
-    ends: np.ndarray  # [e * W]: running totals of the rows, by expert and then by source
-
-
-class Inbound(NamedTuple):
-    """A combine. The tensors are contiguous."""
-
-    targets: np.ndarray
-    rows: Tensor  # [N, H], or their packed blocks
-    ends: np.ndarray
-    lengths: np.ndarray  # [e, W]
-    weights: Tensor  # [B, K] fp32
-    addend: Tensor | None  # [B, H] fp32
-    waits: Tensor | None
-
-
-class Transport(ABC):
-    """Any of its collectives may raise `Unavailable`."""
-
-    ep_group: ExpertGroup
-    name: str
-    window_bytes = 0
-
-    @abstractmethod
-    def share(self, notice: Notice) -> list[Notice]:
-        """Every rank's notice. It pairs with a peer's `dispatch` or `combine` too, which then raises."""
-
-    @abstractmethod
-    def enter_step(self, notice: Notice) -> list[Notice]: ...
-
-    @abstractmethod
-    def abandon_step(self) -> None: ...
-
-    @abstractmethod
-    def dispatch(self, call: Call, outbound: Outbound) -> None: ...
-
-    @abstractmethod
-    def combine(self, call: Call, inbound: Inbound) -> Tensor: ...
-
-    def mismatch(self) -> ValueError:
-        return ValueError(
-            f"{self.ep_group.label}: the rows that came back are not those that this rank dispatched. On every rank, "
-            "assist_info_for_combine and ep_send_counts must come from the same dispatch."
-        )
-
 
 class Collectives(Transport):
+    """Notices travel in an all-gather, and rows in an all-to-all."""
+
     name = "torch.distributed"
 
     def __init__(self, ep_group: ExpertGroup, device: torch.device) -> None:
@@ -117,8 +62,8 @@ class Collectives(Transport):
 
         # Each row travels as bytes, followed by its expert's number and its scale.
         with self.ep_group.committed():
-            picked = self._here(slots if outbound.per_slot else slots // outbound.targets.shape[1])
-            columns = [outbound.rows[picked], self._here(experts.astype(np.int32))[:, None]]
+            picked = self._on_device(slots if outbound.per_slot else slots // outbound.targets.shape[1])
+            columns = [outbound.rows[picked], self._on_device(experts.astype(np.int32))[:, None]]
             if outbound.scales is not None:
                 columns.append(outbound.scales[picked, None])
             transfer = self.ep_group.exchange(torch.cat([as_bytes(part) for part in columns], dim=1), sent, received)
@@ -128,7 +73,7 @@ class Collectives(Transport):
         runs = from_bytes(message[:, width : width + 4], torch.int32).cpu().numpy()[:, 0] * ranks
         runs += np.repeat(np.arange(ranks, dtype=np.int32), received)
         outbound.ends[:] = np.bincount(runs, minlength=outbound.ends.size).cumsum()
-        order = self._here(runs.argsort(kind="stable"))
+        order = self._on_device(runs.argsort(kind="stable"))
         torch.index_select(message[:, :width], 0, order, out=as_bytes(outbound.expanded[: len(runs)]))
         if outbound.scales is not None:
             outbound.expanded_scales[: len(runs)] = from_bytes(message[:, width + 4 :], torch.float32)[order, 0]
@@ -139,7 +84,7 @@ class Collectives(Transport):
         received = self._counts(notice_of(Kind.COMBINE, call), sent, inbound.waits)
         with self.ep_group.committed():
             sources = np.repeat(np.arange(lengths.size) % ranks, lengths.reshape(-1))
-            rows = inbound.rows.index_select(0, self._here(sources.argsort(kind="stable")))
+            rows = inbound.rows.index_select(0, self._on_device(sources.argsort(kind="stable")))
             transfer = self.ep_group.exchange(rows, sent, received)
         rows = transfer.wait()
 
@@ -148,7 +93,7 @@ class Collectives(Transport):
             raise self.mismatch()
         row_of_slot = np.full(targets.size, len(slots), np.int32)
         row_of_slot[slots] = np.arange(len(slots))
-        permutation = Permutation(len(slots), self._here(row_of_slot.reshape(inbound.targets.shape)))
+        permutation = Permutation(len(slots), self._on_device(row_of_slot.reshape(inbound.targets.shape)))
         weights = functional.pad(inbound.weights, (0, call.roles.shared), value=1)
         rows = unpack_blocks(rows, call.hidden) if call.int8 else rows.float()
         # Added in the order of the choices, as over shared memory, so that both give the same bits.
@@ -163,25 +108,25 @@ class Collectives(Transport):
         waited = min((time.perf_counter_ns() - started) // 1000, 2**31 - 1)
         check_calls(self.ep_group, notices)
         if table[:, 0].any():
-            # Hosts share no clock, but all ranks leave the gather together: who came later has waited less.
+            # Hosts share no clock, but all ranks leave the gather together: a rank that came later has waited less.
             theirs = self.ep_group.gather(torch.tensor([waited], dtype=torch.int32, device=self.device))[:, 0]
             if waits is not None:
                 waits += (waited - theirs).clamp(min=0)
         return table[:, 1 + self.ep_group.rank].tolist()
 
     def _gather(self, mine: Notice, counts: Sequence[int]) -> tuple[list[Notice], np.ndarray]:
-        # In the form of a layer's count message, so that meeting one is an error, and does not abort the process.
-        message = self._here(np.array([*mine, *counts], np.int32))
+        # This is sent as a layer's count message. If a peer is in a layer instead, both raise, and neither aborts.
+        message = self._on_device(np.array([*mine, *counts], np.int32))
         layers, table = agreement.gather_counts(self.ep_group, agreement.Header(), message)
         notices = [
             notice(Kind.FAILED if header.failed else Kind.ORDINARY) if header.failed or header.operator else row
             for header, row in zip(
-                map(agreement.Header._make, layers.tolist()), table[:, :LENGTH].tolist(), strict=True
+                map(agreement.Header._make, layers.tolist()), table[:, :NOTICE_LENGTH].tolist(), strict=True
             )
         ]
-        return notices, table[:, LENGTH:]
+        return notices, table[:, NOTICE_LENGTH:]
 
-    def _here(self, array: np.ndarray) -> Tensor:
+    def _on_device(self, array: np.ndarray) -> Tensor:
         return to_device(array, self.device)
 
 
@@ -194,10 +139,9 @@ class HostExchange(Exchange):
     """Uses `transport` for as long as that is available, and `collectives` from then on."""
 
     def __init__(self, collectives: Collectives, transport: Transport, reason: str = "") -> None:
-        self.ep_group, self.device = collectives.ep_group, collectives.device
+        super().__init__(transport, collectives.device)
         self.group_name = self.ep_group.process_group.group_name
-        self._collectives, self._transport = collectives, transport
-        self.name, self.reason = transport.name, reason
+        self._collectives, self.name, self.reason = collectives, transport.name, reason
 
     def dispatch(self, call: Call, tokens: Tokens) -> Dispatched:
         rank, ranks, device = self.ep_group.rank, self.ep_group.size, tokens.x.device
@@ -211,7 +155,7 @@ class HostExchange(Exchange):
         ends = np.empty(call.roles.experts_on(rank) * ranks, np.int32)
         per_slot = tokens.smoothing is not None
         outbound = Outbound(targets, rows, scales, per_slot, tokens.waits, expanded, expanded_scales, ends)
-        self._carry(lambda transport: transport.dispatch(call, outbound))
+        self._communicate(lambda transport: transport.dispatch(call, outbound))
 
         counts = ends[ranks - 1 :: ranks].astype(np.int64)
         if not tokens.running_totals:
@@ -230,16 +174,7 @@ class HostExchange(Exchange):
             rows, weights = in_memory(rows), in_memory(results.weights)
             addend = None if addend is None else in_memory(addend)
         inbound = Inbound(targets, rows, ends, lengths, weights, addend, results.waits)
-        return self._carry(lambda transport: transport.combine(call, inbound))
-
-    def share(self, notice: Notice) -> list[Notice]:
-        return self._carry(lambda transport: transport.share(notice))
-
-    def enter_step(self, notice: Notice) -> list[Notice]:
-        return self._carry(lambda transport: transport.enter_step(notice))
-
-    def abandon_step(self) -> None:
-        self._transport.abandon_step()
+        return self._communicate(lambda transport: transport.combine(call, inbound))
 
     def refusal(self, call: Call) -> str:
         if self._transport is not self._collectives:
@@ -248,15 +183,15 @@ class HostExchange(Exchange):
         return f"it would run over {self.name}{cause}, where the ordinary schedule is faster"
 
     def announce_ordinary(self) -> None:
-        # The collectives' notice is itself a count message, so their peers see the ordinary one.
+        # Peers that wait in torch.distributed see the layer's count message, so they need no notice.
         if self._transport is not self._collectives:
             check_kinds(self.ep_group, self.share(notice(Kind.ORDINARY)))
 
-    def _carry(self, exchange: Callable[[Transport], Result]) -> Result:
+    def _communicate(self, collective: Callable[[Transport], Result]) -> Result:
         try:
-            return exchange(self._transport)
+            return collective(self._transport)
         except Unavailable as error:
             self._transport, self.name, self.reason = self._collectives, self._collectives.name, str(error)
         finally:
             self.window_bytes = self._transport.window_bytes
-        return exchange(self._transport)
+        return collective(self._transport)

@@ -21,13 +21,14 @@ from ds_moe_npu.kernels import DTYPES
 from ds_moe_npu.utils.log import Fallback
 
 SCHEDULE = "decode buffer"
-_exchanges: dict[dist.ProcessGroup, tuple[Exchange, bool]] = {}  # and whether it is the plain one
+_exchanges: dict[dist.ProcessGroup, tuple[Exchange, bool]] = {}  # and whether moe_npu.backend was 'torch' for it
 
 
 class DecodingGroup(ExpertGroup):
-    """A layer's group while its peers may be waiting in the buffer, where they would not see a count message.
+    """A layer's group inside `decoding`: it sends a notice through the buffer before each count message.
 
-    The layer sends one if its input is bad, and if it takes an ordinary schedule.
+    A layer sends a count message if its input is bad, or if it takes an ordinary schedule. Peers that are waiting in
+    the buffer would not see that message.
     """
 
     def __init__(self, ep_group: ExpertGroup, exchange: Exchange) -> None:
@@ -45,22 +46,22 @@ class Decoder(NamedTuple):
 
     exchange: Exchange  # that all layers of the group share
     announced: int  # tokens on this rank
-    most_tokens: int  # on any rank, and at least 1
+    max_tokens: int  # on any rank, and at least 1
     settings: DecodeConfig
 
     def plan(self, batch: Batch, ep_group: ExpertGroup) -> Plan:
         quantize, roles = self.settings.quantize, RankRoles(ep_group.size, batch.experts.number * ep_group.size)
         hidden, k = batch.tokens.shape[1], batch.ids.shape[1]
-        call = Call(roles, self.most_tokens, hidden, k, batch.dtype, quantize, layer=batch.layer)
+        call = Call(roles, self.max_tokens, hidden, k, batch.dtype, quantize, layer=batch.layer)
         if reason := self._refusal(call) or self._refusal(call._replace(int8=False)):
             # The advice is for the largest step that may come, so that following it once is enough.
-            reason = self._refusal(call._replace(most_tokens=self.settings.max_tokens_per_rank)) or reason
+            reason = self._refusal(call._replace(max_tokens=self.settings.max_tokens_per_rank)) or reason
             return Ordinary(reason, "docs/decoding.md gives its limits").plan(batch, ep_group)
         return Plan(functools.partial(self._run, call, ep_group.label), DispatchInfo(SCHEDULE), batch.ids)
 
     def explain(self, info: DispatchInfo) -> DispatchInfo:
-        """After the step, when it is known how the rows have travelled."""
-        if info.schedule != SCHEDULE:  # in training mode or with gradients on, the dispatcher has passed us by
+        """Name the transport in a layer's dispatch info. It is known only after the step."""
+        if info.schedule != SCHEDULE:  # in training mode or with gradients on, the dispatcher did not ask for our plan
             return Ordinary("it needs eval() and torch.no_grad()", "Use both").explain(info)
         name = f"{SCHEDULE} over {self.exchange.name}{', int8' if self.settings.quantize else ''}"
         return DispatchInfo(name, self.exchange.reason)
@@ -90,7 +91,7 @@ class Decoder(NamedTuple):
         return output[: len(x)]
 
     def _refusal(self, call: Call) -> str:
-        """From the layer's form alone, so that the ranks agree without a message."""
+        """Why the buffer cannot serve this call, or "". All ranks give the same answer, without a message."""
         return self.exchange.refusal(call) if call.dtype in DTYPES else f"it does not carry {call.dtype}"
 
 
@@ -114,7 +115,7 @@ class Ordinary(NamedTuple):
 def _run_experts(
     exchange: Exchange, batch: Batch, rows: Tensor, scales: Tensor | None, counts: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """From the rows [A, H] that have arrived to the experts' unweighted results, in the same order."""
+    """Run the experts on the received rows [A, H], and return their unweighted results in the same order."""
 
     def inputs(count: int) -> Tensor:
         return rows[:count] if scales is None else rows[:count].to(dtype).mul_(scales[:count, None].to(dtype))
@@ -137,7 +138,7 @@ def _run_experts(
 
 @contextlib.contextmanager
 def _naming(label: str) -> Iterator[None]:
-    """The buffer serves all layers, so its errors do not know which one called."""
+    """Put the layer's label before an error's message. The buffer serves all layers, and cannot know which called."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
@@ -184,7 +185,7 @@ def decoding(model: nn.Module, num_tokens: int) -> Iterator[None]:
 
 
 def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
-    """The schedule of each layer of one group, from values that all its ranks have seen."""
+    """Exchange the group's token counts and modes, and choose each layer's schedule, alike on all ranks."""
     ep_group = ExpertGroup(layers[0].ep_group.process_group, "decoding")
     exchange, was_plain = _exchanges.get(ep_group.process_group) or (open_exchange(ep_group, plain=True), None)
     with failure_shared(exchange.enter_step):
@@ -224,6 +225,7 @@ def _agree(layers: list[_Layer], num_tokens: int) -> list[Decoder | Ordinary]:
 
 @contextlib.contextmanager
 def _abandoning(group: dist.ProcessGroup) -> Iterator[None]:
+    """If the block raises, give up the step, so that the peers do not wait for this rank."""
     try:
         yield
     except BaseException:

@@ -6,7 +6,9 @@ kernel frees it when the last rank ends, however that happens.
 
 import contextlib
 import fcntl
+import functools
 import json
+import operator
 import os
 import tempfile
 import weakref
@@ -19,9 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.decode.call import Call
-from ds_moe_npu.decode.exchange import Kind, Notice, Unavailable, check_calls, notice_of
-from ds_moe_npu.decode.host import Inbound, Outbound, Transport
+from ds_moe_npu.decode.call import Call, Inbound, Outbound
+from ds_moe_npu.decode.exchange import Kind, Notice, Transport, Unavailable, check_calls, notice_of
 from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.dispatch.agreement import OPERATORS, Header, agree, gather_counts
 from ds_moe_npu.dispatch.group import timeout_of
@@ -37,9 +38,9 @@ _MESSAGE_BYTES = 1024
 
 
 def open_windows(ep_group: ExpertGroup, capacity: int) -> tuple[Any, int, Callable[[], object]]:
-    """A collective. Gives the extension's `Windows`, for messages of up to `capacity` bytes, and one window's size.
+    """Create this rank's window for messages of up to `capacity` bytes, and open the peers'. All ranks call this.
 
-    After a call of the third result, the peers take this rank for gone.
+    Returns the extension's `Windows`, a window's size in bytes, and a function that closes this rank's window.
     """
     hosts = _on_all_ranks(ep_group, _host)
     if any(host != hosts[0] for host in hosts):
@@ -65,9 +66,7 @@ def open_windows(ep_group: ExpertGroup, capacity: int) -> tuple[Any, int, Callab
                 owner[1] if rank == ep_group.rank else _open(owner[0], owner[1], owner[2], closing)
                 for rank, owner in enumerate(owners)
             ]
-            cores = 0
-            for owner in owners:
-                cores |= int(owner[3], 16)
+            cores = functools.reduce(operator.or_, (int(owner[3], 16) for owner in owners))
             spin_s = SPIN_S if cores.bit_count() >= ep_group.size else 0
             windows = extension.Windows(files, ep_group.rank, capacity, spin_s, timeout_s(ep_group))
 
@@ -114,7 +113,7 @@ def _create(size: int, ranks: int, closing: contextlib.ExitStack) -> int:
     with tempfile.TemporaryFile(dir=FOLDER) as nameless:
         file = os.dup(nameless.fileno())
     closing.callback(os.close, file)
-    # Peers take this lock for a sign of life. Closing any descriptor of the file drops it, so it comes last.
+    # This lock shows the peers that the rank is alive. Closing any descriptor of the file drops it, so it comes last.
     fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     space = os.fstatvfs(file)
     too_small = f"{FOLDER} is too small for {ranks} windows of {size / 2**20:.1f} MiB"
@@ -163,11 +162,11 @@ class SharedMemory(Transport):
         except RuntimeError as error:
             if not isinstance(error.__cause__, ProcessLookupError):
                 raise
-        self.abandon_step()  # as that peer has. If it has died, opening new windows says so
+        self.abandon_step()  # that peer has left the step. If it has died, opening new windows raises
         return self._share_twice(notice)
 
     def _share_twice(self, notice: Notice) -> list[Notice]:
-        """A rank that was interrupted as it waited here has left its notice behind, but cannot have left two."""
+        """Share twice, to skip the one stale notice of a rank that was interrupted as it waited here."""
         notices = self.share(notice)
         return self.share(notice) if all(each[0] == Kind.STEP for each in notices) else notices
 
@@ -216,10 +215,10 @@ class SharedMemory(Transport):
     def _make_room(self, kind: Kind, call: Call) -> Notice:
         """Grow the windows if this call could overflow them. Returns the call's notice."""
         notice = notice_of(kind, call)
-        if _message_bytes(call, call.most_tokens) > self._capacity:
+        if _message_bytes(call, call.max_tokens) > self._capacity:
             # Ranks that make the same call all come here. One that makes another sees this notice, and raises too.
             check_calls(self.ep_group, self.share(notice))
-            self._open(_message_bytes(call, 1 << max(call.most_tokens - 1, 0).bit_length()))
+            self._open(_message_bytes(call, 1 << max(call.max_tokens - 1, 0).bit_length()))
         return notice
 
     def _open(self, capacity: int) -> None:

@@ -20,7 +20,7 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True)
 class OwnActivation:
-    """One that no kernel has, replayed operation by operation. It takes the up projections' results side by side."""
+    """An activation that no kernel has, run operator by operator on the up projections' concatenated results."""
 
     formula: Formula
     ups: int
@@ -32,10 +32,12 @@ class OwnActivation:
 
 
 class Form(NamedTuple):
-    linears: list[Linear]  # the gate, its partner, and `down` last
+    """The MLP that an expert computes."""
+
+    linears: list[Linear]  # the one or two up projections, gate first, and then the down projection
     activation: Activation
 
-    def outline(self) -> tuple[object, ...]:
+    def signature(self) -> tuple[object, ...]:
         """What experts must have in common to be grouped."""
         return self.activation, [(each.shape, each.bias is None, each.transposed) for each in self.linears]
 
@@ -66,11 +68,15 @@ def form_of(output: Term, in_fp32: bool) -> Form:
     if not width:
         raise NotAnMLP("has a linear layer without outputs")
     formula, linears = Formula.of(list(ups), [hidden]), list(ups.values())
-    activation, order = _named(formula, len(ups), width) or (Activation(OwnActivation(formula, len(ups), in_fp32)), 1)
+    activation, order = _kernel_activation(formula, len(ups), width) or (
+        Activation(OwnActivation(formula, len(ups), in_fp32)),
+        1,
+    )
     return Form([*linears[::order], down], activation)
 
 
 def _outside(term: Term) -> NotAnMLP:
+    """The refusal for a term that stands before the first linear layer or after the last."""
     if term.operation == "input":
         return NotAnMLP("is not two linear layers around an activation")
     if term.operation == "mm":
@@ -94,7 +100,7 @@ def _linear(term: Term) -> tuple[Term, Linear] | None:
 
 
 def _scaled_linear(term: Term) -> tuple[Term, Linear] | None:
-    """The same for a layer without a bias whose result is multiplied by a number, which may as well scale its input."""
+    """Like `_linear`, for a layer without a bias times a number. The number is moved to the layer's input."""
     if term.operation == "mul" and len(term.args) == 2:
         for product, factor in (term.args, term.args[::-1]):
             found = _linear(product.plain()) if isinstance(product, Term) and not isinstance(factor, Term) else None
@@ -109,7 +115,7 @@ def _parameter(argument: object) -> int | None:
     )
 
 
-def _values(width: int, seed: int) -> Tensor:
+def _sample_values(width: int, seed: int) -> Tensor:
     """[rows, width] in float64: half of the rows near 0, and half spread over 33 orders of magnitude."""
     shape = (2, max(1024 // width, 1), width)
     first, second = torch.rand(shape, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(seed))
@@ -117,9 +123,9 @@ def _values(width: int, seed: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _named(formula: Formula, ups: int, width: int) -> tuple[Activation, int] | None:
+def _kernel_activation(formula: Formula, ups: int, width: int) -> tuple[Activation, int] | None:
     """The kernels' activation that computes the same, and whether it takes the ups in order (1) or reversed (-1)."""
-    parts = [_values(width, seed) for seed in range(1, ups + 1)]
+    parts = [_sample_values(width, seed) for seed in range(1, ups + 1)]
     (hidden,) = formula(*parts)
     gated = ups * width == 2 * hidden.shape[1]
     if not formula.is_smooth() or not (gated or (ups, width) == (1, hidden.shape[1])):

@@ -11,7 +11,7 @@ from torch import Tensor
 # Smooth, or bent at 0 only. So two formulas of these that agree on sample values are the same function.
 _SMOOTH = ("add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "pow", "exp")
 _SMOOTH_ACTIVATIONS = ("sigmoid", "tanh", "erf", "silu", "gelu", "relu", "leaky_relu", "elu", "celu", "mish")
-# These could hide between any samples. A formula that has one is never taken for anything but itself.
+# Their bends could lie between the sample values, so a formula with one is never replaced by a kernel's activation.
 _BENT = ("clamp", "clamp_min", "clamp_max", "hardtanh", "hardswish", "hardsigmoid", "softplus")
 POINTWISE = (*_SMOOTH, *_SMOOTH_ACTIVATIONS, *_BENT)
 
@@ -37,7 +37,7 @@ Shape = tuple[int | None, ...]  # None stands for the number of rows
 
 
 class NotAnMLP(Exception):
-    """The message completes "the expert ..."."""
+    """Why an expert cannot be grouped. The message completes the sentence "the expert ..."."""
 
 
 @dataclass(frozen=True, eq=False)

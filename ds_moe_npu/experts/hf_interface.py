@@ -9,5 +9,5 @@ def is_from_transformers(module: nn.Module) -> bool:
 
 
 def outermost_path(path: str) -> str:
-    """That of the experts at `path`, together with any wrappers that PEFT has put around them."""
+    """The path of the outermost wrapper that PEFT has put around the experts at `path`, or else `path`."""
     return f"{path}.".partition(".base_layer.")[0].removesuffix(".")

@@ -1,4 +1,4 @@
-"""`NPUExperts`: DeepSpeed's `Experts`, with the same parameters under the same names."""
+"""`NPUExperts`: DeepSpeed's `Experts`, with the same parameters under the same names; and the default expert."""
 
 from collections.abc import Collection, Sequence
 from operator import attrgetter
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from deepspeed.moe.experts import Experts
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ds_moe_npu.config import MOST_EXPERTS
 from ds_moe_npu.dispatch import LocalExperts
@@ -20,6 +21,28 @@ from ds_moe_npu.utils.user_patches import IN_THE_EXPERTS, patched
 from ds_moe_npu.utils.validation import check_eager, compute_dtype, read_counts
 
 _UNHOOK = "Remove the hook, or turn off the profiler that sets it, to get the grouped matmul and the overlap back"
+
+
+class SwiGLU(nn.Module):
+    """The default expert. Gate and up projection are one matrix, gate first, so that they are one matmul."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Linear(hidden_size, 2 * intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(hidden_states).chunk(2, dim=-1)
+        return self.down_proj(functional.silu(gate) * up)
+
+    @torch.no_grad()
+    def initialise(self, seed: int) -> None:
+        """Draw the weights as `nn.Linear` does, but from a seed of their own."""
+        generator = torch.Generator("cpu").manual_seed(seed)
+        for weight in self.parameters():
+            if not weight.is_meta:
+                bound = weight.shape[1] ** -0.5
+                weight.copy_(torch.empty(weight.shape, device="cpu").uniform_(-bound, bound, generator=generator))
 
 
 class NPUExperts(Experts):
@@ -38,7 +61,7 @@ class NPUExperts(Experts):
         self.adopt(expert_group_name)
 
     def adopt(self, expert_group_name: str | None) -> None:
-        """Add what a stock `Experts` lacks."""
+        """Set up what `NPUExperts` adds to a stock `Experts`. Conversion calls this without the constructor."""
         self._group_name = expert_group_name
         self.backend_name: str | None = None
         self._recognised: dict[bool, Recognition] = {}
@@ -78,7 +101,7 @@ class NPUExperts(Experts):
         return unfused_mlp(backend_for(inputs, self.backend_name), grouped.mlp, inputs, sizes)
 
     def _grouped(self, busy: Collection[int] | None = None) -> GroupedExperts | str:
-        """The experts as they are at this moment: one grouped MLP, or the reason why not."""
+        """Return the experts as one grouped MLP, or the reason why they cannot be grouped now."""
         if has_global_hooks():
             return "a hook is registered for all modules"
         known, experts = self._recognised.get(self.training), list(self.deepspeed_experts)

@@ -41,7 +41,7 @@ def has_global_hooks() -> bool:
 
 
 class Recognition:
-    """What some experts compute, for as long as nothing that they read changes.
+    """The result of examining some experts. It is valid for as long as nothing that they read changes.
 
     Attributes:
         result: the experts as one grouped MLP, or the reason why they have to run one by one.
@@ -85,7 +85,7 @@ class Recognition:
         self._reach, self._all = reach, Snapshot().take(reach.shared, *reach.own)
 
     def _avoid_tracing_in_each_pass(self) -> None:
-        """The libraries that the code can reach may all be in branches that the traces did not take."""
+        """Watch only the lines that the traces ran, if all that cannot be watched is in other branches."""
         if self._reach.is_complete:
             return
         # Python records no lines while it is stopped in a debugger.
@@ -95,7 +95,7 @@ class Recognition:
             raise NotAnMLP("the experts' attributes differ, and each calls code whose state cannot be watched")
 
     def _group(self) -> GroupedExperts:
-        """Put the experts' weights side by side. Raises `NotAnMLP`, here with a whole sentence."""
+        """Examine each expert, and stack their weights by projection. Raises `NotAnMLP`, with a whole sentence."""
         first, layers, ignored = None, [], []
         for index, (expert, key) in enumerate(zip(self.experts, self._reach.keys, strict=True)):
             try:
@@ -105,7 +105,7 @@ class Recognition:
             except Exception as error:
                 raise NotAnMLP(f"expert {index} could not be examined ({type(error).__name__}: {error})") from None
             first = first or probe
-            if probe.form.outline() != first.form.outline() or len(probe.ignored) != len(first.ignored):
+            if probe.form.signature() != first.form.signature() or len(probe.ignored) != len(first.ignored):
                 raise NotAnMLP(f"expert {index} has another form than expert 0")
             weights: dict[int | None, Any] = {None: None, **dict(enumerate(expert.parameters()))}
             layers.append([(weights[each.weight], weights[each.bias]) for each in probe.form.linears])
@@ -188,11 +188,11 @@ class _Probe:
             return False
 
     def _trace(self, dtype: torch.dtype, gradients: bool) -> Trace:
-        """Run the copy with stand-ins for its weights. Raises `NotAnMLP`."""
+        """Run the copy with symbols for its weights. Raises `NotAnMLP`."""
         trace = Trace(dtype)
-        stand_ins = [trace.weight(index, getattr(w, "ds_shape", w.shape)) for index, w in enumerate(self._weights)]
+        symbols = [trace.weight(index, getattr(w, "ds_shape", w.shape)) for index, w in enumerate(self._weights)]
         for table, name, index in self._slots:
-            table[name] = stand_ins[index]
+            table[name] = symbols[index]
         with torch.set_grad_enabled(gradients):
             trace.run(self._copy, self._width)
         for table, name, index in self._slots:
@@ -217,7 +217,7 @@ def _copy_of(expert: nn.Module) -> nn.Module:
 
 
 def _with_own_closure(function: FunctionType) -> FunctionType:
-    """`deepcopy` leaves a function as it is, and a trace would then advance a counter in its closure."""
+    """Copy a function's closure. `deepcopy` does not, so a trace would advance a counter in the original."""
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     assigns = held and dis.opmap["STORE_DEREF"] in function.__code__.co_code[::2]
     if not assigns and not any(type(value) in (list, dict, set) for value in held):
@@ -242,7 +242,7 @@ class _Around(nn.Module):
 
 def name_activation(function: Callable[[Tensor], Tensor]) -> str | None:
     """The key of `ELEMENTWISE` that computes the same as `function`, if there is one."""
-    if inspect.ismethod(function):  # it is a new object at each look-up, and to examine it is to copy its owner
+    if inspect.ismethod(function):  # each look-up makes a new one, and examining it would copy its owner
         return None
     known = _named.get(id(function))
     if known is None or not known.holds(known.experts):

@@ -11,6 +11,6 @@ def tag(experts: nn.Module, group_name: str | None) -> None:
 
 
 def tag_weights(weights: Iterable[Any], group_name: str | None) -> None:
-    """Copies lose the marks, and the engine would then give all ranks the experts of rank 0."""
+    """Mark these as experts' weights. Copies lose the marks, and the engine would then broadcast rank 0's."""
     for weight in weights:
         weight.allreduce, weight.group_name = False, group_name

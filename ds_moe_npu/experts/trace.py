@@ -84,7 +84,7 @@ class Symbol(Tensor):
         return super().reshape(_as_ints(sizes))
 
     def __getattr__(self, name: str) -> NoReturn:
-        """The real tensor may have the attribute, as Megatron's weights have `main_grad`."""
+        """Refuse an expert that asks: the real tensor may have the attribute, such as Megatron's `main_grad`."""
         asker = sys._getframe(1).f_globals.get("__name__", "")
         is_bookkeeping = name.startswith(("_", "ds_")) and asker.startswith(("torch.", "deepspeed.", "ds_moe_npu."))
         if not (is_bookkeeping or name.startswith("__")):
@@ -191,11 +191,11 @@ class Trace(_TorchDispatchMode):
         self._edges: dict[tuple[Any, int], tuple[Term, _Layout]] = {}  # for each output of an autograd node
 
     def weight(self, index: int, shape: Sequence[int]) -> Tensor:
-        """A stand-in for the expert's Parameter with this index."""
+        """The symbol for the expert's Parameter with this index."""
         return self._given(Term("parameter", tuple(shape), (index,)), shape)
 
     def run(self, expert: nn.Module, width: int) -> None:
-        """Give rows of this width to an expert whose weights are stand-ins."""
+        """Give rows of this width to an expert whose weights are symbols."""
         known = len(self._symbols)
         try:
             # Activation checkpointing must not see these tensors, and TorchScript must not fuse or profile.

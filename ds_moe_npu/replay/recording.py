@@ -17,7 +17,7 @@ Passes = dict[str, list[Tensor]]  # for each layer, the ids [T, K] of each time 
 
 
 class Recorded:
-    """What `recording_routes` gives."""
+    """The routes that `recording_routes` has noted."""
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
@@ -51,7 +51,7 @@ def recording_routes(model: nn.Module) -> Iterator[Recorded]:
     with contextlib.ExitStack() as stack:
         for site in sites_of(model):
             stack.enter_context(site.watch(functools.partial(_note, passes.setdefault(site.path, []))))
-        calls = _Calls(passes)
+        calls = _GenerateCalls(passes)
         for module in model.modules():
             generator: Any = module
             if hasattr(type(generator), "can_generate") and generator.can_generate():
@@ -66,8 +66,8 @@ def _note(passes: list[Tensor], ids: Tensor) -> None:
         passes.append(ids)
 
 
-class _Calls:
-    """Follows `generate`. A composite model's hands its work to that of a part, and then only the inner call counts."""
+class _GenerateCalls:
+    """Reorders the routes after each call of `generate`. Where one call contains another, only the inner counts."""
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
@@ -99,10 +99,10 @@ class _Calls:
 
 
 def _by_sequence(steps: list[Tensor], prompts: list[tuple[torch.Size, Any]], sequences: Tensor) -> Tensor:
-    """One layer's passes during one call, as one pass over the sequences would have them."""
+    """Join one layer's ids from the steps of a `generate`, in the order of one forward pass over its sequences."""
     if len(prompts) == 1:
         (batch, length), settings = prompts[0]
-        # Any further pass has only served other ranks.
+        # Any later pass was a dummy pass, run for other ranks.
         first, *later = steps[: sequences.shape[1] - length]
         due = [batch if settings.use_cache else len(first) + batch * step for step in range(1, len(later) + 1)]
         plain = (settings.num_beams or 1) == (settings.guidance_scale or 1) == 1 and not settings.prefill_chunk_size

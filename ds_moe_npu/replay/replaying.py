@@ -47,7 +47,7 @@ def replaying_routes(model: nn.Module, ids: Any, mask: Any = None) -> Iterator[N
         replay.end, was_used, is_unheld = _next_node_number(), replay.was_used, replay.is_unheld
         del replay  # or a traceback would keep its hooks in place
         for site in sites:
-            site.rest()
+            site.end_pass()
             _in_a_block.discard(site.block)
     if not was_used:
         raise RuntimeError(
@@ -61,14 +61,15 @@ def replaying_routes(model: nn.Module, ids: Any, mask: Any = None) -> Iterator[N
 
 
 class _Replay:
-    """Its hooks stay until it is freed. The block holds it, and so do the graphs of the passes in the block.
+    """The hooks of one `replaying_routes` block, which stay until this object is freed.
 
-    Autograd numbers the nodes that a thread makes. A recomputation is one of ours if its node is from the block.
+    The block keeps it alive, and so do the autograd graphs of the block's passes. Autograd numbers the nodes that a
+    thread makes, so a recomputation gets these routes if the number of its node falls within the block.
     """
 
     def __init__(self, sites: list[Site], routes: list[Routes]) -> None:
         self._routes, self.was_used = routes, False
-        self.is_unheld = False  # whether the latest pass may be recomputed, and has had no node to hold this
+        self.is_unheld = False  # whether the latest pass may be recomputed, but has no node that keeps this alive
         self._start, self.end, self._thread = _next_node_number(), None, threading.get_ident()
         weakly = weakref.ref(self)
 
@@ -82,7 +83,7 @@ class _Replay:
         hooks = contextlib.ExitStack()
         for layer, site in enumerate(sites):
             for handle in (
-                *site.steer(functools.partial(current, layer)),
+                *site.replay(functools.partial(current, layer)),
                 site.block.register_forward_hook(Uncopied(after)),
             ):
                 hooks.enter_context(handle)
@@ -101,6 +102,7 @@ class _Replay:
         return self._routes[layer] if applies else None
 
     def _stay_for_backward(self, output: Any) -> None:
+        """Let the output's autograd nodes keep this object alive until their backward pass has ended."""
         held = [self]
 
         def release(_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reading and replacing the routes of a model's MoE layers."""
+"""Reading and replacing the routes of a model's MoE layers. A `Site` does so for one layer, with hooks."""
 
 import contextlib
 import functools
@@ -18,18 +18,18 @@ from ds_moe_npu.layer.routed import RoutedExperts
 
 
 class Routes(NamedTuple):
-    """Those of one layer."""
+    """The routes to replay in one layer."""
 
     ids: Tensor  # [T, K] int64
     mask: Tensor  # [T, 1] bool
-    batch: torch.Size  # how the caller had shaped the T tokens
+    batch: torch.Size  # the leading sizes of the caller's ids, whose product is T
 
     def over(self, own: Tensor) -> Tensor:
-        """The given ids, and outside the mask the router's `own`."""
+        """Return the ids to replay where the mask is set, and the router's `own` ids elsewhere."""
         return torch.where(self.mask.to(own.device), self.ids.to(own), own.reshape(self.ids.shape)).view(own.shape)
 
     def check_fit(self, own: Tensor, batch: Sequence[int], path: str) -> None:
-        """`batch` is how the layer's input has shaped its tokens."""
+        """Raise unless these routes fit the router's `own` ids, and an input whose leading sizes are `batch`."""
         if own.shape != self.ids.shape:
             raise ValueError(
                 f"ids has {len(self.ids)} tokens with {self.ids.shape[1]} experts each, but the layer {path!r} routes "
@@ -57,8 +57,8 @@ def read_routes(ids: Any, mask: Any, num_experts: Sequence[int], device: torch.d
     ids, mask = ids.flatten(0, -3).to(device, torch.int64, copy=True), (mask != 0).reshape(-1, 1).to(device)
 
     def refuse(wrong: Tensor, problem: str) -> None:
-        if len(places := (wrong.any(dim=2) & mask).nonzero()):
-            token, layer = places[0].tolist()
+        if len(found := (wrong.any(dim=2) & mask).nonzero()):
+            token, layer = found[0].tolist()
             raise ValueError(
                 f"ids sends token {token} in MoE layer {layer} to the experts {ids[token, layer].tolist()}, "
                 f"{problem.format(last=num_experts[layer] - 1)}. If that is padding, leave it out with mask."
@@ -69,8 +69,8 @@ def read_routes(ids: Any, mask: Any, num_experts: Sequence[int], device: torch.d
     return [Routes(each, mask, batch) for each in ids.unbind(1)]
 
 
-class Steering(TorchFunctionMode):
-    """Around a router that is not ours: its `topk` over the experts gives the routes, and the live scores at them."""
+class _ReplayedTopK(TorchFunctionMode):
+    """Makes a foreign router's `topk` over the experts return the replayed ids, and the live scores at those ids."""
 
     def __init__(self, routes: Routes, num_experts: int) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class _Site:
         self._batch = args[0].shape[:-1] if args and isinstance(args[0], Tensor) else ()
 
 
-class OurSite(_Site):
+class NPUMoESite(_Site):
     """An `NPUMoE`."""
 
     def __init__(self, path: str, layer: NPUMoE) -> None:
@@ -133,10 +133,12 @@ class OurSite(_Site):
         self.device = self._gate.wg.weight.device
 
     def watch(self, see: Callable[[Tensor], None]) -> RemovableHandle:
-        """`see` gets the ids [T, K] of each pass."""
+        """Call `see` with the ids [T, K] of each pass."""
         return self._gate.register_choice_hook(Uncopied(see))
 
-    def steer(self, current: Current) -> list[RemovableHandle]:
+    def replay(self, current: Current) -> list[RemovableHandle]:
+        """Replace the router's choices with `current()`, in each pass for which that is not None."""
+
         def choose(own: Tensor) -> Tensor | None:
             if (routes := current()) is None:
                 return None
@@ -148,7 +150,7 @@ class OurSite(_Site):
             self._gate.register_choice_hook(Uncopied(choose), prepend=True),
         ]
 
-    def rest(self) -> None:
+    def end_pass(self) -> None:
         """Undo what an interrupted pass has left."""
 
     def errors_shared(self) -> contextlib.AbstractContextManager[None]:
@@ -160,11 +162,11 @@ class TransformersSite(_Site):
 
     def __init__(self, path: str, block: nn.Module, experts: Any) -> None:
         self.path, self.block, self.num_experts = path, block, experts.num_experts
-        self._experts, self._steering = experts, contextlib.ExitStack()
+        self._experts, self._replaying = experts, contextlib.ExitStack()
         self.device = next(block.parameters()).device
 
     def watch(self, see: Callable[[Tensor], None]) -> RemovableHandle:
-        # A collection of garbage can remove a hook just before its call, which then comes without `kwargs`.
+        # Garbage collection can remove a hook just before its call, which then comes without `kwargs`.
         def hook(experts: nn.Module, args: Any, kwargs: Any = None) -> None:
             if getattr(experts, "is_in_dummy_pass", False):
                 return
@@ -173,20 +175,20 @@ class TransformersSite(_Site):
 
         return self._experts.register_forward_pre_hook(Uncopied(hook), with_kwargs=True)
 
-    def steer(self, current: Current) -> list[RemovableHandle]:
+    def replay(self, current: Current) -> list[RemovableHandle]:
         def enter(block: nn.Module, args: Any) -> None:
             self._note_input(block, args)
             if (routes := current()) is not None:
-                self._steering.enter_context(Steering(routes, self.num_experts))
+                self._replaying.enter_context(_ReplayedTopK(routes, self.num_experts))
 
         return [
             self.block.register_forward_pre_hook(Uncopied(enter)),
             self.watch(functools.partial(self._check_arrival, current)),
-            self.block.register_forward_hook(Uncopied(lambda *_: self.rest()), always_call=True),
+            self.block.register_forward_hook(Uncopied(lambda *_: self.end_pass()), always_call=True),
         ]
 
-    def rest(self) -> None:
-        self._steering.close()
+    def end_pass(self) -> None:
+        self._replaying.close()
 
     @contextlib.contextmanager
     def errors_shared(self) -> Iterator[None]:
@@ -197,7 +199,8 @@ class TransformersSite(_Site):
             yield
 
     def _check_arrival(self, current: Current, ids: Tensor) -> None:
-        self.rest()
+        """Raise unless the experts are getting the replayed ids."""
+        self.end_pass()
         if (routes := current()) is not None:
             with self.errors_shared():
                 routes.check_fit(ids, self._batch, self.path)
@@ -208,18 +211,18 @@ class TransformersSite(_Site):
                     )
 
 
-Site = OurSite | TransformersSite
+Site = NPUMoESite | TransformersSite
 
 
 def sites_of(model: nn.Module) -> list[Site]:
-    """In the order of `model.modules()`."""
+    """One site for each MoE layer, in the order of `model.modules()`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model should be an nn.Module, not {type(model).__name__}.")
     modules = dict(model.named_modules())
     sites: list[Site] = []
     for path, module in modules.items():
         if isinstance(module, NPUMoE):
-            sites.append(OurSite(path, module))
+            sites.append(NPUMoESite(path, module))
         elif is_from_transformers(module) and path:
             sites.append(TransformersSite(path, modules[outermost_path(path).rpartition(".")[0]], module))
         elif isinstance(module, MoE) and not is_from_transformers(module):

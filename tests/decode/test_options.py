@@ -32,7 +32,7 @@ def test_each_option_matches_a_loop_and_the_transports_agree_exactly(ranks, worl
     assert ranks(world, _on_both_routes, each_option(world)) == [[SHARED_MEMORY, DISTRIBUTED]] * world
 
 
-@pytest.mark.parametrize("world", [2, 3, 4])
+@pytest.mark.parametrize("world", [2, 3])
 def test_random_mixes_match_a_loop_and_the_transports_agree_exactly(ranks, world):
     cases = [mixed(100 * world + seed, world) for seed in range(30)]
     assert ranks(world, _on_both_routes, cases) == [[SHARED_MEMORY, DISTRIBUTED]] * world

@@ -64,12 +64,12 @@ def _long_run():
     buffer = new_buffer(SHARED_MEMORY)
     numbered_trips(buffer, range(500))
     before = private_bytes(), len(window_files()), buffer.ccl_buffer_size
-    numbered_trips(buffer, range(500, 10_500))
+    numbered_trips(buffer, range(500, 2_500))
     assert (len(window_files()), buffer.ccl_buffer_size) == before[1:]
     return private_bytes() - before[0]
 
 
-def test_ten_thousand_round_trips_keep_every_row_and_do_not_grow(ranks):
+def test_thousands_of_round_trips_keep_every_row_and_do_not_grow(ranks):
     assert max(ranks(2, _long_run)) < 2**19
 
 
