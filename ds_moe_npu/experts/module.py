@@ -1,6 +1,6 @@
 """`NPUExperts`: DeepSpeed's `Experts`, with the same parameters under the same names; and the default expert."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch.nn import functional
 from ds_moe_npu.config import MOST_EXPERTS
 from ds_moe_npu.dispatch import LocalExperts
 from ds_moe_npu.experts.recognise import Recognition, has_global_hooks, has_hooks
-from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.kernels import backend_for
 from ds_moe_npu.kernels.autograd import unfused_mlp
 from ds_moe_npu.kernels.expert_weights import GroupedExperts, hold_gradients
@@ -164,6 +163,16 @@ def run_one_by_one(experts: nn.ModuleList, rows: Tensor, sizes: Sequence[int]) -
             raise ValueError(f"Expert {index} turned rows {list(part.shape)} into {list(output.shape)}, another size.")
         outputs.append(output.reshape(part.shape))
     return torch.cat(outputs) if outputs else rows
+
+
+def tag(experts: nn.Module, group_name: str | None) -> None:
+    tag_weights(experts.parameters(), group_name)
+
+
+def tag_weights(weights: Iterable[Any], group_name: str | None) -> None:
+    """Set DeepSpeed's marks for experts' weights. Copies lose them, and the engine would then broadcast rank 0's."""
+    for weight in weights:
+        weight.allreduce, weight.group_name = False, group_name
 
 
 def _tag_after_loading(experts: NPUExperts, _incompatible_keys: Any) -> None:

@@ -1,9 +1,10 @@
-"""Telling whether expert modules are a usual MLP, from what they compute and not from their names."""
+"""Telling whether experts are a usual MLP, and which activation a function is, from what they compute."""
 
 import contextlib
 import copy
 import dis
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
 from types import CellType, FunctionType
@@ -17,7 +18,7 @@ from ds_moe_npu.experts.formula import NotAnMLP
 from ds_moe_npu.experts.snapshot import HOOKS, ExecutedLines, Reach, Snapshot, recording_lines
 from ds_moe_npu.experts.trace import MISFIT, Trace
 from ds_moe_npu.kernels.expert_weights import GroupedExperts
-from ds_moe_npu.kernels.mlp import MLP, Projection
+from ds_moe_npu.kernels.mlp import MLP, ClampedSwiGLU, Projection
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.private import TORCH
 from ds_moe_npu.utils.validation import check_eager
@@ -30,6 +31,7 @@ _CONDITIONS = [(torch.float32, True), (torch.bfloat16, False), (torch.float32, F
 _CONDITIONS += [(torch.float16, True), (torch.float16, False)]
 _hooks, _global_hooks = attrgetter(*HOOKS), attrgetter(*(f"_global{name}" for name in HOOKS))
 _named: dict[int, "Recognition"] = {}
+_clamped: dict[tuple[object, ...], ClampedSwiGLU | None] = {}
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -253,3 +255,33 @@ def name_activation(function: Callable[[Tensor], Tensor]) -> str | None:
     if isinstance(known.result, str) or (activation := known.result.mlp.activation).gated:
         return None
     return activation.function if isinstance(activation.function, str) else None
+
+
+def as_clamped_swiglu(experts: Any, apply_gate: Any) -> ClampedSwiGLU | None:
+    """The `ClampedSwiGLU` that equals `apply_gate`, the gating method of transformers' `experts`, if any.
+
+    Its values are compared with those of each candidate that the module's numbers give. That cannot show what arbitrary
+    code does, so only transformers' own functions are tried.
+    """
+    function = getattr(apply_gate, "__func__", None)
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.models."):
+        return None
+    act_fn = getattr(experts, "act_fn", None)
+    if act_fn is not None and name_activation(act_fn) != "silu":
+        return None
+    numbers = [(name, value) for name, value in vars(experts).items() if type(value) in (int, float)]
+    if (key := (function, *numbers)) not in _clamped:
+        with TORCH.get("_disable_current_modes")():
+            _clamped[key] = _matching_swiglu(apply_gate, {float(value) for _, value in numbers if value > 0})
+    return _clamped[key]
+
+
+def _matching_swiglu(apply_gate: Callable[[Tensor], Tensor], numbers: set[float]) -> ClampedSwiGLU | None:
+    sizes = torch.logspace(-3, 9, 49, dtype=torch.float64, device="cpu")
+    pre = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2).view(-1, 4)
+    expected = apply_gate(pre)
+    for limit, alpha, shift, interleaved in itertools.product(numbers, {1.0, *numbers}, (0.0, 1.0), (False, True)):
+        candidate = ClampedSwiGLU(limit, alpha, shift, interleaved=interleaved)
+        if torch.allclose(candidate(pre), expected, rtol=1e-12, atol=0):
+            return candidate
+    return None

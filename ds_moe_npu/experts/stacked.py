@@ -1,8 +1,8 @@
-"""Experts that are given as weights and not as modules: those of `ops` and of transformers."""
+"""Experts that are stacks of weights, not modules: those of `ops` and of transformers (without importing it)."""
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_moe_npu.dispatch import Batch, LocalExperts
 from ds_moe_npu.dispatch.dispatcher import USUAL_ACTIVATIONS
@@ -36,3 +36,13 @@ def stacked_experts(
 
     slow = Fallback("the experts run as separate grouped matmuls, without overlap", cause, cure)
     return LocalExperts(count, [*grouped.leaves, *others], None, loop, slow, mlp)
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    """Whether these are experts with transformers' experts interface, converted or not."""
+    return {"is_transposed", "has_gate", "has_bias"} <= vars(module).keys()
+
+
+def outermost_path(path: str) -> str:
+    """The path of the outermost wrapper that PEFT has put around the experts at `path`, or else `path`."""
+    return f"{path}.".partition(".base_layer.")[0].removesuffix(".")

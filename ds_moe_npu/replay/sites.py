@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from ds_moe_npu.experts.hf_interface import is_from_transformers, outermost_path
+from ds_moe_npu.experts.stacked import is_from_transformers, outermost_path
 from ds_moe_npu.layer import NPUMoE
 from ds_moe_npu.layer.custom_parts import own_gate, own_part
 from ds_moe_npu.layer.routed import RoutedExperts
