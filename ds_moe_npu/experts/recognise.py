@@ -28,7 +28,7 @@ _MAX_TRACES_PER_PASS = 4  # more would cost the host what running the experts on
 _CHANGES_STATE = "changes its own attributes or other state"
 # Dtypes, and whether gradients are on. The first two show every cast; an expert that asks for its dtype needs all.
 _CONDITIONS = [(torch.float32, True), (torch.bfloat16, False), (torch.float32, False), (torch.bfloat16, True)]
-_CONDITIONS += [(torch.float16, True), (torch.float16, False)]
+_CONDITIONS += [(torch.float16, True), (torch.float16, False), (torch.float64, False)]
 _hooks, _global_hooks = attrgetter(*HOOKS), attrgetter(*(f"_global{name}" for name in HOOKS))
 _named: dict[int, "Recognition"] = {}
 _clamped: dict[tuple[object, ...], ClampedSwiGLU | None] = {}

@@ -22,7 +22,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum
-from itertools import chain
+from itertools import chain, pairwise
 from logging import Logger
 from numbers import Number
 from pathlib import PurePath
@@ -246,6 +246,8 @@ class Reach:
         kind, name = type(value), _qualified_name(value)
         if _RANDOM.fullmatch(name) or (issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)):
             self.obstacle = "draws random numbers" if _RANDOM.fullmatch(name) else "reads an iterator"
+        if value is torch.is_inference_mode_enabled:  # a trace always runs outside that mode
+            self.obstacle = "asks whether inference mode is on"
         if kind is torch.jit.ScriptFunction:  # no mode sees what it asks of a tensor
             if _SCRIPT_LOGIC.search(str(value.inlined_graph)):
                 self.obstacle = "has a scripted function that is more than arithmetic"
@@ -289,7 +291,7 @@ class Reach:
             return closure
         names, variables, imports = _names_in(function.__code__, self._executed)
         self.names |= names | (variables & {"hasattr"})
-        self.is_complete &= not imports and "__dict__" not in names and not _catches_exceptions(function.__code__)
+        self.is_complete &= not imports and not _reads_unnamed(function.__code__)
         found = self.shared.watch(function.__globals__, variables)
         found += self.shared.watch(vars(builtins), variables - function.__globals__.keys())
         defaults = function.__defaults__, function.__kwdefaults__
@@ -342,9 +344,18 @@ def _names_in(code: CodeType, executed: ExecutedLines | None) -> tuple[set[str],
     return names, variables, imports
 
 
-def _catches_exceptions(code: CodeType) -> bool:
-    """Such code may try a name that does not exist yet."""
-    return any(instruction.opname == "POP_EXCEPT" for _, _, instruction in _instructions(code))
+@functools.lru_cache(maxsize=1024)
+def _reads_unnamed(code: CodeType) -> bool:
+    """Whether this code may use an attribute that it does not name, or try one that does not exist yet."""
+    instructions = [instruction for _, _, instruction in _instructions(code)]
+    in_hasattr = False
+    for previous, instruction in pairwise(instructions):
+        in_hasattr |= previous.argval == "hasattr"
+        if in_hasattr and "CALL" in instruction.opname:
+            if previous.opname != "LOAD_CONST":
+                return True
+            in_hasattr = False
+    return any(each.opname == "POP_EXCEPT" or each.argval == "__dict__" for each in instructions)
 
 
 def _qualified_name(value: Any) -> str:

@@ -9,7 +9,7 @@ from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from torch import nn
 from torch.nn import functional as F
 
-from ds_moe_npu import NPUMoE
+from ds_moe_npu import NPUExperts, NPUMoE
 from tests.support.layers import (
     HIDDEN,
     PLAIN,
@@ -280,3 +280,16 @@ def test_expert_that_asks_a_weight_for_a_private_attribute_follows_stock():
 def test_weight_is_a_parameter_in_the_trace():
     expert = partial(Written, lambda x, up, down: down(F.gelu(up(x)) * (1 + isinstance(up.weight, nn.Parameter))))
     assert "grouped matmul" in assert_like_stock(tokens(21), expert=expert, k=2).explain()
+
+
+@pytest.mark.filterwarnings("ignore:.*float64")
+@pytest.mark.parametrize(
+    "is_special",
+    [lambda _: torch.is_inference_mode_enabled(), lambda x: x.dtype == torch.float64],
+    ids=["mode", "dtype"],
+)
+def test_expert_that_differs_in_inference_mode_or_float64_computes_what_it_says(is_special):
+    experts = NPUExperts(around(lambda x: F.relu(x) if is_special(x) else F.silu(x))()).double()
+    rows = torch.randn(5, HIDDEN, dtype=torch.float64)
+    with torch.inference_mode():
+        torch.testing.assert_close(experts(rows, [5]), experts.deepspeed_experts[0](rows))

@@ -324,6 +324,10 @@ CHOSEN, WEAKLY_CHOSEN = set(), weakref.WeakSet()
 CHOICES = {
     "by number": (lambda expert: expert.number in CHOSEN, lambda expert: CHOSEN.add(expert.number)),
     "by number, unwatched": (lambda expert: expert.number == VARIABLE.get() + 0.5, None),
+    "by a computed name": (
+        lambda expert: hasattr(expert, f"flag{expert.number}"),
+        lambda expert: setattr(expert, "flag0", None),
+    ),
     "by identity": (lambda expert: expert in CHOSEN, CHOSEN.add),
     "by id": (lambda expert: id(expert) in CHOSEN, lambda expert: CHOSEN.add(id(expert))),
     "by a layer": (lambda expert: expert.w1 in WEAKLY_CHOSEN, lambda expert: WEAKLY_CHOSEN.add(expert.w1)),
