@@ -29,7 +29,7 @@ BAD_DISPATCHES = [
     ({"quant_mode": 1}, "quant_mode is 1, but it should be 0 or 2"),
     ({"scales": torch.ones(4, 8)}, "need quant_mode=2"),
     ({"scales": torch.ones(3, 8), "quant_mode": 2}, r"scales has shape \[3, 8\], but it should be \[4, 8\]"),
-    ({"x_active_mask": torch.ones(3)}, "should be bool"),
+    ({"x_active_mask": torch.ones(3)}, "should be torch.bool"),
     ({"x_active_mask": torch.ones(3, 1, dtype=torch.bool)}, r"should be \[3, 2\]"),
     ({"performance_info": torch.zeros(2)}, "should be torch.int64"),
     ({"expert_token_nums_type": 2}, "expert_token_nums_type is 2"),
