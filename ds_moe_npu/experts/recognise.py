@@ -1,9 +1,10 @@
-"""Telling whether expert modules are a usual MLP, from what they compute and not from their names."""
+"""Telling whether experts are a usual MLP, and which activation a function is, from what they compute."""
 
 import contextlib
 import copy
 import dis
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
 from types import CellType, FunctionType
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 
 from ds_moe_npu.experts.form import form_of
 from ds_moe_npu.experts.formula import NotAnMLP
-from ds_moe_npu.experts.snapshot import HOOKS, Reach, Snapshot
+from ds_moe_npu.experts.snapshot import HOOKS, ExecutedLines, Reach, Snapshot, recording_lines
 from ds_moe_npu.experts.trace import MISFIT, Trace
 from ds_moe_npu.kernels.expert_weights import GroupedExperts
-from ds_moe_npu.kernels.mlp import MLP, Projection
+from ds_moe_npu.kernels.mlp import MLP, ClampedSwiGLU, Projection
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.private import TORCH
 from ds_moe_npu.utils.validation import check_eager
@@ -27,9 +28,10 @@ _MAX_TRACES_PER_PASS = 4  # more would cost the host what running the experts on
 _CHANGES_STATE = "changes its own attributes or other state"
 # Dtypes, and whether gradients are on. The first two show every cast; an expert that asks for its dtype needs all.
 _CONDITIONS = [(torch.float32, True), (torch.bfloat16, False), (torch.float32, False), (torch.bfloat16, True)]
-_CONDITIONS += [(torch.float16, True), (torch.float16, False)]
+_CONDITIONS += [(torch.float16, True), (torch.float16, False), (torch.float64, False)]
 _hooks, _global_hooks = attrgetter(*HOOKS), attrgetter(*(f"_global{name}" for name in HOOKS))
 _named: dict[int, "Recognition"] = {}
+_clamped: dict[tuple[object, ...], ClampedSwiGLU | None] = {}
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -41,7 +43,7 @@ def has_global_hooks() -> bool:
 
 
 class Recognition:
-    """What some experts compute, for as long as nothing that they read changes.
+    """The result of examining some experts. It is valid for as long as nothing that they read changes.
 
     Attributes:
         result: the experts as one grouped MLP, or the reason why they have to run one by one.
@@ -54,10 +56,11 @@ class Recognition:
         self.experts, self.probes = list(experts), probes
         self._probes: dict[object, _Probe] = {}  # one for all experts with equal state
         for _ in range(2):  # an expert's first call may fill a cache
-            self._reach = Reach(experts)
-            self._all = Snapshot().take(self._reach.shared, *self._reach.own)
+            self._executed: ExecutedLines = {}
+            self._watch(Reach(experts))
             try:
                 self.result: GroupedExperts | str = self._group()
+                self._avoid_tracing_in_each_pass()
             except NotAnMLP as refusal:
                 self.result, self._probes = str(refusal), {}
             if not (isinstance(self.result, str) and self.result.endswith(_CHANGES_STATE)):
@@ -80,8 +83,21 @@ class Recognition:
             return False
         return self._reach.is_complete or all(probe.holds() for probe in self._probes.values())
 
+    def _watch(self, reach: Reach) -> None:
+        self._reach, self._all = reach, Snapshot().take(reach.shared, *reach.own)
+
+    def _avoid_tracing_in_each_pass(self) -> None:
+        """Watch only the lines that the traces ran, if all that cannot be watched is in other branches."""
+        if self._reach.is_complete:
+            return
+        # Python records no lines while it is stopped in a debugger.
+        if (taken := Reach(self.experts, self._executed or None)).is_complete and not taken.obstacle:
+            self._watch(taken)
+        elif len(self._probes) > _MAX_TRACES_PER_PASS:
+            raise NotAnMLP("the experts' attributes differ, and each calls code whose state cannot be watched")
+
     def _group(self) -> GroupedExperts:
-        """Put the experts' weights side by side. Raises `NotAnMLP`, here with a whole sentence."""
+        """Examine each expert, and stack their weights by projection. Raises `NotAnMLP`, with a whole sentence."""
         first, layers, ignored = None, [], []
         for index, (expert, key) in enumerate(zip(self.experts, self._reach.keys, strict=True)):
             try:
@@ -91,7 +107,7 @@ class Recognition:
             except Exception as error:
                 raise NotAnMLP(f"expert {index} could not be examined ({type(error).__name__}: {error})") from None
             first = first or probe
-            if probe.form.outline() != first.form.outline() or len(probe.ignored) != len(first.ignored):
+            if probe.form.signature() != first.form.signature() or len(probe.ignored) != len(first.ignored):
                 raise NotAnMLP(f"expert {index} has another form than expert 0")
             weights: dict[int | None, Any] = {None: None, **dict(enumerate(expert.parameters()))}
             layers.append([(weights[each.weight], weights[each.bias]) for each in probe.form.linears])
@@ -117,22 +133,20 @@ class Recognition:
         if key not in self._probes:
             if self._reach.obstacle:
                 raise NotAnMLP(self._reach.obstacle)
-            if not self._reach.is_complete and len(self._probes) == _MAX_TRACES_PER_PASS:
-                raise NotAnMLP("has attributes unlike the others', and calls code whose state cannot be watched")
             with _isolated():
-                self._probes[key] = _Probe(expert)
+                self._probes[key] = _Probe(expert, self._executed)
         return self._probes[key]
 
 
 class _Probe:
-    """Traces a copy of one expert, so that the expert itself stays as it is.
+    """Traces a copy of one expert, so that the expert itself stays as it is. Adds the lines that ran to `executed`.
 
     Attributes:
         form: the MLP that it computes.
         ignored: the indices of the Parameters that it only returns beside its output.
     """
 
-    def __init__(self, expert: nn.Module) -> None:
+    def __init__(self, expert: nn.Module, executed: ExecutedLines) -> None:
         self._weights, self._copy = list(expert.parameters()), _copy_of(expert)
         at = {id(weight): index for index, weight in enumerate(self._weights) if type(weight) is nn.Parameter}
         tables: list[Any] = [module._parameters for module in self._copy.modules()]
@@ -141,7 +155,8 @@ class _Probe:
         ]
         reach = Reach([self._copy])
         self._state = Snapshot().take(reach.shared, *reach.own)
-        traces = self._first_traces()
+        with recording_lines(executed):
+            traces = self._first_traces()
         self._in_fp32 = any(trace.widened for trace in traces)
         self.form, *others = (form_of(trace.output, self._in_fp32) for trace in traces)
         if any(other != self.form for other in others):
@@ -175,11 +190,11 @@ class _Probe:
             return False
 
     def _trace(self, dtype: torch.dtype, gradients: bool) -> Trace:
-        """Run the copy with stand-ins for its weights. Raises `NotAnMLP`."""
+        """Run the copy with symbols for its weights. Raises `NotAnMLP`."""
         trace = Trace(dtype)
-        stand_ins = [trace.weight(index, getattr(w, "ds_shape", w.shape)) for index, w in enumerate(self._weights)]
+        symbols = [trace.weight(index, getattr(w, "ds_shape", w.shape)) for index, w in enumerate(self._weights)]
         for table, name, index in self._slots:
-            table[name] = stand_ins[index]
+            table[name] = symbols[index]
         with torch.set_grad_enabled(gradients):
             trace.run(self._copy, self._width)
         for table, name, index in self._slots:
@@ -204,7 +219,7 @@ def _copy_of(expert: nn.Module) -> nn.Module:
 
 
 def _with_own_closure(function: FunctionType) -> FunctionType:
-    """`deepcopy` leaves a function as it is, and a trace would then advance a counter in its closure."""
+    """Copy a function's closure. `deepcopy` does not, so a trace would advance a counter in the original."""
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     assigns = held and dis.opmap["STORE_DEREF"] in function.__code__.co_code[::2]
     if not assigns and not any(type(value) in (list, dict, set) for value in held):
@@ -229,7 +244,7 @@ class _Around(nn.Module):
 
 def name_activation(function: Callable[[Tensor], Tensor]) -> str | None:
     """The key of `ELEMENTWISE` that computes the same as `function`, if there is one."""
-    if inspect.ismethod(function):  # it is a new object at each look-up, and to examine it is to copy its owner
+    if inspect.ismethod(function):  # each look-up makes a new one, and examining it would copy its owner
         return None
     known = _named.get(id(function))
     if known is None or not known.holds(known.experts):
@@ -240,3 +255,33 @@ def name_activation(function: Callable[[Tensor], Tensor]) -> str | None:
     if isinstance(known.result, str) or (activation := known.result.mlp.activation).gated:
         return None
     return activation.function if isinstance(activation.function, str) else None
+
+
+def as_clamped_swiglu(experts: Any, apply_gate: Any) -> ClampedSwiGLU | None:
+    """The `ClampedSwiGLU` that equals `apply_gate`, the gating method of transformers' `experts`, if any.
+
+    Its values are compared with those of each candidate that the module's numbers give. That cannot show what arbitrary
+    code does, so only transformers' own functions are tried.
+    """
+    function = getattr(apply_gate, "__func__", None)
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.models."):
+        return None
+    act_fn = getattr(experts, "act_fn", None)
+    if act_fn is not None and name_activation(act_fn) != "silu":
+        return None
+    numbers = [(name, value) for name, value in vars(experts).items() if type(value) in (int, float)]
+    if (key := (function, *numbers)) not in _clamped:
+        with TORCH.get("_disable_current_modes")():
+            _clamped[key] = _matching_swiglu(apply_gate, {float(value) for _, value in numbers if value > 0})
+    return _clamped[key]
+
+
+def _matching_swiglu(apply_gate: Callable[[Tensor], Tensor], numbers: set[float]) -> ClampedSwiGLU | None:
+    sizes = torch.logspace(-3, 9, 49, dtype=torch.float64, device="cpu")
+    pre = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2).view(-1, 4)
+    expected = apply_gate(pre)
+    for limit, alpha, shift, interleaved in itertools.product(numbers, {1.0, *numbers}, (0.0, 1.0), (False, True)):
+        candidate = ClampedSwiGLU(limit, alpha, shift, interleaved=interleaved)
+        if torch.allclose(candidate(pre), expected, rtol=1e-12, atol=0):
+            return candidate
+    return None

@@ -1,16 +1,5 @@
-"""The marks by which DeepSpeed knows an expert's Parameters."""
+"""Moved to `module`."""
 
-from collections.abc import Iterable
-from typing import Any
+from ds_moe_npu.experts.module import tag, tag_weights
 
-from torch import nn
-
-
-def tag(experts: nn.Module, group_name: str | None) -> None:
-    tag_weights(experts.parameters(), group_name)
-
-
-def tag_weights(weights: Iterable[Any], group_name: str | None) -> None:
-    """Copies lose the marks, and the engine would then give all ranks the experts of rank 0."""
-    for weight in weights:
-        weight.allreduce, weight.group_name = False, group_name
+__all__ = ["tag", "tag_weights"]
