@@ -16,8 +16,8 @@ from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig
 from ds_moe_npu.engine.attach import confirm_all_stages, take_part
 from ds_moe_npu.engine.optimizer import as_groups, moe_groups
 from ds_moe_npu.engine.shards import sharded_weights
-from ds_moe_npu.experts.hf_interface import is_from_transformers
-from ds_moe_npu.experts.tags import tag
+from ds_moe_npu.experts.module import tag
+from ds_moe_npu.experts.stacked import is_from_transformers
 from ds_moe_npu.layer import NPUMoE
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -59,7 +59,7 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
     import transformers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-    from ds_moe_npu.experts.hf_interface import is_from_transformers
+    from ds_moe_npu.experts.stacked import is_from_transformers
 
     # Before transformers acts on them: it would build a million layers, or divide by zero.
     for keys, value in entries(PreTrainedConfig.get_config_dict(path)[0]):

@@ -27,7 +27,7 @@ from ds_moe_npu.engine import (
     ties,
     zero3,
 )
-from ds_moe_npu.experts.tags import tag_weights
+from ds_moe_npu.experts.module import tag_weights
 from ds_moe_npu.op_builder.cpu import warn_of_scalar_adam
 from ds_moe_npu.utils.log import inform_once
 from ds_moe_npu.utils.patching import calling, is_wrapped, wrap

@@ -290,6 +290,8 @@ class Reach:
         if not _is_read(name):
             return closure
         names, variables, imports = _names_in(function.__code__, self._executed)
+        if _compares_tensor_class(function.__code__):  # a trace's tensors have a class of their own
+            self.obstacle = "compares the class of a tensor"
         self.names |= names | (variables & {"hasattr"})
         self.is_complete &= not imports and not _reads_unnamed(function.__code__)
         found = self.shared.watch(function.__globals__, variables)
@@ -342,6 +344,15 @@ def _names_in(code: CodeType, executed: ExecutedLines | None) -> tuple[set[str],
             elif re.search("ATTR|METHOD|CONST|IMPORT_FROM", instruction.opname):
                 names.update(strings)
     return names, variables, imports
+
+
+def _compares_tensor_class(code: CodeType) -> bool:
+    """Whether a line of this code is like `type(x) is Tensor`."""
+    asking, naming = (
+        {line for _, line, each in _instructions(code) if each.argval in words}
+        for words in (("type", "__class__"), ("Tensor", "Parameter"))
+    )
+    return bool(asking & naming)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -214,8 +214,8 @@ class Trace(_TorchDispatchMode):
         with _Questions(self), self:
             result = expert(rows)
         first, *others = result if isinstance(result, tuple) else [result]
-        if not isinstance(first, Tensor) or first.shape != rows.shape:
-            self.refuse("does not return a tensor of the shape that it takes")
+        if not isinstance(first, Tensor) or (first.shape, first.dtype) != (rows.shape, rows.dtype):
+            self.refuse("does not return a tensor of the shape and dtype that it takes")
         output, beside = self.term_of(first), [each._term for each in others if isinstance(each, Symbol)]
         self.returned = {term.args[0] for term in beside if term.operation == "parameter"}
         if torch.is_grad_enabled():

@@ -21,7 +21,7 @@ from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import ownership, save_guards, shards
 from ds_moe_npu.engine.attach import attach, join_groups
 from ds_moe_npu.engine.ownership import Guard
-from ds_moe_npu.experts.hf_interface import is_from_transformers
+from ds_moe_npu.experts.stacked import is_from_transformers
 from ds_moe_npu.hf.compute import LowRank, Share, explain, outline, run, weight_names
 from ds_moe_npu.hf.request import Request, expected_group
 from ds_moe_npu.utils.patching import replaced

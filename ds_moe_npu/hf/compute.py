@@ -18,8 +18,7 @@ from torch.nn.functional import linear
 from transformers.integrations import moe
 
 from ds_moe_npu.dispatch import Dispatcher, LocalExperts
-from ds_moe_npu.experts.clamped import as_clamped_swiglu
-from ds_moe_npu.experts.recognise import has_hooks, name_activation
+from ds_moe_npu.experts.recognise import as_clamped_swiglu, has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
 from ds_moe_npu.kernels.indices import expert_of_row

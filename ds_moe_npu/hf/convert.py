@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
 from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import shards, zero3
-from ds_moe_npu.experts.hf_interface import is_from_transformers
-from ds_moe_npu.experts.tags import tag_weights
+from ds_moe_npu.experts.module import tag_weights
+from ds_moe_npu.experts.stacked import is_from_transformers
 from ds_moe_npu.hf import balancing, compute, lora
 from ds_moe_npu.hf.block import ParallelExperts, blocks, initialise_whole_stacks, refuse_ties
 from ds_moe_npu.hf.compute import has_own_forward, weight_names

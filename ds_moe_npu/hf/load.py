@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ds_moe_npu.config import ConfigLike
 from ds_moe_npu.engine import zero3
-from ds_moe_npu.experts.hf_interface import is_from_transformers
+from ds_moe_npu.experts.stacked import is_from_transformers
 from ds_moe_npu.hf import balancing
 from ds_moe_npu.hf.block import LOADED, ParallelExperts, blocks, refuse_declared_ties, refuse_ties
 from ds_moe_npu.hf.compute import outline

@@ -17,7 +17,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from ds_moe_npu.engine import save_guards, shards
-from ds_moe_npu.experts.tags import tag
+from ds_moe_npu.experts.module import tag
 from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
 from ds_moe_npu.hf.compute import LowRank, matrix_names
 from ds_moe_npu.utils.private import PEFT

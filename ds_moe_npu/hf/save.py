@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ds_moe_npu.engine.zero3 import gathered, is_partitioned
-from ds_moe_npu.experts.hf_interface import outermost_path
+from ds_moe_npu.experts.stacked import outermost_path
 from ds_moe_npu.hf import lora
 from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks, refuse_ties
 from ds_moe_npu.hf.folder import replacing, write_in_pieces, write_index

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.integrations.moe import use_experts_implementation
 
 from ds_moe_npu import convert, hf
-from ds_moe_npu.experts.clamped import as_clamped_swiglu
+from ds_moe_npu.experts.recognise import as_clamped_swiglu
 from ds_moe_npu.hf.block import blocks
 from ds_moe_npu.kernels.mlp import ClampedSwiGLU
 from tests.hf.models import FAMILIES, batch, build, close, logits, reopen, section

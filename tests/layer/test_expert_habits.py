@@ -293,3 +293,16 @@ def test_expert_that_differs_in_inference_mode_or_float64_computes_what_it_says(
     rows = torch.randn(5, HIDDEN, dtype=torch.float64)
     with torch.inference_mode():
         torch.testing.assert_close(experts(rows, [5]), experts.deepspeed_experts[0](rows))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x, up, down: down(F.gelu(up(x))).float(),
+        lambda x, up, down: down(F.gelu(up(x)) * (2 if type(x) is torch.Tensor else 1)),
+    ],
+    ids=["returns fp32", "compares a class"],
+)
+def test_expert_whose_trace_would_mislead_computes_what_it_says(compute):
+    experts, rows = NPUExperts(Written(compute)).bfloat16(), torch.randn(5, HIDDEN).bfloat16()
+    torch.testing.assert_close(experts(rows, [5]), experts.deepspeed_experts[0](rows))

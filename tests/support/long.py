@@ -10,7 +10,7 @@ SWEEPS = [
     ("checkpoint/test_misfits.py", "test_", ["files_that_do_not_belong_are_refused[0-ours]"]),
     ("decode/test_layers.py", "test_every_form_of_layer", ["-2]"]),
     ("decode/test_options.py", "test_random_mixes", ["[2]"]),
-    ("decode/test_windows.py", "test_ten_thousand_round_trips", []),
+    ("decode/test_windows.py", "test_thousands_of_round_trips", []),
     ("doctor/test_broken.py", "test_crash_or_hang", ["died"]),
     ("engine/test_training.py", "test_engine_matches_stock", ["[zero 2]", "[accumulation]"]),
     ("engine/test_training.py", "test_activation_checkpointing", ["[non-reentrant]"]),
