@@ -1,16 +1,12 @@
-"""What the ranks compare before any rows travel, in the forward pass and in its recomputation.
+"""The count message: the all-gather that precedes a pass's all-to-alls.
 
-It starts with a header that describes the rank's call. All ranks see all headers, so they raise together, and choose
-together everything that changes the collectives.
-
-torch ends a recomputation as soon as it has all the tensors that the first pass saved. If nothing was saved after the
-layer, the down projection and the combine can be left out. That can differ between the ranks: dropout, for one, saves
-nothing on a rank without tokens. So the ranks compare, for all their checkpoints in one message, as backward begins.
+Before its counts, each rank's message has a `Header` that describes its call. All ranks see all headers. So they raise
+together if they disagree or if one has bad input, and they choose the same collectives.
 """
 
 import contextlib
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -38,8 +34,10 @@ OPERATORS = (
 
 
 class Header(NamedTuple):
-    checksum: int = 0  # of the exchanges since the last message; filled in as it is sent
-    failed: int = 0
+    """What a rank says about its call. Each field is an int32."""
+
+    checksum: int = 0  # of the all-to-alls since the last message; filled in as it is sent
+    failed: int = 0  # whether this rank has raised on its input
     operator: int = 0  # an index into OPERATORS
     layer: int = 0
     experts: int = 0
@@ -50,18 +48,18 @@ class Header(NamedTuple):
     output_dtype: int = 0
     grad_enabled: int = 0
     needs_grad: int = 0
-    recall: int = 0  # a `Recall`
-    grouped: int = 0
+    reuse: int = 0  # a `Reuse`
+    grouped: int = 0  # whether this rank's experts are one grouped MLP
     overlap: int = 0
     host: int = 0  # a checksum of its name
-    chunks: int = 0  # as set, or 0
-    chunks_on_one_host: int = 0  # the most that the back end would have
+    chunks: int = 0  # `moe_npu.chunks`, or 0
+    chunks_on_one_host: int = 0  # the back end's `max_chunks`
     chunks_between_hosts: int = 0
     fusable: int = 0
     release: int = 0  # of the fused operators
     spare_experts: int = 0
     min_loan: int = 0  # in rows
-    experts_checksum: int = 0  # of what the experts are like, in a message that follows loans
+    experts_checksum: int = 0  # of the experts' shapes and activation, in a message that follows loans
 
 
 _NAMES = {"operator": OPERATORS, "input_dtype": FLOATS, "output_dtype": FLOATS}
@@ -80,6 +78,8 @@ _MUST_AGREE = {
 
 
 class Agreement(NamedTuple):
+    """All ranks' headers, reduced. A flag is set in `least` if all ranks have it, and in `most` if any has."""
+
     least: Header  # each field's minimum over the ranks
     most: Header  # and its maximum
 
@@ -90,54 +90,58 @@ class Agreement(NamedTuple):
 
 
 def anchor(needs_grad: bool) -> Tensor:
-    """An input that puts a node into the graph on every rank if it is on any, as its backward is a collective."""
+    """Make an empty input for an autograd node whose backward is a collective.
+
+    `needs_grad` is the group's. So the node is in the graph even on a rank whose own inputs need no gradient.
+    """
     return torch.empty(0, requires_grad=needs_grad)
 
 
 def gather_counts(
     ep_group: ExpertGroup, header: Header, counts: Tensor, capacity: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """All ranks' headers [W, fields] and int32 `counts` [W, n], on the host. Trust the counts after `agree` only.
+    """Send the count message, and wait for all ranks' headers [W, fields] and int32 `counts` [W, n].
 
-    `capacity` is for a message whose n all ranks know from an earlier one. It leaves the group's capacity as it is.
+    Pass the headers to `agree` before using the counts. If all ranks know n from an earlier message, give it as
+    `capacity`: the message then has that length, and not the group's usual one.
     """
     fields = len(header)
     if not capacity and counts.shape[0] > _capacity.get(ep_group.process_group, _FIRST_CAPACITY):
-        agree(ep_group, _in_step(ep_group, _gather(ep_group, header, counts[:0]))[:, :fields])
+        agree(ep_group, _read_messages(ep_group, _send_message(ep_group, header, counts[:0]))[:, :fields])
         _capacity[ep_group.process_group] = counts.shape[0]
-    table = _in_step(ep_group, _gather(ep_group, header, counts, capacity))
+    table = _read_messages(ep_group, _send_message(ep_group, header, counts, capacity))
     return table[:, :fields], table[:, fields : fields + counts.shape[0]]
 
 
 def agree(ep_group: ExpertGroup, headers: np.ndarray) -> Agreement:
-    """Raise what any rank has to raise."""
+    """Reduce the ranks' headers. Raise on all ranks if one has failed, or if they disagree."""
     least, most = Header(*headers.min(axis=0).tolist()), Header(*headers.max(axis=0).tolist())
     if least == most and not most.failed:
         return Agreement(least, most)
     column = dict(zip(Header._fields, headers.T, strict=True))
     if most.failed:
         raise RuntimeError(
-            f"{ep_group.label}: {ep_group.first(column['failed'])} failed on its input; its own error says why."
+            f"{ep_group.label}: {ep_group.first_rank(column['failed'])} failed on its input; its own error says why."
         )
     for field, what in _MUST_AGREE.items():
         values = column[field]
         if (differs := values != values[0]).any():
             one, other = (_NAMES[field][v] if field in _NAMES else v for v in (values[0], values[differs.argmax()]))
             raise ValueError(
-                f"{ep_group.label}: the ranks disagree on {what}: {one} on {ep_group.first(~differs)}, {other} on "
-                f"{ep_group.first(differs)}. Build and call it the same way on all of them."
+                f"{ep_group.label}: the ranks disagree on {what}: {one} on {ep_group.first_rank(~differs)}, {other} on "
+                f"{ep_group.first_rank(differs)}. Build and call it the same way on all of them."
             )
     if most.needs_grad and not least.grad_enabled:
         raise RuntimeError(
-            f"{ep_group.label}: {ep_group.first(column['grad_enabled'] == 0)} runs with gradients off, but "
-            f"{ep_group.first(column['needs_grad'])} will run backward and wait for it. "
+            f"{ep_group.label}: {ep_group.first_rank(column['grad_enabled'] == 0)} runs with gradients off, but "
+            f"{ep_group.first_rank(column['needs_grad'])} will run backward and wait for it. "
             "Use no_grad on all ranks or none."
         )
     return Agreement(least, most)
 
 
 class ErrorsShared:
-    """Around the work before `gather_counts`: if it raises, the other ranks raise too and do not wait for this one.
+    """A context for the work before `gather_counts`. On an error it sends that message, so that all ranks raise.
 
     A recomputation that reuses its plan sends no message. There the others wait until this rank ends, or time out.
     """
@@ -154,7 +158,7 @@ class ErrorsShared:
         ep_group, device, capacity = self._message
         if not reuses_plans():
             with contextlib.suppress(RuntimeError):
-                _gather(ep_group, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device), capacity)
+                _send_message(ep_group, Header(failed=1), torch.zeros(0, dtype=torch.int32, device=device), capacity)
         if type(error) in (ValueError, TypeError):
             raise type(error)(f"{ep_group.label}, rank {torch.distributed.get_rank()}: {error}") from error
 
@@ -170,7 +174,7 @@ def _on_device(value: int, device: torch.device) -> Tensor:
     return to_device(np.array([value], np.int32), device)
 
 
-def _gather(ep_group: ExpertGroup, header: Header, counts: Tensor, capacity: int = 0) -> Tensor:
+def _send_message(ep_group: ExpertGroup, header: Header, counts: Tensor, capacity: int = 0) -> Tensor:
     checksum = _on_device(ep_group.next_message(), counts.device)  # it changes more often than the rest
     before, after = _header_and_padding(
         header[1:],
@@ -180,52 +184,15 @@ def _gather(ep_group: ExpertGroup, header: Header, counts: Tensor, capacity: int
     return ep_group.gather(torch.cat([checksum, before, counts, after]))
 
 
-def _in_step(ep_group: ExpertGroup, messages: Tensor) -> np.ndarray:
-    """The messages on the host, unless they show that the exchanges before them were not paired rightly."""
+def _read_messages(ep_group: ExpertGroup, messages: Tensor) -> np.ndarray:
+    """Copy the messages to the host. Raise if their checksums show that the ranks ran different all-to-alls."""
     table = messages.cpu().numpy()
     checksums = table[:, Header._fields.index("checksum")]
     if (differs := checksums != checksums[0]).any():
         raise RuntimeError(
             f"{ep_group.label}: the ranks have been out of step. Since their last forward pass, "
-            f"{ep_group.first(~differs)} and {ep_group.first(differs)} have run different backward passes, or decoded "
-            "different layers, or done so in different orders. What those gave is wrong. Run them alike on all ranks, "
-            "and resume from a checkpoint."
+            f"{ep_group.first_rank(~differs)} and {ep_group.first_rank(differs)} have run different backward passes, "
+            "or decoded different layers, or done so in different orders. What those gave is wrong. Run them alike on "
+            "all ranks, and resume from a checkpoint."
         )
     return table
-
-
-class EarlyStop:
-    """For one pass inside a checkpoint, whose `state` is torch's or DeepSpeed's. Only torch's can stop early."""
-
-    def __init__(self, state: Any, ep_group: ExpertGroup | None, device: torch.device) -> None:
-        self._state, self._group, self._device = weakref.ref(state), ep_group, device
-        self._saved = -1  # how many tensors the checkpoint had when the pass ended
-        self._on_all_ranks: bool | None = None
-        if ep_group:
-            ep_group.lockstep.early_stops.append(self)
-
-    def end_pass(self) -> None:
-        self._saved = len(getattr(self._state(), "weak_holders", ()))
-
-    def applies(self) -> bool:
-        """Whether the recomputation ends with this pass, on all ranks. The first call may be a collective."""
-        if self._group is None:
-            return self._applies_here()
-        if self._on_all_ranks is None:
-            self._compare(ExpertGroup(self._group.process_group, self._group.label))
-        return bool(self._on_all_ranks)
-
-    def _applies_here(self) -> bool:
-        state = self._state()
-        can_stop = getattr(state, "early_stop", False) and getattr(state, "forward_completed", False)
-        return bool(can_stop) and len(getattr(state, "weak_holders", ())) == self._saved
-
-    def _compare(self, ep_group: ExpertGroup) -> None:
-        undecided, self._on_all_ranks = list(ep_group.lockstep.early_stops), False
-        ep_group.lockstep.early_stops.clear()
-        mine = to_device(np.array([each._applies_here() for each in undecided], np.int32), self._device)
-        header = Header(operator=OPERATORS.index("the backward pass of a checkpoint"), layer=len(undecided))
-        headers, table = gather_counts(ep_group, header, mine)
-        agree(ep_group, headers)
-        for each, applies in zip(undecided, table.min(axis=0), strict=True):
-            each._on_all_ranks = bool(applies)

@@ -20,8 +20,8 @@ _requires_grad = attrgetter("requires_grad")
 class LocalExperts(NamedTuple):
     """This rank's experts: `grouped`, or else a differentiable `loop` over rows sorted by expert and their counts."""
 
-    number: int
-    parameters: Sequence[Tensor]  # in one order, whichever of the two they are
+    number: int  # how many this rank holds
+    parameters: Sequence[Tensor]  # in the same order, whether they are grouped or not
     grouped: GroupedExperts | None
     loop: "Callable[[Batch, Tensor, Sequence[int]], Tensor] | None" = None
     fallback: Fallback | None = None  # why they are not grouped
@@ -29,13 +29,15 @@ class LocalExperts(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """The checked arguments of one pass. T is this rank's tokens, K the experts per token, and H the hidden size."""
+
     tokens: Tensor  # [T, H]
     ids: Tensor  # [T, K] int32 or int64 global expert ids; -1 marks a dropped slot
     weights: Tensor  # [T, K] fp32
     experts: LocalExperts
     dtype: torch.dtype  # that the experts compute in
     backend: Backend
-    phase: Phase
+    phase: Phase  # `with phase("name")` marks a step for profilers and timers
     settings: MoEConfig
     layer: int = 0  # tells the layers of one group apart
 
@@ -44,11 +46,11 @@ class Batch(NamedTuple):
         return torch.is_grad_enabled() and any(map(_requires_grad, inputs))
 
     def run_experts(self, rows: Tensor, tokens_per_expert: Sequence[int]) -> Tensor:
-        """The unweighted outputs for rows that are sorted by expert. Those of grouped experts have no gradient."""
+        """Compute the unweighted outputs of rows that are sorted by expert. Grouped experts record no gradient."""
         experts, backend = self.experts, self.backend
         if experts.grouped is not None:
             mlp = backend.arrange(experts.grouped.mlp, self.dtype)
             return backend.mlp_rows(rows, backend.groups(tokens_per_expert, rows.device), mlp)
         assert experts.loop is not None
-        # A rank whose experts are all idle cannot know another dtype, and the ranks must send the same one.
+        # All ranks must send one dtype, and a rank whose experts are idle cannot learn which one they would return.
         return experts.loop(self, hold_gradients(rows, experts.parameters), tokens_per_expert).to(self.dtype)

@@ -1,4 +1,7 @@
-"""Choosing a pass's plan. Whatever changes the collectives is decided from values that all ranks share."""
+"""Choosing a pass's plan: its schedule, its chunks and any loans.
+
+Whatever changes the collectives is decided from the counts and headers, which are the same on all ranks.
+"""
 
 import functools
 import itertools
@@ -11,14 +14,14 @@ from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.dispatch import fused
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import RowCounts, bad_ids, exchange_counts
-from ds_moe_npu.dispatch.deferred import when_on_host
+from ds_moe_npu.dispatch.deferred import raise_if_any, when_on_host
 from ds_moe_npu.dispatch.exchange import TokenExchange
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.lending import lend
 from ds_moe_npu.dispatch.one_by_one import run_one_by_one
 from ds_moe_npu.dispatch.pipeline import run_pipeline
 from ds_moe_npu.dispatch.plan import DispatchInfo, Plan
-from ds_moe_npu.dispatch.recomputation import Recall
+from ds_moe_npu.dispatch.recomputation import Reuse
 from ds_moe_npu.kernels.indices import TokensPerExpert, count_bins
 from ds_moe_npu.utils.log import Fallback
 
@@ -31,7 +34,7 @@ _BLOCKING, _PIPELINED, _FUSED = "blocking all-to-all", "pipelined all-to-all", "
 
 
 def predict(settings: MoEConfig, ranks: int, grouped: bool) -> DispatchInfo:
-    """The schedule as far as this rank can tell by itself. The other ranks and the volumes have a say too."""
+    """Name the schedule that this rank's settings ask for. The other ranks and the volumes may yet change it."""
     if ranks == 1:
         return DispatchInfo(*_LOCAL)
     if not grouped:
@@ -42,47 +45,51 @@ def predict(settings: MoEConfig, ranks: int, grouped: bool) -> DispatchInfo:
     return DispatchInfo(_PIPELINED)
 
 
-def choose_plan(batch: Batch, ep_group: ExpertGroup | None, recall: Recall = Recall.NOTHING) -> Plan:
-    """A collective, if there is a group. `recall` is what this rank's recomputation would have of the pass."""
+def choose_plan(batch: Batch, ep_group: ExpertGroup | None, reuse: Reuse = Reuse.NOTHING) -> Plan:
+    """Exchange the counts if there is a group, and plan from them. `reuse` is what a recomputation here would reuse."""
     if ep_group is None:
-        return _plan_locally(batch, recall)
+        return _plan_locally(batch, reuse)
     with batch.phase("plan"):
-        is_wanted = fused.is_wanted(batch)
-        refusal = fused.refusal(batch, ep_group) if is_wanted else ""
-        counts = first = exchange_counts(batch, ep_group, fusable=is_wanted and not refusal, recall=recall)
-        least, lending = first.agreement.least, None
+        wants_fused = fused.is_wanted(batch)
+        refusal = fused.refusal(batch, ep_group) if wants_fused else ""
+        counts = before_loans = exchange_counts(batch, ep_group, fusable=wants_fused and not refusal, reuse=reuse)
+        least, lending = counts.agreement.least, None
         if batch.settings.spare_experts and least.grouped and least.overlap:
-            counts, lending = lend(batch, ep_group, first)
-    needs_grad, digest = first.agreement.needs_grad, None
-    if needs_grad and least.recall != Recall.PLAN:
-        digest = first.digest() + (counts.digest() if lending else b"")
-    rank_loads = np.array([first.slots_between, counts.slots_between]).sum(axis=1)
-    info = DispatchInfo(_PIPELINED, load=first.slots_sent.sum(axis=0).ravel().tolist(), rank_loads=rank_loads)
+            counts, lending = lend(batch, ep_group, before_loans)
+    needs_grad, digest = before_loans.agreement.needs_grad, None
+    if needs_grad and least.reuse != Reuse.PLAN:
+        digest = before_loans.digest() + (counts.digest() if lending else b"")
+    rank_loads = np.array([before_loans.slots_between, counts.slots_between]).sum(axis=1)
+    info = DispatchInfo(_PIPELINED, load=before_loans.slots_sent.sum(axis=0).ravel().tolist(), rank_loads=rank_loads)
     plan = Plan(
         run_pipeline,
         info,
-        first.ids,
+        before_loans.ids,
         needs_grad,
         digest=digest,
-        recall=Recall(least.recall),
+        reuse=Reuse(least.reuse),
         ep_group=ep_group,
         counts=counts,
         lending=lending,
     )
+    # Each schedule is one branch from here on. It completes the plan with its function, its name and its exchange.
     if not (least.grouped and least.overlap):
-        return _blocking(batch, plan, ep_group, counts)
-    if lending or not is_wanted:  # the fused operators would have to wait for the borrowed weights
-        return _pipelined(batch, plan, ep_group, counts, "")
-    if not (refusal := refusal or fused.step_refusal(batch, ep_group, counts)):
+        return _plan_blocking(batch, plan, ep_group, counts)
+    if lending or not wants_fused:  # the fused operators would have to wait for the borrowed weights
+        return _plan_pipelined(batch, plan, ep_group, counts, "")
+    if not refusal and (operators := batch.backend.fused_exchange) and (experts := batch.experts.grouped):
+        widths = fused.matrix_widths(experts.mlp)
+        refusal = fused.step_refusal(operators, counts.agreement, counts.slots_between, widths, batch.dtype)
+    if not refusal:
         info = info._replace(schedule=_FUSED, bytes_sent=fused.bytes_sent(batch, ep_group, counts))
         return plan._replace(schedule=fused.run_fused, info=info)
     if fused.is_expected(batch):
         Fallback("the pipeline runs in place of the fused schedule", refusal, fused.CURE).log()
-    return _pipelined(batch, plan, ep_group, counts, refusal)
+    return _plan_pipelined(batch, plan, ep_group, counts, refusal)
 
 
-def _plan_locally(batch: Batch, recall: Recall) -> Plan:
-    """The plan of a rank that holds all the experts. It waits for the device only if the back end needs the counts."""
+def _plan_locally(batch: Batch, reuse: Reuse) -> Plan:
+    """Plan for a rank that holds all the experts. It waits for the device only if the back end needs the counts."""
     ids, experts, grouped, needs_grad = batch.ids, batch.experts.number, batch.experts.grouped, batch.needs_grad()
     schedule = run_one_by_one if grouped is None else run_pipeline
     stays_on_device = grouped is not None and batch.backend.counts_on_device(grouped.mlp, ids.shape)
@@ -95,18 +102,19 @@ def _plan_locally(batch: Batch, recall: Recall) -> Plan:
     counts: TokensPerExpert
     if stays_on_device:
         counts, bad = bins[:experts], bins[experts : experts + 1]
-        when_on_host(bad, functools.partial(_check_ids, experts))
+        when_on_host(bad, functools.partial(raise_if_any, lambda _: ValueError(bad_ids(experts))))
         ids_are_valid = bad.logical_not()
     else:
         on_host = bins.cpu().numpy()
-        _check_ids(experts, on_host[experts:])
-        counts, digest = on_host[:experts].tolist(), on_host.tobytes() if needs_grad and recall != Recall.PLAN else None
+        if on_host[experts]:
+            raise ValueError(bad_ids(experts))
+        counts, digest = on_host[:experts].tolist(), on_host.tobytes() if needs_grad and reuse != Reuse.PLAN else None
     info, own_chunks = DispatchInfo(*_LOCAL, load=counts), [(expert_ids, counts)]
-    return Plan(schedule, info, ids, needs_grad, own_chunks, ids_are_valid, digest, recall)
+    return Plan(schedule, info, ids, needs_grad, own_chunks, ids_are_valid, digest, reuse)
 
 
 def _count_few(ids: Tensor, experts: int) -> list[int] | None:
-    """Each expert's rows in a decoding step on a CPU, if no slot is dropped. A loop is faster there than operators."""
+    """Count a small CPU batch in a loop, which beats operators there. None for any other, or if a slot is dropped."""
     if not ids.is_cpu or ids.numel() > _FEW_SLOTS:
         return None
     counts = [0] * experts
@@ -117,12 +125,7 @@ def _count_few(ids: Tensor, experts: int) -> list[int] | None:
     return counts
 
 
-def _check_ids(experts: int, bad: np.ndarray) -> None:
-    if bad[0]:
-        raise ValueError(bad_ids(experts))
-
-
-def _blocking(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts) -> Plan:
+def _plan_blocking(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts) -> Plan:
     all_grouped, is_grouped = counts.agreement.least.grouped, batch.experts.grouped is not None
     schedule, reason, *_ = predict(batch.settings, ep_group.size, is_grouped)
     if schedule != _BLOCKING:
@@ -137,7 +140,7 @@ def _blocking(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts
     return plan._replace(schedule=run_pipeline if is_grouped else run_one_by_one, info=info, exchange=exchange)
 
 
-def _pipelined(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts, reason: str) -> Plan:
+def _plan_pipelined(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCounts, reason: str) -> Plan:
     (least, most), lending = counts.agreement, plan.lending
     one_host = least.host == most.host
     max_chunks = least.chunks_on_one_host if one_host else least.chunks_between_hosts
@@ -155,7 +158,7 @@ def _pipelined(batch: Batch, plan: Plan, ep_group: ExpertGroup, counts: RowCount
 
 
 def _own_chunks(batch: Batch, counts: RowCounts, rank: int) -> list[tuple[Tensor, list[int]]]:
-    """The slots that never travel: those for the experts that this rank holds, then those for borrowed ones."""
+    """Make the chunks that need no all-to-all: one for this rank's experts, then one for any borrowed ones."""
     rows, held = counts.slots_received[:, rank].sum(axis=0).tolist(), batch.experts.number
     ids, borrowed = counts.local_ids(counts.ids, rank), rows[held:]
     if not any(borrowed):

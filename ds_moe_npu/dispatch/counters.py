@@ -11,9 +11,9 @@ from ds_moe_npu.dispatch.plan import DispatchInfo
 from ds_moe_npu.dispatch.recomputation import is_recomputation
 from ds_moe_npu.utils.log import warn_once
 
-# A fresh gate drops about a fifth of the tokens at the default capacity, and soon less.
+# At the default capacity, an untrained gate drops about a fifth of the tokens. That is no cause for a warning.
 _HEAVY_SHARE = 0.25
-_PASSES_PER_LOOK = 50
+_PASSES_PER_CHECK = 50
 
 
 def warn_if_heavy(share_dropped: float) -> None:
@@ -25,7 +25,7 @@ def warn_if_heavy(share_dropped: float) -> None:
 
 
 class RoutingCounters:
-    """Totals over all forward passes in training. Each reader keeps its own marks in them.
+    """Totals over all forward passes in training. `marks` has the totals that each reader last saw.
 
     Call `read_pending` before reading. The methods run their operators in a recomputation too, and drop the results,
     since selective checkpointing needs the same operators in both passes.
@@ -72,7 +72,7 @@ class RoutingCounters:
         self.rank_loads = self.rank_loads + (load.sum() if rank_loads is None else rank_loads)
         if droppable:
             self._recent.append((droppable, int(load.sum())))
-        if len(self._recent) == _PASSES_PER_LOOK:
+        if len(self._recent) == _PASSES_PER_CHECK:
             chosen, kept = map(sum, zip(*self._recent, strict=True))
             self._recent.clear()
             warn_if_heavy((chosen - kept) / chosen)

@@ -1,4 +1,10 @@
-"""Who sends how many rows of which expert to whom. Finding out is the one wait of a layer on several ranks."""
+"""Counting who sends how many rows of which expert to whom. This is the one wait of a layer on several ranks.
+
+W is the number of ranks, E of experts, and e of experts on one rank. A *slot* is one choice of one token.
+
+The number of chunks depends on the counts, so it is not known yet. A rank's tokens are therefore counted in equal runs,
+the *parts*, and `TokenExchange` joins neighbouring parts into chunks.
+"""
 
 import functools
 import socket
@@ -12,15 +18,12 @@ from torch.nn import functional
 
 from ds_moe_npu.dispatch.agreement import OPERATORS, Agreement, ErrorsShared, Header, agree, gather_counts
 from ds_moe_npu.dispatch.batch import Batch
-from ds_moe_npu.dispatch.group import ExpertGroup
-from ds_moe_npu.dispatch.placement import ExpertPlacement
-from ds_moe_npu.dispatch.recomputation import Recall
+from ds_moe_npu.dispatch.group import ExpertGroup, ExpertPlacement
+from ds_moe_npu.dispatch.recomputation import Reuse
 from ds_moe_npu.kernels.indices import constant_cache, count_bins, to_device
 from ds_moe_npu.utils.validation import FLOATS
 
-# Unless `moe_npu.chunks` says otherwise, counts are kept for this many equal runs of a rank's tokens, the parts. They
-# are joined into chunks once the volumes are known.
-PARTS = 4
+PARTS = 4  # unless `moe_npu.chunks` gives their number
 # Ids are clamped to -2 .. E and counted in bins from 0. The first and last bins take those that are out of range.
 _SHIFT, _SPARE_BINS = 2, 3
 _HOST = zlib.crc32(socket.gethostname().encode()) >> 1
@@ -46,16 +49,16 @@ class RowCounts(NamedTuple):
         return (ids - rank * self.placement.per_rank).remainder(self.placement.experts + 1).int()
 
     def digest(self) -> bytes:
-        """At hundreds of ranks, a hash of the table's bytes would take longer than the whole plan."""
+        """A checksum of all ranks' counts. At hundreds of ranks, a usual hash would take longer than the plan."""
         return np.einsum("sn,n->s", self.table, _checksum_factors(self.table.shape[1])).tobytes()
 
 
 class Renumbering(NamedTuple):
-    """What loans change about the ids."""
+    """The expert ids after lending, in which each rank's borrowed experts follow its own."""
 
     experts_per_rank: int  # those that a rank holds, and then room for those that it may have borrowed
     ids: np.ndarray  # [parts, E]: the new id of each expert, for each part of this rank's tokens
-    checksum: int  # of what the experts are like
+    checksum: int  # of the experts' shapes and activation
 
     def apply(self, ids: Tensor) -> Tensor:
         table = np.pad(self.ids.astype(np.float32), ((0, 0), (1, 0)), constant_values=-1)
@@ -68,14 +71,14 @@ def exchange_counts(
     ep_group: ExpertGroup,
     *,
     fusable: bool = False,
-    recall: Recall = Recall.NOTHING,
+    reuse: Reuse = Reuse.NOTHING,
     loans: Renumbering | None = None,
 ) -> RowCounts:
-    """A collective. With `loans`, the batch's ids are those of the pass's first counts."""
+    """Count this rank's slots and tokens, and all-gather the counts. With `loans`, renumber the ids first."""
     ranks, me, parts = ep_group.size, ep_group.rank, batch.settings.chunks or PARTS
     per_rank = loans.experts_per_rank if loans else batch.experts.number
     experts = ranks * per_rank
-    header = _header(batch, experts, ep_group, fusable, recall, loans)
+    header = _header(batch, experts, ep_group, fusable, reuse, loans)
     # One histogram counts the slots of each expert and the tokens of each rank. Only its first `length` bins travel:
     #     parts x [too low, -1, experts 0 .. E - 1, too high]  |  parts x [ranks 0 .. W - 1]  |  as many for `nowhere`
     expert_bins, nowhere = experts + _SPARE_BINS, parts * ranks
@@ -95,7 +98,7 @@ def exchange_counts(
     agreement = agree(ep_group, headers)
     by_expert = table[:, :-nowhere].reshape(ranks, parts, expert_bins)
     if (bad := by_expert[:, :, [0, -1]].sum(axis=(1, 2))).any():
-        raise ValueError(f"{ep_group.label}, {ep_group.first(bad)}: {bad_ids(experts)}")
+        raise ValueError(f"{ep_group.label}, {ep_group.first_rank(bad)}: {bad_ids(experts)}")
     all_slots, tokens = by_expert[:, :, _SHIFT:-1], table[:, -nowhere:].reshape(ranks, parts, ranks)
     slots = all_slots.reshape(ranks, parts, ranks, per_rank)
     mine = tokens[me], tokens[:, :, me].T, slots[me], slots[:, :, me].transpose(1, 0, 2)
@@ -107,7 +110,7 @@ def exchange_counts(
 def offsets_by_part(
     tokens: int, parts: int, steps: tuple[int, ...], starts: tuple[int, ...], device: torch.device
 ) -> Tensor:
-    """[len(starts), T, 1] fp32: each start, plus its step for each part that precedes the token's.
+    """Compute `starts[i] + steps[i] * part` for each token's part, as [len(starts), T, 1] fp32.
 
     Parts nest when their number doubles. All layers of a model ask for the same, hence the cache.
     """
@@ -120,7 +123,7 @@ def bad_ids(experts: int) -> str:
 
 
 def _header(
-    batch: Batch, experts: int, ep_group: ExpertGroup, fusable: bool, recall: Recall, loans: Renumbering | None
+    batch: Batch, experts: int, ep_group: ExpertGroup, fusable: bool, reuse: Reuse, loans: Renumbering | None
 ) -> Header:
     settings, backend, ranks, is_logged = batch.settings, batch.backend, ep_group.size, ep_group.is_logged
     return Header(
@@ -133,7 +136,7 @@ def _header(
         output_dtype=FLOATS.index(batch.dtype),
         grad_enabled=torch.is_grad_enabled(),
         needs_grad=batch.needs_grad(),
-        recall=recall,
+        reuse=reuse,
         grouped=batch.experts.grouped is not None,
         overlap=settings.may_overlap,
         host=_HOST,

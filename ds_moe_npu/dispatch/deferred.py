@@ -22,7 +22,7 @@ _pending: list[tuple[Tensor, Use]] = []
 
 
 def when_on_host(values: Tensor, use: Use) -> None:
-    """Call `use` with `values` [n], at once if that takes no wait. Nobody may write to them afterwards."""
+    """Call `use` with `values` [n]: at once on a CPU, and otherwise in `read_pending`. Never write to them again."""
     if _is_on_host(values):
         use(values.numpy())
         return
@@ -33,8 +33,14 @@ def when_on_host(values: Tensor, use: Use) -> None:
         read_pending()
 
 
+def raise_if_any(make_error: Callable[[np.ndarray], Exception], flags: np.ndarray) -> None:
+    """Raise if a flag is set. With `make_error` bound, this is a `use` for `when_on_host`."""
+    if flags.any():
+        raise make_error(flags)
+
+
 def read_pending(*_hook_arguments: object) -> None:
-    """Wait for the device, if anything is pending. Every `use` is called, and the first error is raised."""
+    """Copy all pending values to the host and call each `use`. Then raise the first error, if there was one."""
     by_kind, errors = defaultdict(list), []
     pending, _pending[:] = _pending[:], []
     for values, use in pending:

@@ -7,20 +7,19 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.dispatch.agreement import EarlyStop, ErrorsShared
+from ds_moe_npu.dispatch.agreement import ErrorsShared
 from ds_moe_npu.dispatch.batch import Batch, LocalExperts
 from ds_moe_npu.dispatch.choice import choose_plan, predict
 from ds_moe_npu.dispatch.counters import RoutingCounters
-from ds_moe_npu.dispatch.deferred import when_on_host
+from ds_moe_npu.dispatch.deferred import raise_if_any, when_on_host
 from ds_moe_npu.dispatch.group import ExpertGroup
-from ds_moe_npu.dispatch.plan import DispatchInfo, OverlapFn, Plan
-from ds_moe_npu.dispatch.recomputation import Checkpoint, CountHistory, Recall, find_checkpoint, routing_changed
+from ds_moe_npu.dispatch.plan import DispatchInfo, EarlyStop, OverlapFn, Plan
+from ds_moe_npu.dispatch.recomputation import Checkpoint, CountHistory, Reuse, find_checkpoint, routing_changed
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import ELEMENTWISE
@@ -32,10 +31,12 @@ from ds_moe_npu.utils.validation import check_eager, check_routes, compute_dtype
 USUAL_ACTIVATIONS = f"The fast path takes {', '.join(ELEMENTWISE)}, without hooks or parameters"
 _NO_KERNEL = Fallback("the activation runs as separate PyTorch operators", "no kernel has it", USUAL_ACTIVATIONS)
 _NO_CONTEXT, _NO_CHECKPOINT = contextlib.nullcontext(), Checkpoint([])
-_numbers: "weakref.WeakKeyDictionary[ProcessGroup, Iterator[int]]" = weakref.WeakKeyDictionary()
+_layer_indices: "weakref.WeakKeyDictionary[ProcessGroup, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 class Planner(Protocol):
+    """What plans a dispatcher's passes in place of `choose_plan`, while the ranks decode."""
+
     def plan(self, batch: Batch, ep_group: ExpertGroup) -> Plan: ...
 
 
@@ -53,7 +54,7 @@ class Dispatcher:
         self.settings = settings
         self.label = label  # names the module in errors
         self.group: ProcessGroup | None = None
-        self.number = 0
+        self.layer_index = 0  # tells the layers of one group apart
         self.info: DispatchInfo | None = None  # of the last forward pass
         self.counters = RoutingCounters()
         self.count_history = CountHistory()
@@ -80,7 +81,7 @@ class Dispatcher:
         phase: Phase | None = None,
         overlap_fn: OverlapFn = lambda: None,
     ) -> Tensor:
-        """Each token's weighted sum of its experts' outputs, [T, H]. All ranks of the group call it.
+        """Compute each token's weighted sum of its experts' outputs, [T, H]. All ranks of the group call it.
 
         Call it under `torch.compiler.disable`: it would break a graph at every kernel, count and collective.
 
@@ -96,14 +97,15 @@ class Dispatcher:
         ep_group = self.expert_group()
         is_outermost, phase = phase is None, phase or self.phases()
         with phase("moe") if is_outermost else _NO_CONTEXT:
-            batch = self._batch(tokens, ids, weights, experts, ep_group, phase)
-            # Reentrant checkpointing also runs without gradients, but in training mode.
-            if self.decoder and ep_group and not training and not torch.is_grad_enabled():
+            batch = self._make_batch(tokens, ids, weights, experts, ep_group, phase)
+            if torch.is_grad_enabled():
+                plan = self._plan_or_reuse(batch, ep_group)
+            elif self.decoder and ep_group and not training:  # reentrant checkpointing trains without gradients
                 plan = self.decoder.plan(batch, ep_group)
             else:
-                plan = self._plan(batch, ep_group) if torch.is_grad_enabled() else choose_plan(batch, ep_group)
+                plan = choose_plan(batch, ep_group)
             with plan.ep_group.committed() if plan.ep_group else _NO_CONTEXT:
-                output = plan.schedule(batch, plan, overlap_fn)
+                output = plan.schedule(batch, plan, overlap_fn)  # usually `run_pipeline`
         if plan.early_stop:
             plan.early_stop.end_pass()
         self.info = plan.info
@@ -111,7 +113,7 @@ class Dispatcher:
             self.counters.add(plan.info, chosen, droppable)
         return output
 
-    def _batch(
+    def _make_batch(
         self,
         tokens: Tensor,
         ids: Tensor,
@@ -130,26 +132,26 @@ class Dispatcher:
             backend, _ = choose(tokens.device.type, self.settings.backend, dtype)
         if fallback := _fallback(experts, backend):
             fallback.log()
-        return Batch(tokens, ids, weights.float(), experts, dtype, backend, phase, self.settings, self.number)
+        return Batch(tokens, ids, weights.float(), experts, dtype, backend, phase, self.settings, self.layer_index)
 
-    def _plan(self, batch: Batch, ep_group: ExpertGroup | None) -> Plan:
-        """A new plan, or in a recomputation that of the first pass."""
+    def _plan_or_reuse(self, batch: Batch, ep_group: ExpertGroup | None) -> Plan:
+        """Choose a plan, and leave it with the checkpoint if there is one. A recomputation takes it back from there."""
         checkpoint, layer = find_checkpoint() or _NO_CHECKPOINT, (self.label, batch.experts.grouped is not None)
         is_recomputing = checkpoint.remaining_plans is not None
         if first := next(checkpoint.remaining_plans or iter(()), None):
             self._compare_with_first_pass(batch, layer, first)
             if first.early_stop:
                 return first._replace(skips_output=first.early_stop.applies() and first.needs_grad, early_stop=None)
-        plan = choose_plan(batch, ep_group, checkpoint.recall)
+        plan = choose_plan(batch, ep_group, checkpoint.reuse)
         if plan.digest is not None:
             self.count_history.add(plan.digest, is_recomputing, self.label)
-        if checkpoint.recall:
-            early_stop = EarlyStop(checkpoint.state, ep_group, plan.ids.device) if plan.recall == Recall.PLAN else None
+        if checkpoint.reuse:
+            early_stop = EarlyStop(checkpoint.state, ep_group, plan.ids.device) if plan.reuse == Reuse.PLAN else None
             checkpoint.plans.append(plan := plan._replace(early_stop=early_stop, layer=layer))
         return plan
 
     def _compare_with_first_pass(self, batch: Batch, layer: tuple[str, bool], first: Plan) -> None:
-        """If the router has chosen other experts, its gradient would be wrong. The ids are compared on the device."""
+        """Raise if a recomputation routes differently, as its gradients would be wrong. The device compares the ids."""
         if first.layer != layer:
             raise RuntimeError(
                 f"{self.label}: its recomputation under activation checkpointing differs from its forward pass. Other "
@@ -158,18 +160,19 @@ class Dispatcher:
         if batch.ids.shape != first.ids.shape:
             raise routing_changed(self.label)
         # Selective checkpointing must not see operators that its first pass did not run.
-        with _NO_CONTEXT if first.recall == Recall.PLAN else TORCH.get("_disable_current_modes")():
+        with _NO_CONTEXT if first.reuse == Reuse.PLAN else TORCH.get("_disable_current_modes")():
             differs = (batch.ids != first.ids).any().view(1)
         if first.exchange:
             first.exchange.rerouted = differs  # the other ranks learn of it in the backward pass
         else:
-            when_on_host(differs, functools.partial(_raise_if_rerouted, self.label))
+            when_on_host(differs, functools.partial(raise_if_any, lambda _: routing_changed(self.label)))
 
     def join(self, group: ProcessGroup) -> None:
-        """All ranks of the group join their layers in one order, so each layer gets the same number on all."""
-        self.group, self.number = group, next(_numbers.setdefault(group, itertools.count(1)))
+        """Set the group. All its ranks do so for their layers in one order, so a layer has one index on all."""
+        self.group, self.layer_index = group, next(_layer_indices.setdefault(group, itertools.count(1)))
 
     def expert_group(self) -> ExpertGroup | None:
+        """The group for one pass, or None if all experts are on this rank."""
         if self.settings.ep_size == 1 or self.decoder_group is not None:
             return self.decoder_group
         return ExpertGroup(self.group or self.find_group(), self.label)
@@ -185,15 +188,15 @@ class Dispatcher:
         return group
 
     def errors_shared(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        """Around whatever precedes a call: if it raises here, the other ranks' calls raise too."""
+        """A context for the work before a call: if it raises on this rank, the other ranks' calls raise too."""
         return ErrorsShared(ep_group, device) if (ep_group := self.expert_group()) else _NO_CONTEXT
 
     def phases(self) -> Phase:
-        """For one forward pass."""
+        """Make the `Phase` for one forward pass."""
         return timed_phases(self._report_times) if self.wall_clock_breakdown else profiler_phases()
 
     def _report_times(self, totals: Mapping[str, float]) -> None:
-        """An exchange counts only as far as it is not hidden."""
+        """Keep a pass's milliseconds for the engine. An all-to-all counts only as far as it is not hidden."""
         self.time_moe, self.gate_time = totals["moe"], totals["route"]
         self.time_falltoall, self.time_salltoall = totals["plan"] + totals["dispatch"], totals["combine"]
 
@@ -219,11 +222,6 @@ def dispatchers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Dispatcher]]
 @functools.cache
 def _defaults(ep_size: int) -> MoEConfig:
     return MoEConfig(ep_size=ep_size)
-
-
-def _raise_if_rerouted(label: str, differs: np.ndarray) -> None:
-    if differs.any():
-        raise routing_changed(label)
 
 
 def _fallback(experts: LocalExperts, backend: Backend) -> Fallback | None:

@@ -19,18 +19,18 @@ from torch import Tensor
 
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import RowCounts, offsets_by_part
-from ds_moe_npu.dispatch.deferred import when_on_host
+from ds_moe_npu.dispatch.deferred import raise_if_any, when_on_host
 from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
 from ds_moe_npu.dispatch.recomputation import routing_changed
 from ds_moe_npu.kernels.indices import Permutation, interleave
 
 
 class TokenExchange:
-    """Where one pass's tokens go.
+    """One pass's token dispatch. Call `send_routes`, then `dispatch`, then `routes_of` for each chunk.
 
     Args:
         dtype: that the tokens travel in.
-        to_self: whether the tokens for this rank's experts take the all-to-all too.
+        to_self: whether the tokens for this rank's experts take the all-to-all too. If not, they are `own_chunks`.
     """
 
     permutation: Permutation  # of the rows that leave, by chunk and then by rank. `send_routes` makes it
@@ -85,23 +85,26 @@ class TokenExchange:
             self._routes = list(zip(expert_ids.split(lengths), weights.contiguous().split(lengths), strict=True))
         return *self._routes[chunk], self._tokens_per_expert[chunk]
 
-    def return_weight_grads(self, grads: Sequence[Tensor]) -> Callable[[], Tensor]:
-        """Start returning each chunk's gradient of the weights. The function waits, and gives this rank's [T, K].
+    def return_routing_grads(self, grads: Sequence[Tensor]) -> Callable[[], Tensor]:
+        """Start returning the routing weights' gradients. Returns a function that waits for this rank's [T, K].
 
         After a recomputation, one more row to each rank says whether this rank's router has chosen other experts.
         """
-        ranks, leaving, arriving = self.ep_group.size, self.received, self.sent
-        if self._counts.agreement.least.recall:
+        ep_group, ranks, leaving, arriving = self.ep_group, self.ep_group.size, self.received, self.sent
+        if self._counts.agreement.least.reuse:
             rerouted, self.rerouted = grads[0].new_zeros(1) if self.rerouted is None else self.rerouted.float(), None
             grads = [*grads, rerouted.expand(ranks, grads[0].shape[1])]
             leaving, arriving = [*leaving, [1] * ranks], [*arriving, [1] * ranks]
         sent, received = [list(map(sum, zip(*each, strict=True))) for each in (leaving, arriving)]
-        transfer = self.ep_group.exchange(interleave(grads, leaving), sent, received)
+        transfer = ep_group.exchange(interleave(grads, leaving), sent, received)
+
+        def rerouting_error(flags: np.ndarray) -> RuntimeError:
+            return routing_changed(f"{ep_group.label}, {ep_group.first_rank(flags)}")
 
         def receive() -> Tensor:
             rows = _by_chunk(transfer.wait(), arriving)
             if len(flags := rows[self.permutation.rows :, 0]):
-                when_on_host(flags.clone(), functools.partial(_raise_if_rerouted, self.ep_group))
+                when_on_host(flags.clone(), functools.partial(raise_if_any, rerouting_error))
             return self.backend.unpermute(rows[: self.permutation.rows], self.permutation)
 
         return receive
@@ -114,7 +117,7 @@ class TokenExchange:
 
 
 class Combine:
-    """The way back: one row for each token that arrived, chunk after chunk, summed where the token came from."""
+    """One pass's combine: `send` a row back for each token that arrived, chunk after chunk, and then `finish`."""
 
     def __init__(self, exchange: TokenExchange) -> None:
         self._exchange = exchange
@@ -136,11 +139,6 @@ class Combine:
         for transfer in self._transfers:
             transfer.wait()
         return self._exchange.backend.unpermute(self._rows, self._exchange.permutation)
-
-
-def _raise_if_rerouted(ep_group: ExpertGroup, flags: np.ndarray) -> None:
-    if flags.any():
-        raise routing_changed(f"{ep_group.label}, {ep_group.first(flags)}")
 
 
 def _by_chunk(rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:

@@ -7,7 +7,7 @@ the weights on every step, and applies the routing weights when it unpermutes.
 sorted by local expert and then by rank.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.dispatch.agreement import anchor
+from ds_moe_npu.dispatch.agreement import Agreement, anchor
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import RowCounts
 from ds_moe_npu.dispatch.group import ExpertGroup
@@ -31,13 +31,13 @@ CURE = 'docs/ascend.md gives their limits. Set moe_npu.schedule to "pipelined" t
 
 
 def is_expected(batch: Batch) -> bool:
-    """Whether to go without this schedule is to fall back, and not just what this device always does."""
+    """Whether this schedule was asked for or the chip has it, so that going without it is logged as a fallback."""
     exchange = batch.backend.fused_exchange
     return batch.settings.schedule == "fused" or (exchange is not None and exchange.exists())
 
 
 def is_wanted(batch: Batch) -> bool:
-    """Whether this schedule is in question at all."""
+    """Whether to try this schedule: the experts are grouped, and no other schedule was asked for."""
     asked, has_operators = batch.settings.schedule, batch.backend.fused_exchange is not None
     return batch.experts.grouped is not None and (asked == "fused" or (asked is None and has_operators))
 
@@ -53,21 +53,22 @@ def refusal(batch: Batch, ep_group: ExpertGroup) -> str:
         return "the fused operators have no bias"
     if any(loras):
         return "the fused operators have no LoRA"
-    return batch.backend.fused_exchange.refusal(ep_group.size, batch.experts.number, batch.dtype, _widths(mlp))
+    return batch.backend.fused_exchange.refusal(ep_group.size, batch.experts.number, batch.dtype, matrix_widths(mlp))
 
 
-def _widths(mlp: MLP) -> tuple[int, ...]:
+def matrix_widths(mlp: MLP) -> tuple[int, ...]:
+    """H, F and P: the widths of the tokens, the hidden rows and the pre-activation."""
     return *matrix_shape(mlp.down.weight), len(mlp.ups) * matrix_shape(mlp.ups[0].weight)[0]
 
 
-def step_refusal(batch: Batch, ep_group: ExpertGroup, counts: RowCounts) -> str:
-    """Why the group cannot fuse in this step, or "". It is empty on all ranks or on none."""
-    least, exchange, experts = counts.agreement.least, batch.backend.fused_exchange, batch.experts.grouped
-    if not least.fusable or exchange is None or experts is None:
+def step_refusal(
+    exchange: FusedExchange, agreement: Agreement, rows: np.ndarray, widths: Sequence[int], dtype: torch.dtype
+) -> str:
+    """Why the group cannot fuse this step's `rows` [W, W] between ranks, or "". It is empty on all ranks or on none."""
+    if not agreement.least.fusable:
         return "another rank cannot use the fused operators"
-    row_bytes = [width * batch.dtype.itemsize for width in _widths(experts.mlp)]
-    fewest, most = int(counts.slots_between.min()), int(counts.slots_between.max())
-    return exchange.volume_refusal(least.release, ep_group.size, fewest, most, row_bytes)
+    row_bytes = [width * dtype.itemsize for width in widths]
+    return exchange.volume_refusal(agreement.least.release, len(rows), int(rows.min()), int(rows.max()), row_bytes)
 
 
 class _Stack(torch.autograd.Function):
@@ -122,7 +123,7 @@ def run_fused(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
 
 
 class RowExchange(NamedTuple):
-    """One pass's way between source rows and expert rows, by the `fused` operators if there are any."""
+    """One pass's exchanges between source rows and expert rows: by the `fused` operators, or else unfused."""
 
     backend: Backend
     ep_group: ExpertGroup
@@ -156,7 +157,7 @@ class RowExchange(NamedTuple):
         return arriving.wait(), shared_output
 
     def weight_grad(self, routed: Product, grad: Tensor) -> Tensor:
-        """For expert rows and their product's gradient, in the layout of the weight."""
+        """Compute the weight's gradient, in its layout, from expert rows and their product's gradient."""
         left, right = (grad, routed.rows) if routed.transposed else (routed.rows, grad)
         return self.backend.grouped_weight_grad(left, right, self.groups)
 
@@ -173,7 +174,7 @@ class RowExchange(NamedTuple):
 
 
 class ExchangeMatmul(torch.autograd.Function):
-    """Returns the product and the shared product or None. The shared weight is [in, out]."""
+    """A `RowExchange` as an autograd node. Returns the product, and the shared product or None."""
 
     @staticmethod
     def forward(
@@ -199,11 +200,10 @@ class ExchangeMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_shared: Tensor) -> tuple[Tensor | None, ...]:
-        (exchange, exchange_first, transposed), ((rows, shared_rows), weights) = ctx.settings, load(ctx)
-        routed, shared = (
-            Product(rows, weights[0], transposed),
-            Product(shared_rows, weights[1]) if weights[1:] else None,
-        )
+        exchange, exchange_first, transposed = ctx.settings
+        (rows, shared_rows), weights = load(ctx)
+        routed = Product(rows, weights[0], transposed)
+        shared = Product(shared_rows, weights[1]) if weights[1:] else None
         routed_back = Product(grad, routed.weight, not routed.transposed)
         shared_back = None if shared is None else Product(grad_shared, shared.weight, transposed=True)
         grad_weight = grad_shared_weight = None

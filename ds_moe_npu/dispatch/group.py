@@ -1,7 +1,7 @@
-"""The expert-parallel group: its collectives, its timeout, and noticing a rank that is out of step.
+"""The expert-parallel group: which rank holds which expert, its collectives and its timeout.
 
-Backward passes exchange rows unannounced, as comparing notes first would make the host wait. So each rank keeps a
-checksum of the exchanges that it has started, and the next count message carries that.
+A backward pass starts its all-to-alls without a count message, which would make the host wait. To notice ranks that
+are out of step all the same, each keeps a checksum of its all-to-alls, and the next count message carries that.
 """
 
 import contextlib
@@ -10,14 +10,14 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Variable
 
-from ds_moe_npu.dispatch.recomputation import REMEMBERED, graph_task
+from ds_moe_npu.dispatch.recomputation import MAX_REMEMBERED, graph_task
 from ds_moe_npu.utils import timers
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import TORCH
@@ -28,6 +28,29 @@ _NO_CONTEXT = contextlib.nullcontext()
 # How long a rank that has left a pass half way waits to hear that all the others have too.
 GRACE = datetime.timedelta(seconds=5)
 _PRIME = 2**31 - 1
+Ids = TypeVar("Ids", int, np.ndarray, Tensor)
+
+
+class ExpertPlacement(NamedTuple):
+    """The experts lie on the ranks of their group in equal, consecutive runs, as DeepSpeed's checkpoints require."""
+
+    experts: int
+    ranks: int
+
+    @property
+    def per_rank(self) -> int:
+        return self.experts // self.ranks
+
+    def held_by(self, rank: int) -> range:
+        """The global ids of a rank's experts, in the order of their local ids."""
+        return range(rank * self.per_rank, (rank + 1) * self.per_rank)
+
+    def rank_of(self, ids: Ids) -> Ids:
+        return ids // self.per_rank
+
+    def local_id(self, ids: Ids) -> Ids:
+        """Where on its rank each expert is."""
+        return ids % self.per_rank
 
 
 class ExpertGroup:
@@ -37,29 +60,29 @@ class ExpertGroup:
         self.process_group = process_group
         self.label = label
         self.size, self.rank = process_group.size(), process_group.rank()
-        self.lockstep = lockstep_of(process_group)
-        self.message = 0  # the count message on which this pass's exchanges rest
-        self.has_exchange_to_start = (
-            False  # whether the other ranks are waiting for one that this rank has yet to start
+        self.lockstep = _locksteps.get(process_group) or _locksteps.setdefault(
+            process_group, Lockstep(process_group.group_name)
         )
+        self.message = 0  # the number of this pass's count message
+        self.has_exchange_to_start = False  # whether the other ranks wait for an all-to-all from this one
         self.is_blocking = False  # whether each all-to-all is waited for as it starts
-        self.is_logged = timers.is_on()
+        self.is_logged = timers.is_on()  # whether DeepSpeed's `comms_logger` times each all-to-all
 
     def global_rank(self, rank: int) -> int:
         return dist.get_global_rank(self.process_group, int(rank))
 
-    def first(self, flags: np.ndarray) -> str:
-        """The first rank whose entry of `flags` [W] is set, as the user knows it."""
+    def first_rank(self, flags: np.ndarray) -> str:
+        """Name the first rank whose entry of `flags` [W] is set, for an error: "rank 5", with its global rank."""
         return f"rank {self.global_rank(np.flatnonzero(flags)[0])}"
 
     def next_message(self) -> int:
-        """Called just before a count message is sent. Gives the checksum that goes into it."""
+        """Note that a count message is about to be sent, and return the checksum that goes into it."""
         checksum = self.lockstep.next_message(self.process_group, self.label)
         self.message = self.lockstep.messages
         return checksum
 
     def gather(self, message: Tensor) -> Tensor:
-        """Every rank's `message` [n], as [W, n]."""
+        """All-gather a `message` [n] into [W, n]."""
         table = message.new_empty(self.size * message.shape[0])
         try:
             _all_gather(table, message, group=self.process_group)
@@ -71,7 +94,8 @@ class ExpertGroup:
         self, rows: Tensor, sent: Sequence[int], received: Sequence[int], into: Tensor | None = None
     ) -> "Transfer":
         """Start an all-to-all: `sent[r]` consecutive rows go to rank r, and `received[r]` come from it."""
-        rows, into = rows.contiguous(), rows.new_empty(sum(received), rows.shape[1]) if into is None else into
+        rows = rows.contiguous()
+        into = rows.new_empty(sum(received), rows.shape[1]) if into is None else into
         arguments = into, rows, list(received), list(sent), self.process_group
         self.lockstep.note(self.lockstep.messages - self.message)
         with timers.recorded() if self.is_logged else _NO_CONTEXT:
@@ -91,9 +115,21 @@ class ExpertGroup:
         except RuntimeError as error:
             raise self.failure(error) from error
 
-    def committed(self) -> "_Commitment":
-        """Around what follows a count message. The other ranks now rely on this one to make all its exchanges."""
-        return _Commitment(self)
+    def committed(self) -> "ExpertGroup":
+        """A context for the all-to-alls that follow a count message, on which the other ranks now rely.
+
+        If an error ends it before the last one has started, the `Lockstep` records where this rank has stopped.
+        """
+        return self
+
+    def __enter__(self) -> None:
+        self.has_exchange_to_start = True
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # torch ends a recomputation with this error, at the same point on all ranks.
+        if error and self.has_exchange_to_start and not isinstance(error, TORCH.get("_StopRecomputationError")):
+            self.lockstep.leave(f"the exchange of {self.label}")
+        self.has_exchange_to_start = False
 
     def failure(self, error: RuntimeError) -> RuntimeError:
         return RuntimeError(
@@ -102,24 +138,10 @@ class ExpertGroup:
         )
 
 
-class _Commitment:
-    def __init__(self, ep_group: ExpertGroup) -> None:
-        self._group = ep_group
-
-    def __enter__(self) -> None:
-        self._group.has_exchange_to_start = True
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        # All ranks get that error of torch's at the same point. It is how a recomputation ends.
-        if error and self._group.has_exchange_to_start and not isinstance(error, TORCH.get("_StopRecomputationError")):
-            self._group.lockstep.leave(f"the exchange of {self._group.label}")
-        self._group.has_exchange_to_start = False
-
-
 class Transfer:
-    """Rows on their way.
+    """An all-to-all that has been started.
 
-    It keeps the rows that leave until the wait. HCCL's work holds them only weakly, and if they are gone by then, their
+    It keeps the rows that leave until the wait. HCCL holds them only weakly, and if they are freed earlier, their
     memory is not reused until the device has caught up with the host.
     """
 
@@ -128,7 +150,7 @@ class Transfer:
         self._in_flight: tuple[Any, Tensor] | None = work, leaving
 
     def wait(self) -> Tensor:
-        """On an accelerator this orders the stream after the transfer, and the host goes on."""
+        """Return the rows that arrive. On an accelerator only the stream waits for them, and the host goes on."""
         if self._in_flight is not None:
             try:
                 self._in_flight[0].wait()
@@ -139,37 +161,37 @@ class Transfer:
 
 
 class Lockstep:
-    """One rank's record for one group."""
+    """What this rank has done in one group, kept to notice when the ranks fall out of step."""
 
     def __init__(self, name: str) -> None:
         """`name` is the group's, and the same on all its ranks."""
         self.messages = 0  # count messages so far. A pass is known by the number of its own
-        self.early_stops: deque[Any] = deque(maxlen=REMEMBERED)  # those that the ranks have not compared yet
+        self.early_stops: deque[Any] = deque(maxlen=MAX_REMEMBERED)  # not yet compared between ranks
         self._name = name
         self._left = ""  # what this rank has left half way
         self._checksum = 0  # since the last message
         self._backward_passes: set[int] = set()  # that have used the group and not finished
 
     def note(self, value: int) -> None:
-        """Something that all ranks must do in the same order."""
+        """Add a step that all ranks must take in the same order to the checksum."""
         self._checksum = (self._checksum * 1_000_003 + value + 1) % _PRIME
         task = graph_task()
         if task != -1 and task not in self._backward_passes:
             self._backward_passes.add(task)
-            TORCH.get("_execution_engine", Variable).queue_callback(self._at_the_end_of(task))
+            TORCH.get("_execution_engine", Variable).queue_callback(self._end_callback(task))
 
     def leave(self, what: str) -> None:
-        """Say where this rank has stopped. That goes through the job's store, as the group may be busy."""
+        """Record that this rank has left `what` half way. That goes to the job's store, as the group may be busy."""
         self._left = self._left or what
         with contextlib.suppress(RuntimeError, ValueError):  # the store or the job has gone, so no rank will ask
-            TORCH.get("_get_default_store")().set(self._stop_of(dist.get_rank()), "")
+            TORCH.get("_get_default_store")().set(self._stop_key(dist.get_rank()), "")
 
     def next_message(self, group: dist.ProcessGroup, label: str) -> int:
-        """The checksum to send. Raises if other ranks may still be waiting in an earlier exchange."""
+        """Return the checksum to send. Raise if other ranks may still be waiting in an earlier all-to-all."""
         if self._backward_passes and graph_task() == -1:
             self.leave("a backward pass")
         if self._left:
-            stops = [self._stop_of(rank) for rank in dist.get_process_group_ranks(group)]
+            stops = [self._stop_key(rank) for rank in dist.get_process_group_ranks(group)]
             try:
                 TORCH.get("_get_default_store")().wait(stops, GRACE)
             except RuntimeError:
@@ -184,8 +206,8 @@ class Lockstep:
         checksum, self._checksum = self._checksum, 0
         return checksum
 
-    def _at_the_end_of(self, task: int) -> Callable[[], None]:
-        """If anything in the pass raises, autograd drops this callback without calling it."""
+    def _end_callback(self, task: int) -> Callable[[], None]:
+        """Make the callback for a backward pass's end. If the pass raises, autograd frees it without calling it."""
 
         def finish() -> None:
             self._backward_passes.discard(task)
@@ -197,15 +219,11 @@ class Lockstep:
         weakref.finalize(finish, dropped).atexit = False
         return finish
 
-    def _stop_of(self, rank: int) -> str:
+    def _stop_key(self, rank: int) -> str:
         return f"ds_moe_npu/left/{self._name}/{self.messages}/{self._checksum}/{rank}"
 
 
-_records: "weakref.WeakKeyDictionary[dist.ProcessGroup, Lockstep]" = weakref.WeakKeyDictionary()
-
-
-def lockstep_of(group: dist.ProcessGroup) -> Lockstep:
-    return _records.get(group) or _records.setdefault(group, Lockstep(group.group_name))
+_locksteps: "weakref.WeakKeyDictionary[dist.ProcessGroup, Lockstep]" = weakref.WeakKeyDictionary()
 
 
 def timeout_of(group: dist.ProcessGroup) -> datetime.timedelta:
@@ -228,13 +246,13 @@ def inherit_timeout(group: dist.ProcessGroup, parent: dist.ProcessGroup | None =
 
 
 def for_new_groups() -> contextlib.AbstractContextManager[None]:
-    """Groups that are made inside start with the job's timeout. On older torch, gloo's cannot be changed afterwards."""
+    """Give groups that are made inside the job's timeout. On older torch, gloo's cannot be changed afterwards."""
     assert dist.group.WORLD is not None
     return replaced(dist, "new_group", functools.partial(dist.new_group, timeout=timeout_of(dist.group.WORLD)))
 
 
 def _backends(group: dist.ProcessGroup) -> list[Any]:
-    """Those that have a timeout, as MPI does not."""
+    """The group's back ends that have a timeout. MPI has none."""
     backends = []
     for device in TORCH.get("_device_types", group):
         backend = TORCH.get("_get_backend", group)(device)

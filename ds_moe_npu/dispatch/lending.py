@@ -19,12 +19,11 @@ from torch import Tensor
 
 from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import Renumbering, RowCounts, exchange_counts
-from ds_moe_npu.dispatch.group import ExpertGroup
-from ds_moe_npu.dispatch.placement import ExpertPlacement
+from ds_moe_npu.dispatch.group import ExpertGroup, ExpertPlacement
 from ds_moe_npu.kernels.mlp import MLP, Stack, stacked
 from ds_moe_npu.utils.log import Fallback
 
-# A step with loans needs a second count message, and a borrower one more chunk. Less to gain would not repay them.
+# How far above the mean a rank's load may be. Loans cost a second count message, and the borrower one more chunk.
 TOLERATED_EXCESS = 0.05
 _UNLIKE = Fallback(
     "no experts are lent",
@@ -42,13 +41,13 @@ class Loan(NamedTuple):
     rows: int
 
 
-def choose_loans(slots: np.ndarray, spare: int, least_rows: int) -> list[Loan]:
-    """Again and again, the busiest rank lends its busiest expert to the idlest rank that has room for one.
+def choose_loans(slots: np.ndarray, spare: int, min_rows: int) -> list[Loan]:
+    """Choose loans greedily: the busiest rank lends its busiest expert to the idlest rank that has room for one.
 
     Args:
         slots: [W, parts, E]: how many slots each run of each rank's tokens has for each expert.
         spare: how many experts a rank may borrow.
-        least_rows: for fewer, the expert's journey would take longer than its work.
+        min_rows: the smallest loan. For fewer rows, sending the weights would take longer than computing.
 
     Returns:
         The loans by borrower, and then by expert. There are none unless they take enough off the busiest rank.
@@ -57,7 +56,7 @@ def choose_loans(slots: np.ndarray, spare: int, least_rows: int) -> list[Loan]:
     placement, at_home = ExpertPlacement(experts, ranks), slots.sum(axis=(0, 1), dtype=np.int64)
     load, room = at_home.reshape(ranks, -1).sum(axis=1), np.full(ranks, spare)
     mean, most, loans = load.mean(), load.max(), []
-    tolerated = max(least_rows, TOLERATED_EXCESS * mean)
+    tolerated = max(min_rows, TOLERATED_EXCESS * mean)
     unlent: dict[int, np.ndarray] = {}
     while room.any():
         lender, borrower = int(load.argmax()), int(np.where(room > 0, load, np.inf).argmin())
@@ -66,9 +65,9 @@ def choose_loans(slots: np.ndarray, spare: int, least_rows: int) -> list[Loan]:
         held = placement.held_by(lender)
         expert = held[int(at_home[held.start : held.stop].argmax())]
         left = unlent.setdefault(expert, slots[:, :, expert].astype(np.int64))
-        runs = _runs(left, lender, borrower, min(excess, mean - load[borrower]), least_rows)
+        runs = _runs(left, lender, borrower, min(excess, mean - load[borrower]), min_rows)
         rows = int(left[runs].sum())
-        if rows < least_rows or load[borrower] + rows >= load[lender]:
+        if rows < min_rows or load[borrower] + rows >= load[lender]:
             break
         loans.append(Loan(borrower, expert, runs, rows))
         left[runs] = 0
@@ -78,15 +77,15 @@ def choose_loans(slots: np.ndarray, spare: int, least_rows: int) -> list[Loan]:
     return sorted(loans, key=lambda loan: loan[:2]) if most - load.max() >= tolerated / 2 else []
 
 
-def _runs(left: np.ndarray, lender: int, borrower: int, wanted: float, least_rows: int) -> np.ndarray:
-    """Those of an expert's runs [W, parts] that come nearest to `wanted` rows.
+def _runs(left: np.ndarray, lender: int, borrower: int, wanted: float, min_rows: int) -> np.ndarray:
+    """Choose those of an expert's runs [W, parts] whose sum comes nearest to `wanted` rows.
 
     The borrower's own go first, since they then need not travel, and the lender's last, since they then have to.
     """
     sources = np.arange(len(left))
     order = np.argsort((sources == lender).astype(int) - (sources == borrower), kind="stable")
     totals = left[order].cumsum()
-    last = np.where(totals >= least_rows, abs(totals - wanted), np.inf).argmin()
+    last = np.where(totals >= min_rows, abs(totals - wanted), np.inf).argmin()
     runs = np.empty(left.shape, bool)
     runs[order] = np.arange(left.size).reshape(left.shape) <= last
     return runs & (left > 0)
@@ -94,7 +93,7 @@ def _runs(left: np.ndarray, lender: int, borrower: int, wanted: float, least_row
 
 @dataclass(frozen=True)
 class Lending:
-    """One rank's part in a step's loans. An expert travels as one row, which has its matrix of each stack."""
+    """One rank's share in a step's loans. An expert travels as one row, which has all its weights flattened."""
 
     ep_group: ExpertGroup
     lent: Sequence[int]  # the local id of the expert in each row that leaves
@@ -106,7 +105,7 @@ class Lending:
         return sum(self.received)
 
     def send(self, mlp: MLP) -> Callable[[], list[Tensor]]:
-        """Start the weights on their way. The function waits, and gives the stacks of the borrowed experts."""
+        """Start sending the lent weights. Returns a function that waits for the borrowed experts' stacks."""
         stacks = mlp.stacks()
         firsts = [stack[0] for stack in stacks]
         transposed = [_is_transposed(first) for first in firsts]
@@ -136,11 +135,11 @@ class Lending:
         )
 
     def before_arrival(self, mlp: MLP) -> MLP:
-        """`extended` for rows that need no borrowed expert. The first of this rank's own fills in for those."""
+        """Like `extended`, with the first local expert as a placeholder for each one that has not arrived yet."""
         return self.extended(mlp, [stack[0].expand(self.borrowed, *stack[0].shape) for stack in mlp.stacks()])
 
     def return_grads(self, grads: Sequence[Stack | None]) -> Callable[[], list[Stack | None]]:
-        """Start returning the borrowed experts' gradients. The function waits, and gives those of this rank's own."""
+        """Start returning the borrowed experts' gradients. Returns a function that waits for the own experts' sums."""
         wanted = [stacked(grad) for grad in grads if grad is not None]
         if not wanted:
             return lambda: list(grads)
@@ -165,7 +164,7 @@ class Lending:
 
 
 def lend(batch: Batch, ep_group: ExpertGroup, counts: RowCounts) -> tuple[RowCounts, Lending | None]:
-    """The counts with the loans in them, and this rank's part in those; or `counts` and None, on all ranks alike."""
+    """Choose the loans and exchange the counts again. Without loans, all ranks return `counts` and None."""
     loans = choose_loans(counts.all_slots, batch.settings.spare_experts, counts.agreement.most.min_loan)
     if not loans:
         return counts, None
@@ -209,5 +208,5 @@ def _checksum(batch: Batch) -> int:
 
 
 def _is_transposed(matrix: Tensor) -> bool:
-    """A transposed view stays one, since Ascend reads a list of weights in place only if all lie alike."""
+    """Whether this is a transposed view. It must stay one: Ascend reads listed weights in place only if all match."""
     return matrix.dim() == 2 and not matrix.is_contiguous() and matrix.mT.is_contiguous()

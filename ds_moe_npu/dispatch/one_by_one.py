@@ -52,13 +52,13 @@ class _Dispatch(torch.autograd.Function):
         return transfer.wait(), exchange.routes_of(0)[1].detach()
 
     @staticmethod
-    def backward(ctx: Any, grad_tokens: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_tokens: Tensor, routing_grad: Tensor) -> tuple[Tensor | None, ...]:
         check_backward()
         with profiler_phases()("dispatch.backward"):
             combine = Combine(ctx.exchange)
             combine.send(grad_tokens)
-            receive_grad_weights = ctx.exchange.return_weight_grads([grad_weights])
-            return None, None, combine.finish(), receive_grad_weights()
+            receive_routing_grads = ctx.exchange.return_routing_grads([routing_grad])
+            return None, None, combine.finish(), receive_routing_grads()
 
 
 class _Combine(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """The schedule of grouped experts: some rows travel while others are multiplied.
 
+"Own tokens" are those of this rank's tokens that its own experts compute. They need no all-to-all.
+
     forward    link:     chunk 1, chunk 2 out               results 1, results 2 back
                compute:  own tokens     | chunk 1 | chunk 2 | overlap_fn
 
@@ -51,7 +53,10 @@ def run_pipeline(batch: Batch, plan: Plan, overlap_fn: OverlapFn) -> Tensor:
 
 
 class _Experts(torch.autograd.Function):
-    """Its output is empty, and only orders the two nodes. A pass without gradients calls `forward` with no `ctx`."""
+    """Dispatch, experts and the start of the combine. A pass without gradients calls `forward` with no `ctx`.
+
+    The results wait in `state`. The output is empty, and only makes autograd run `_Combine.backward` before ours.
+    """
 
     @staticmethod
     def forward(
@@ -61,7 +66,7 @@ class _Experts(torch.autograd.Function):
         saved: list[Saved] = []
         assert experts is not None
         if state.plan.ids_are_valid is not None:
-            weights = weights / state.plan.ids_are_valid  # the error comes later, so until then no output looks right
+            weights = weights / state.plan.ids_are_valid  # bad ids raise later, so they spoil the output until then
         for chunk, mlp in state.dispatch(tokens, weights, experts.mlp):
             with batch.phase("experts"):
                 rows, chunk_saved = batch.backend.mlp_up(chunk, mlp, keep=ctx is not None)
@@ -79,37 +84,43 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        (saved, borrowed, leaves), state, wants = _load(ctx), ctx.state, ctx.needs_input_grad[5:]
+        saved, borrowed, leaves = _load(ctx)  # under checkpointing, this may run the recomputation
+        state, wants = ctx.state, ctx.needs_input_grad[5:]
         exchange, lending, phase = state.plan.exchange, state.plan.lending, profiler_phases()
         mlp = ctx.leaf_map.mlp(leaves)
         mlp = lending.extended(mlp.to(state.dtype), borrowed) if lending else mlp
         backward = state.backend.mlp_backward(saved, mlp, ctx.leaf_map.wanted(wants))
 
-        own_grad, arriving = state.grads.pop()
+        # 1. The gradients of the tokens and routing weights, chunk by chunk. Each starts back as soon as it is known.
+        own_grad, arriving = state.grads.pop()  # from `_Combine.backward`
         with phase("experts.backward"):
-            parts = [backward.input_grads(own_grad) for _ in state.plan.own_chunks]
+            input_grads = [backward.input_grads(own_grad) for _ in state.plan.own_chunks]
         if exchange:
-            grad_tokens, grad_weights = Combine(exchange), []
+            token_grads, routing_grads = Combine(exchange), []
             for transfer in arriving:
                 with phase("combine.backward"):
                     grad = transfer.wait()
                 with phase("experts.backward"):
-                    grad, chunk_grad_weights = backward.input_grads(grad)
-                grad_tokens.send(grad.to(exchange.dtype))
-                grad_weights.append(chunk_grad_weights)
-            receive_grad_weights = exchange.return_weight_grads(grad_weights)
+                    grad, routing_grad = backward.input_grads(grad)
+                token_grads.send(grad.to(exchange.dtype))
+                routing_grads.append(routing_grad)
+            receive_routing_grads = exchange.return_routing_grads(routing_grads)
+        # 2. The gradients of the experts' weights, while those travel.
         with phase("experts.weight_gradients"):
-            stacks = backward.weight_grads()
+            weight_grads = backward.weight_grads()
+        # 3. Wait for the gradients from other ranks, and add them to those of the own chunks.
         if exchange:
             with phase("dispatch.backward"):
-                receive_lent = lending.return_grads(stacks) if lending else None
-                parts.append((grad_tokens.finish(), receive_grad_weights()))
-                stacks = receive_lent() if receive_lent else stacks
-        totals = [functools.reduce(Tensor.add_, each) for each in zip(*parts, strict=True)]
-        return None, None, None, *totals, *ctx.leaf_map.leaf_grads(stacks, wants)
+                receive_lent = lending.return_grads(weight_grads) if lending else None
+                input_grads.append((token_grads.finish(), receive_routing_grads()))
+                weight_grads = receive_lent() if receive_lent else weight_grads
+        totals = [functools.reduce(Tensor.add_, each) for each in zip(*input_grads, strict=True)]
+        return None, None, None, *totals, *ctx.leaf_map.leaf_grads(weight_grads, wants)
 
 
 class _Combine(torch.autograd.Function):
+    """Wait for the results, and add them up. Its backward starts sending the output's gradient to the experts."""
+
     @staticmethod
     def forward(ctx: Any, state: "_Pass", started: Tensor) -> Tensor:
         ctx.state = state
@@ -126,11 +137,11 @@ class _Combine(torch.autograd.Function):
 
 
 class _Pass:
-    """What the two nodes hand each other. It lets go of each tensor once that has been used."""
+    """The state that the two nodes share. It lets go of each tensor once that has been used."""
 
     def __init__(self, batch: Batch, plan: Plan) -> None:
         self.plan, self.backend, self.dtype, self.phase = plan, batch.backend, batch.dtype, batch.phase
-        self.borrowed: Sequence[Tensor] = ()  # one stack for each of the MLP's
+        self.borrowed: Sequence[Tensor] = ()  # the borrowed experts' weights, in the order of `MLP.stacks()`
         self.grads: list[tuple[Tensor, Sequence[Transfer]]] = []  # the output's gradient, and its chunks on their way
         self._own_outputs: list[Tensor] = []
         self._combine = plan.exchange and Combine(plan.exchange)
@@ -166,7 +177,7 @@ class _Pass:
             self._own_outputs.append(output)
 
     def combine(self) -> Tensor:
-        """Each token's weighted sum of its experts' outputs, [T, H]."""
+        """Wait for the other ranks' results, and add them to the own chunks': [T, H]."""
         outputs, combine, self._own_outputs, self._combine = self._own_outputs, self._combine, [], None
         if combine:
             with self.phase("combine"):
@@ -175,6 +186,7 @@ class _Pass:
 
 
 def _save(ctx: Any, saved: Sequence[Saved], borrowed: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+    """Flatten each chunk's `Saved` into the list of tensors that autograd takes. `_load` undoes it."""
     ctx.tokens_per_expert = []
     tensors: list[Any] = []
     for tokens_per_expert, *fields, lora_hidden in saved:

@@ -28,16 +28,16 @@ _FIRST_PASSES = {"checkpoint": _TORCH, "_checkpoint_impl": _TORCH, "non_reentran
 _RECOMPUTATIONS = {"unpack_hook": _TORCH, "checkpoint_unpack": _DEEPSPEED}
 _MODULE_OF = _FIRST_PASSES | _RECOMPUTATIONS
 _PLANS = "_moe_npu_plans"
-REMEMBERED = 4096  # passes, far more than ever wait for their backward pass
+MAX_REMEMBERED = 4096  # far more passes than ever wait for their backward pass
 graph_task = TORCH.get("_current_graph_task_id")  # the number of the backward pass that is running, or -1
 
 
-class Recall(enum.IntEnum):
-    """What a pass's recomputation will have of it. A group goes by the least among its ranks."""
+class Reuse(enum.IntEnum):
+    """What a recomputation will reuse of its first pass. A group goes by the least among its ranks."""
 
     NOTHING = 0
-    IDS = 1  # to compare its own with
-    PLAN = 2
+    IDS = 1  # only the expert ids, to check that it routes the same way
+    PLAN = 2  # the whole plan, so that it sends no counts
 
 
 class Checkpoint(NamedTuple):
@@ -45,7 +45,7 @@ class Checkpoint(NamedTuple):
 
     plans: list[Any]  # of the passes inside it
     remaining_plans: Iterator[Any] | None = None  # only in a recomputation: those that it has not taken back yet
-    recall: Recall = Recall.NOTHING  # only in a first pass
+    reuse: Reuse = Reuse.NOTHING  # only in a first pass
     state: Any = None  # torch's or DeepSpeed's
 
 
@@ -55,7 +55,10 @@ def is_recomputation() -> bool:
 
 
 def find_checkpoint() -> Checkpoint | None:
-    """Where the first pass cannot be told, as under a library's own checkpointing, a recomputation finds no plans."""
+    """Find the checkpoint around this pass on the call stack.
+
+    Under a library's own checkpointing only the recomputation may be found, and it then has no plans.
+    """
     frame: FrameType | None = sys._getframe() if torch.is_grad_enabled() else None
     while frame and not (
         (name := frame.f_code.co_name) in _MODULE_OF and frame.f_globals.get("__name__") == _MODULE_OF[name]
@@ -73,7 +76,7 @@ def find_checkpoint() -> Checkpoint | None:
         # Kept among the frame's variables, the iterator lasts for just this recomputation.
         return Checkpoint(plans, variables.setdefault(_PLANS, iter(plans)))
     is_selective = variables.get("context_fn", noop_context_fn) is not noop_context_fn
-    return None if state is None else Checkpoint(plans, None, Recall.IDS if is_selective else Recall.PLAN, state)
+    return None if state is None else Checkpoint(plans, None, Reuse.IDS if is_selective else Reuse.PLAN, state)
 
 
 def reuses_plans() -> bool:
@@ -81,7 +84,7 @@ def reuses_plans() -> bool:
     checkpoint = find_checkpoint()
     if checkpoint is None or checkpoint.remaining_plans is None:
         return False
-    return any(plan.recall == Recall.PLAN for plan in checkpoint.plans)
+    return any(plan.reuse == Reuse.PLAN for plan in checkpoint.plans)
 
 
 def routing_changed(where: str) -> RuntimeError:
@@ -96,7 +99,7 @@ class CountHistory:
     """Digests of the counts of one layer's latest passes, for recomputations that plan anew."""
 
     def __init__(self) -> None:
-        self._digests: deque[int] = deque(maxlen=REMEMBERED)
+        self._digests: deque[int] = deque(maxlen=MAX_REMEMBERED)
 
     def add(self, digest: bytes, recomputing: bool, label: str) -> None:
         """Raise if no first pass had a recomputation's counts. All ranks of a group have the same digests."""

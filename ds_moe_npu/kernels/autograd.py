@@ -1,7 +1,9 @@
-"""An autograd node for each kernel: permute, unpermute and the grouped matmul.
+"""An autograd node for each kernel, and how all our nodes save their tensors.
 
-A view or a cast of such a weight would live until the backward pass. So the Parameter is saved in its place, which ZeRO
-empties and fills again, together with how to get from it to the tensor.
+These nodes serve the public operators and the slower schedules. `dispatch/pipeline.py` has one node for a whole pass.
+
+ZeRO-3 frees a gathered Parameter after the forward pass, but a saved view or cast of it would keep the memory in use.
+So `save` keeps the Parameter in its place, and `load` makes the view or cast again.
 """
 
 from collections.abc import Sequence
@@ -21,7 +23,7 @@ _SOURCE = "_moe_npu_source"
 
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast that `save` can trace back to its weight."""
+    """Cast a weight, so that `save` can trace the copy back to its Parameter."""
     copy = weight.to(dtype)
     if copy is not weight and _gathered_behind(weight) is not None:
         setattr(copy, _SOURCE, weight)
@@ -59,6 +61,7 @@ def check_backward() -> None:
 
 
 def _gathered_behind(tensor: Tensor) -> Tensor | None:
+    """The ZeRO-3 Parameter that this tensor is, or is a view of; otherwise None."""
     base = tensor if type(tensor) is not Tensor or (viewed := TORCH.get("_base", tensor)) is None else viewed
     return base if hasattr(base, "ds_id") else None
 
@@ -149,7 +152,7 @@ class Activate(torch.autograd.Function):
 
 
 def unfused_mlp(backend: Backend, mlp: MLP, rows: Tensor, tokens_per_expert: Sequence[int]) -> Tensor:
-    """[N, H] to [N, H], in the dtype of `rows`. An activation that has no kernel runs once, under plain autograd."""
+    """Run the MLP on sorted rows [N, H], with a node for each kernel. An activation without one runs once, as it is."""
 
     def multiply(inputs: Tensor, groups: Groups, weight: Stack, bias: Stack | None) -> Tensor:
         matrices = (cast_weight(matrix, rows.dtype) for matrix in ([weight] if isinstance(weight, Tensor) else weight))

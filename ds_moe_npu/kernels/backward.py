@@ -41,10 +41,11 @@ class _Term(NamedTuple):
 
 
 class ComposedBackward(MLPBackward):
-    """A weight's gradient is a sum over the chunks. (CANN's accumulating matmul would need it in fp32.)
+    """The backward pass for any back end that has no fused one.
 
-    For the up projections the chunks are joined, which costs one copy of a gradient, since the tokens are permuted
-    anew either way. For `down` they are joined or their products are added, whichever moves fewer bytes.
+    A weight's gradient is a sum over the chunks, and CANN's accumulating matmul would need it in fp32. So the up
+    projections join their chunks, which costs one copy of a gradient, since the tokens are permuted anew either way.
+    `down` joins them or adds their products, whichever moves fewer bytes.
     """
 
     def __init__(self, backend: Any, saved: Sequence[Saved], mlp: MLP, wanted: Sequence[bool]) -> None:
@@ -62,11 +63,11 @@ class ComposedBackward(MLPBackward):
         backend, mlp, saved = self._backend, self._mlp, next(self._unfinished)
         groups = Groups(saved.tokens_per_expert, saved.groups_on_device)
         permutation = Permutation(len(saved.pre), saved.row_of_slot, saved.slot_of_row)
-        grad_pre, grad_weights = self._through_down(backend.permute(grad, permutation), saved, groups, permutation)
+        grad_pre, grad_weights = self._down_backward(backend.permute(grad, permutation), saved, groups, permutation)
 
         grad_rows, lora_hidden = None, iter(saved.lora_hidden)
         for index, (up, part) in enumerate(zip(mlp.ups, grad_pre.chunk(len(mlp.ups), dim=1), strict=True)):
-            grad_part, grad_lora_hidden = self._through(up, part, groups)
+            grad_part, grad_lora_hidden = self._projection_backward(up, part, groups)
             grad_rows = grad_part if grad_rows is None else grad_rows.add_(grad_part)
             term = _Term(groups, part, grad_lora_hidden, list(itertools.islice(lora_hidden, len(up.loras))))
             if any(self._wanted[index]):
@@ -82,12 +83,12 @@ class ComposedBackward(MLPBackward):
             )
         return [*ups, *down]
 
-    def _through_down(
+    def _down_backward(
         self, grad: Tensor, saved: Saved, groups: Groups, permutation: Permutation
     ) -> tuple[Tensor, Tensor]:
         """From the output's gradient, permuted, to those of the pre-activation and of the routing weights."""
         backend, down, wanted = self._backend, self._mlp.down, any(self._wanted[-1])
-        grad_hidden, grad_lora_hidden = self._through(down, grad, groups)
+        grad_hidden, grad_lora_hidden = self._projection_backward(down, grad, groups)
         grad_pre, grad_weights, hidden = backend.weighted_activate_backward(
             grad_hidden, saved.pre, self._mlp.activation, permutation, saved.weights, wanted
         )
@@ -102,7 +103,7 @@ class ComposedBackward(MLPBackward):
             self._terms[-1].append(_Term(groups, grad, grad_lora_hidden, lora_hidden, hidden, row_weights))
         return grad_pre, grad_weights
 
-    def _through(self, projection: Projection, grad: Tensor, groups: Groups) -> tuple[Tensor, list[Tensor]]:
+    def _projection_backward(self, projection: Projection, grad: Tensor, groups: Groups) -> tuple[Tensor, list[Tensor]]:
         """From the gradient of a projection's output to those of its input and of each LoRA's hidden rows."""
         multiply, grad_lora_hidden = self._backend.grouped_matmul, []
         grad_inputs = multiply(grad, groups, projection.weight, backward=True)
@@ -163,7 +164,7 @@ class ComposedBackward(MLPBackward):
 
 
 def wanted_parts(grads: Stack, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-    """Views; or copies if some parts are frozen, whose gradients a view would keep in memory."""
+    """Split gradients into views; or into copies if some parts are frozen, which a view would keep in memory."""
     if all(wanted):
         return list(grads)
     return [grads[index].clone() if wants else None for index, wants in enumerate(wanted)]

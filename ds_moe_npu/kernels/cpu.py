@@ -138,18 +138,17 @@ class _FusedBackward(MLPBackward):
             for lora in projection.loras:
                 hidden, grad_hidden = next(saved_loras, None), _Factor(next(grad_lora_hidden))
                 results.append(self._summed(grad_hidden, inputs) if next(wants) else None)
-                results.append(self._b_grad(lora, hidden, inputs, grads) if next(wants) else None)
+                results.append(self._lora_b_grad(lora, hidden, inputs, grads) if next(wants) else None)
         return results
 
-    def _b_grad(self, lora: LoRA, hidden: Sequence[Tensor] | None, inputs: _Factor, grads: _Factor) -> Tensor:
-        """The hidden rows of a LoRA on `down` were not saved, and are computed again."""
+    def _lora_b_grad(self, lora: LoRA, hidden: Sequence[Tensor] | None, inputs: _Factor, grads: _Factor) -> Tensor:
+        """The gradient of a LoRA's B. The hidden rows of one on `down` were not saved, and are computed again."""
         hidden = hidden or [
             lora.scaled(self._kernels.grouped_matmul(rows, saved.tokens_per_expert, lora.a, None, False))
             for rows, saved in zip(inputs.chunks, self._saved, strict=True)
         ]
-        return self._summed(
-            _Factor(hidden), grads
-        ).mT  # the kernel transposes its first factor, so that is the thin one
+        # The kernel transposes its first factor, so that is the thin one.
+        return self._summed(_Factor(hidden), grads).mT
 
     def _bias_grad(self, grads: _Factor) -> Tensor:
         """A bias is a weight whose input is one column: of ones, or for `down` of the routing weights."""

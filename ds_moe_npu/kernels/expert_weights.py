@@ -3,6 +3,8 @@
 ZeRO-2 packs gradients into its buckets as they arrive, and adds up the replicas' buckets unchecked. Replicas can be on
 different paths, for instance while the flops profiler has hooks on rank 0, and autograd leaves the order among one
 node's parameters to the state of its queue.
+
+A *stack* is one weight of all local experts. The *leaves* are the Parameters that the stacks consist of.
 """
 
 import functools
@@ -28,12 +30,12 @@ def _accumulator() -> tuple[type, Callable[[Any, int], None]]:
 
 
 def deliver_in_order(output: Tensor) -> Tensor:
-    """Rank the parameters that the node behind `output` takes, in the order in which it takes them."""
+    """Make the Parameters of the node behind `output` get their gradients in the order of its inputs."""
     if output.grad_fn is not None:
-        accumulator, rank = _accumulator()
+        accumulator, set_number = _accumulator()
         leaves = [node for node, _ in output.grad_fn.next_functions if type(node) is accumulator]
         for node, number in zip(leaves, range(_FIRST, 0, -1), strict=False):
-            rank(node, number)
+            set_number(node, number)
     return output
 
 
@@ -50,10 +52,10 @@ class _Hold(torch.autograd.Function):
 
 
 def hold_gradients(rows: Tensor, parameters: Iterable[Tensor], *, zeros: bool = False) -> Tensor:
-    """Pass on the input of experts that are many nodes, so that they give their gradients as if they were one.
+    """Return `rows`, the experts' input, and hold back the `parameters`' gradients until that input has its own.
 
-    This node runs after all of theirs in backward, and releases the `parameters` at once and in order. With `zeros`,
-    one that took no part gets a gradient too, as ZeRO needs of every replica.
+    Experts that are many autograd nodes then deliver their gradients at once and in order, as one node does. With
+    `zeros`, a parameter that was not used gets a gradient too, as ZeRO needs of every replica.
     """
     return deliver_in_order(_Hold.apply(zeros, rows, *(tensor for tensor in parameters if tensor.requires_grad)))
 
@@ -99,7 +101,7 @@ class LeafMap(NamedTuple):
 class GroupedExperts(NamedTuple):
     """An `MLP`, and its tensors as the inputs of an autograd node.
 
-    `leaves` keeps the modules' order, as experts that run one by one do; `order.py` says why.
+    `leaves` keeps the modules' order, so that their gradients arrive as those of experts that run one by one do.
     """
 
     mlp: MLP

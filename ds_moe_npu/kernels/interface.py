@@ -1,4 +1,7 @@
-"""The kernel interface: all that a device has to supply. Nothing here records a gradient."""
+"""The kernel interface: all that a device has to supply. Nothing here records a gradient.
+
+Start at `Backend`. A training step calls its `mlp_up`, `mlp_down` and `mlp_backward`, and they call the kernels.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -33,7 +36,10 @@ class Product(NamedTuple):
 
 
 class FusedExchange(ABC):
-    """Both operators are collectives. They also compute an unrelated, local `shared` product while rows travel."""
+    """A device's two operators that fuse an all-to-all with a grouped matmul, as `dispatch/fused.py` uses them.
+
+    Both are collectives. They also compute an unrelated, local `shared` product while rows travel.
+    """
 
     @abstractmethod
     def exists(self) -> bool:
@@ -68,7 +74,7 @@ class FusedExchange(ABC):
 
 
 class ChunkPolicy(NamedTuple):
-    """How a back end would have the pipeline cut."""
+    """Into how many chunks a back end wants the pipelined schedule to split the tokens."""
 
     max_chunks: int  # 1, 2 or 4, for batches that are large enough
     own_first: bool  # whether the rows for a rank's own experts stay off the wire, and are computed before any arrive
@@ -154,7 +160,7 @@ class Backend(ABC):
         return activation(pre).to(pre.dtype)
 
     def differentiate(self, pre: Tensor, activation: Activation) -> tuple[Callable[[], Tensor], Callable]:
-        """Two functions: one gives `activate`'s result, and the other turns its gradient into that of `pre`."""
+        """Return two functions: one gives `activate`'s result, and one turns its gradient into that of `pre`."""
         with torch.enable_grad():
             pre = pre.detach().requires_grad_()
             hidden = activation(pre).to(pre.dtype)
@@ -184,7 +190,7 @@ class Backend(ABC):
         return mlp.down(hidden, groups, self.grouped_matmul)[0]
 
     def mlp_up(self, chunk: Chunk, mlp: MLP, *, keep: bool) -> tuple[Tensor, Saved]:
-        """Permute and project up: rows for `mlp_down`, and what to save. Only with `keep` need that serve backward."""
+        """Permute and project up. Returns the rows for `mlp_down`, and a `Saved` that serves backward if `keep`."""
         tokens, expert_ids, weights, tokens_per_expert = chunk
         on_host, on_device = groups = self.groups(tokens_per_expert, tokens.device)
         rows, (_, row_of_slot, slot_of_row) = self.sort_and_permute(tokens, expert_ids, tokens_per_expert)
@@ -194,7 +200,7 @@ class Backend(ABC):
         return pre, saved
 
     def mlp_down(self, rows: Tensor, saved: Saved, mlp: MLP) -> Tensor:
-        """From the results of `mlp_up` to each token's weighted sum of its experts' outputs, [T, H]."""
+        """Activate, project down and unpermute: each token's weighted sum of its experts' outputs, [T, H]."""
         hidden = self.activate(rows, mlp.activation)
         rows, _ = mlp.down(hidden, Groups(saved.tokens_per_expert, saved.groups_on_device), self.grouped_matmul)
         return self.unpermute(rows, Permutation(len(rows), saved.row_of_slot, saved.slot_of_row), saved.weights)

@@ -26,7 +26,7 @@ _DENSE = Fallback(
 
 
 def own_part(routed: Any, ours: type[nn.Module]) -> str | None:
-    """What the project has changed about `deepspeed_moe`, if it rules out our exchange. `ours` is our class of it."""
+    """Say how the user has changed `deepspeed_moe`, if that rules out our dispatcher. `ours` is our class for it."""
     if not isinstance(routed, ours):
         return f"deepspeed_moe is a {type(routed).__name__}"
     if "forward" in vars(routed) or not has_forward_of(routed, ours):
@@ -46,8 +46,8 @@ def check_parts(routed: Any) -> None:
         )
 
 
-def announce(routed: Any, cause: str) -> None:
-    """Before DeepSpeed's code runs: refuse what it cannot do, and say that it runs."""
+def warn_of_stock_code(routed: Any, cause: str) -> None:
+    """Warn that DeepSpeed's own code runs, or raise if it cannot run this layer."""
     check_parts(routed)
     if any(isinstance(part, Gate) and not part.has_deepspeeds_rules() for part in routed.modules()):
         raise TypeError(
@@ -62,7 +62,7 @@ def _takes_counts(forward: Any) -> bool:
 
 
 def own_gate(gate: nn.Module) -> str | None:
-    """What the project has changed about the gate, if anything."""
+    """Say how the user has changed the gate, or return None."""
     if not isinstance(gate, Gate):
         return f"the gate is a {type(gate).__name__}"
     if "forward" in vars(gate) or not has_forward_of(gate, Gate):
@@ -71,27 +71,28 @@ def own_gate(gate: nn.Module) -> str | None:
     return name and f"{name} has been replaced"
 
 
-def routes_from_ours(gate: Gate, tokens: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
-    """Hooks see them in DeepSpeed's form, and change nothing unless they mean to."""
+def route_with_our_gate(gate: Gate, tokens: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
+    """Route with our gate. If it has hooks, call it as a module, so that they see the routes in DeepSpeed's form."""
     if not has_hooks(gate) and not has_global_hooks():
         return gate.route(tokens, mask, sequence_length)
     gate.sequence_length = sequence_length
-    with replaced(gate, "is_only_watched", True):
-        return _call(gate, tokens, mask, gate.k)
+    with replaced(gate, "is_called_for_hooks", True):
+        return _call_gate(gate, tokens, mask, gate.k)
 
 
-def routes_from_theirs(
+def route_with_custom_gate(
     gate: nn.Module, tokens: Tensor, mask: Tensor | None, sequence_length: int, settings: MoEConfig
 ) -> Routing:
+    """Route with the user's gate, which may have ours inside it."""
     ours = [module for module in gate.modules() if isinstance(module, Gate)]
     if settings.router is not None and not ours:
         raise ValueError(f"moe_npu.router is set, but {own_gate(gate)}. Give up one of them.")
     for module in ours:
         module.sequence_length = sequence_length
-    return _call(gate, tokens, mask, getattr(gate, "k", settings.k))
+    return _call_gate(gate, tokens, mask, getattr(gate, "k", settings.k))
 
 
-def _call(gate: Any, tokens: Tensor, mask: Tensor | None, k: int) -> Routing:
+def _call_gate(gate: Any, tokens: Tensor, mask: Tensor | None, k: int) -> Routing:
     if not routes.LAYER_ARGUMENTS:
         _DENSE.log()
-    return routes.read(gate(tokens, mask, *routes.LAYER_ARGUMENTS), k, mask)
+    return routes.from_deepspeed(gate(tokens, mask, *routes.LAYER_ARGUMENTS), k, mask)

@@ -22,8 +22,8 @@ ChoiceHook = Callable[[Tensor], Tensor | None]
 _JITTER = 1e-2  # DeepSpeed's default: each value is scaled by a factor within 1% of 1
 
 
-class _FromBf16(torch.autograd.Function):
-    """The gradients end in bf16 anyway. Computing them in it spares an fp32 copy of the input."""
+class _Bf16Logits(torch.autograd.Function):
+    """fp32 logits from bf16 inputs. Backward runs in bf16, as its results are, and so saves no fp32 input."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
@@ -37,28 +37,30 @@ class _FromBf16(torch.autograd.Function):
         return grad @ weight if wants_tokens else None, grad.t() @ tokens if wants_weight else None
 
 
-def fp32_logits(tokens: Tensor, weight: Tensor) -> Tensor:
-    """[T, H] and [E, H] to [T, E]. Call it with autocast off."""
+def _fp32_logits(tokens: Tensor, weight: Tensor) -> Tensor:
+    """Compute the logits [T, E] of tokens [T, H] in fp32. Call it with autocast off."""
     if tokens.dtype == weight.dtype == torch.bfloat16 and torch.is_grad_enabled():
-        return _FromBf16.apply(tokens, weight)
+        return _Bf16Logits.apply(tokens, weight)
     return functional.linear(tokens.float(), weight.float())
 
 
 class Gate(TopKGate):
+    """DeepSpeed's `TopKGate`, with a `route` that returns a `Routing`. For another rule, override `_route`."""
+
     _choice_hooks: Mapping[int, ChoiceHook] = MappingProxyType({})
     sequence_length: int | None = None  # of the layer's latest batch, since DeepSpeed's arguments have no room for it
-    is_only_watched = False  # set while our layer calls it for the sake of its hooks
+    is_called_for_hooks = False  # set while our layer calls it for the sake of its hooks
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes and returns what DeepSpeed's gate does. Where that has the same rules, it runs."""
-        if self.has_deepspeeds_rules() and not self.is_only_watched:
+        """Take and return what DeepSpeed's gate does. Our layer calls `route` instead, unless there are hooks."""
+        if self.has_deepspeeds_rules() and not self.is_called_for_hooks:
             return super().forward(*args, **kwargs)
         return self._padded(*args, **kwargs)
 
     def _padded(
         self, input: Tensor, used_token: Tensor | None = None, sparse_routes: bool = False, use_tutel: bool = False
     ) -> tuple[Any, ...]:
-        """No other rank is asked for its capacity: the hook may be on this one alone."""
+        """Route, and return DeepSpeed's padded form. The capacity is this rank's own, as only it may have a hook."""
         mask = None if used_token is None else used_token.reshape(-1) != 0
         length = self.sequence_length
         routing = self.route(input, mask, length if length and len(input) % length == 0 else None)
@@ -81,7 +83,7 @@ class Gate(TopKGate):
         with torch.autocast(tokens.device.type, enabled=False):
             if self.training and self.noisy_gate_policy == "Jitter":
                 tokens = tokens.float() * _jitter(tokens.device).rsample(tokens.shape)
-            return self._route(fp32_logits(tokens, self.wg.weight), mask, sequence_length or len(tokens))
+            return self._route(_fp32_logits(tokens, self.wg.weight), mask, sequence_length or len(tokens))
 
     def register_choice_hook(self, hook: ChoiceHook, prepend: bool = False) -> RemovableHandle:
         """`hook` sees each token's experts [T, K] before anything follows from them, and may return others."""
@@ -91,7 +93,7 @@ class Gate(TopKGate):
         hooks.move_to_end(handle.id, last=not prepend)
         return handle
 
-    def _settle(self, chosen: Tensor) -> Tensor:
+    def _apply_choice_hooks(self, chosen: Tensor) -> Tensor:
         for hook in (*self._choice_hooks.values(),):
             chosen = chosen if (others := hook(chosen)) is None else others
         return chosen
@@ -101,13 +103,14 @@ class Gate(TopKGate):
         return Capacity(factor * self.k, self.min_capacity)
 
     def _route(self, logits: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
+        """From `logits` [T, E] to each token's experts and weights, and the balancing loss."""
         experts = logits.shape[1]
         probabilities = logits.softmax(dim=1)
-        chosen = self._settle(self._choose(logits.detach(), probabilities.detach()))
-        priority = self._claims(chosen, probabilities.detach())
+        chosen = self._apply_choice_hooks(self._choose(logits.detach(), probabilities.detach()))
+        priority = self._priorities(chosen, probabilities.detach())
         ids = masked(chosen, mask)
         counts = count_ids(ids, experts)
-        if self.k == 2:
+        if self.k == 2:  # DeepSpeed's top-2 loss counts only the first choices
             l_aux = balancing_loss(probabilities, count_ids(ids[:, 0], experts), mask)
         else:
             l_aux = balancing_loss(probabilities, counts, mask, self.k)
@@ -139,8 +142,8 @@ class Gate(TopKGate):
             scores = logits + _gumbel(logits.device).rsample(logits.shape)
         return scores.argmax(dim=1, keepdim=True)
 
-    def _claims(self, chosen: Tensor, probabilities: Tensor) -> Tensor | None:
-        """Each choice's claim on its expert's capacity. None is first come, first served."""
+    def _priorities(self, chosen: Tensor, probabilities: Tensor) -> Tensor | None:
+        """Each choice's priority [T, K] when its expert is full. None is first come, first served."""
         if self.k > 2 and self.drop_tokens:
             return probabilities.gather(1, chosen)
         if self.k == 1 and self.training and self.use_rts:

@@ -16,7 +16,7 @@ from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
 from ds_moe_npu.engine import ownership, zero3
 from ds_moe_npu.engine.attach import attach, attach_if_called
 from ds_moe_npu.experts import NPUExperts, SwiGLU
-from ds_moe_npu.layer.custom_parts import announce, check_parts, own_part
+from ds_moe_npu.layer.custom_parts import check_parts, own_part, warn_of_stock_code
 from ds_moe_npu.layer.gate import Gate
 from ds_moe_npu.layer.routed import RoutedExperts
 from ds_moe_npu.layer.router import Router
@@ -29,7 +29,7 @@ class _FromConfig:
 
 
 FROM_CONFIG: Any = _FromConfig()
-_numbers = itertools.count()
+_layer_numbers = itertools.count()
 
 
 class NPUMoE(MoE):
@@ -107,7 +107,7 @@ class NPUMoE(MoE):
     def adopt(self, settings: MoEConfig, explicit: Iterable[str]) -> None:
         """Turn the parts that `MoE` has built into ours. They stay the same objects, with the same Parameters.
 
-        A part of a project's own class stays as it is.
+        A part whose class is the user's own stays as it is.
         """
         check_parts(self.deepspeed_moe)
         routed = self.deepspeed_moe
@@ -122,12 +122,13 @@ class NPUMoE(MoE):
         if type(routed.experts) is Experts:
             routed.experts.__class__ = NPUExperts
             routed.experts.adopt(self.expert_group_name)
-        routed.dispatcher = dispatch.Dispatcher(settings, f"MoE layer {next(_numbers)}")
+        routed.dispatcher = dispatch.Dispatcher(settings, f"MoE layer {next(_layer_numbers)}")
         ownership.watch(self)
         self.own_keys = frozenset([*explicit, "intermediate_size"])
         self.configure(settings)
 
     def configure(self, settings: MoEConfig) -> None:
+        """Apply settings that may change after the layer is built, such as the back end and the schedule."""
         routed = self.deepspeed_moe
         routed.dispatcher.settings, routed.dispatcher.info = settings, None
         routed.experts.backend_name = settings.backend
@@ -155,12 +156,12 @@ class NPUMoE(MoE):
         if torch.compiler.is_dynamo_compiling():  # a graph would break at every check, kernel, count and collective
             return self._forward_eagerly(hidden_states, used_token)
         routed = self.deepspeed_moe
-        if cause := own_part(routed, RoutedExperts):
-            announce(routed, cause)
+        if cause := own_part(routed, RoutedExperts):  # the user has replaced a part, so `MoE.forward` has to run
+            warn_of_stock_code(routed, cause)
             if isinstance(routed, RoutedExperts):
                 routed.find_group()
             output, l_aux, counts = super().forward(hidden_states, used_token)
-            shared = _first(self.shared_mlp(hidden_states)) if self._adds_shared else None
+            shared = _output_of(self.shared_mlp(hidden_states)) if self._adds_shared else None
             return output if shared is None else output + shared, l_aux, counts
         with routed.errors_shared():
             check_eager(hidden_states)
@@ -168,6 +169,7 @@ class NPUMoE(MoE):
         unmasked = None if mask is None else hidden_states
         if mask is not None:
             hidden_states = hidden_states.masked_fill(~mask, 0)
+        # `RoutedExperts.forward` does the work, and calls back for the residual and shared MLP while tokens travel.
         dense: dict[str, Tensor] = {}
         flat_mask = None if mask is None else mask.reshape(-1)
         output = routed(hidden_states, flat_mask, lambda: dense.update(self._dense_parts(hidden_states)), unmasked)
@@ -183,13 +185,13 @@ class NPUMoE(MoE):
     _forward_eagerly = torch.compiler.disable(forward)
 
     def _dense_parts(self, hidden_states: Tensor) -> dict[str, Tensor]:
-        """What all tokens pass through on their own rank."""
+        """Run the residual and the shared MLP, which all tokens pass through on their own rank."""
         parts: dict[str, Any] = {}
         if self.use_residual:
             parts.update(residual=self.mlp(hidden_states), mix=self.coefficient(hidden_states).softmax(dim=-1))
         if self._adds_shared:
             parts.update(shared=self.shared_mlp(hidden_states))
-        return {name: _first(part) for name, part in parts.items()}
+        return {name: _output_of(part) for name, part in parts.items()}
 
     def explain(self) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
@@ -198,7 +200,7 @@ class NPUMoE(MoE):
         return self.deepspeed_moe.explain()
 
 
-def _first(result: Any) -> Tensor:
+def _output_of(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 

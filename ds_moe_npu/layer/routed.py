@@ -1,7 +1,4 @@
-"""The routed part of the layer, which DeepSpeed knows as `deepspeed_moe`: route, then run the experts.
-
-Experts that are tensor-parallel themselves need every token on every rank of the slice, so then nothing is split.
-"""
+"""The routed part of the layer, which DeepSpeed knows as `deepspeed_moe`: route the tokens, then run the experts."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,36 +14,42 @@ from torch.nn import functional
 
 from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine.parallelism import tensor_parallel_size
-from ds_moe_npu.layer.custom_parts import announce, own_gate, own_part, routes_from_ours, routes_from_theirs
+from ds_moe_npu.layer.custom_parts import (
+    own_gate,
+    own_part,
+    route_with_custom_gate,
+    route_with_our_gate,
+    warn_of_stock_code,
+)
 from ds_moe_npu.utils.private import DEEPSPEED
 
 
 class RoutedExperts(MOELayer):
+    """DeepSpeed's `MOELayer` on our dispatcher. `NPUMoE.adopt` gives that object this class."""
+
     dispatcher: Dispatcher
 
     def _set_ep_group(self, ep_group: torch.distributed.ProcessGroup) -> None:
         self.ep_group = ep_group
         self.dispatcher.join(ep_group)
-        self._tell_gate()
+        self._pass_group_to_gate()
 
-    def _tell_gate(self) -> None:
+    def _pass_group_to_gate(self) -> None:
         gate = self.gate
         if hasattr(gate, "_set_ep_group") and getattr(gate, "ep_group", None) is not self.ep_group:
             gate.ep_group = None  # DeepSpeed's gate takes a group only once
             gate._set_ep_group(self.ep_group)
 
     def find_group(self) -> None:
-        """For DeepSpeed's code, which would take a copy's missing group for the whole job."""
+        """Find the group again in a copied layer. DeepSpeed's code would take a missing one for the whole job."""
         if self.ep_group is None and self.ep_size > 1:
             self.ep_group = self.dispatcher.find_group()
-            self._tell_gate()
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
+            self._pass_group_to_gate()
 
     def errors_shared(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.ep_size == 1 else self.dispatcher.errors_shared(self.device)
+        if self.ep_size == 1:
+            return contextlib.nullcontext()
+        return self.dispatcher.errors_shared(next(self.parameters()).device)
 
     @torch.compiler.disable  # activation checkpointing may call this module by itself
     def forward(
@@ -56,13 +59,16 @@ class RoutedExperts(MOELayer):
         overlap_fn: Callable[[], None] = lambda: None,
         unmasked: Tensor | None = None,
     ) -> Tensor:
-        """`mask` is [T] bool. `overlap_fn` is called once, while tokens travel.
+        """Route `hidden_states` [..., H], and return each token's weighted sum of its experts' outputs.
 
-        `unmasked` is `hidden_states` before the masked ones were zeroed. A project's gate may ignore the mask, and
-        equal rows would then fill the same experts.
+        Args:
+            mask: [T] bool; false marks a token that is absent.
+            overlap_fn: called once, while tokens travel.
+            unmasked: `hidden_states` before the masked ones were zeroed. A custom gate gets these, since it may ignore
+                the mask, and would then fill the same experts with all the zero rows.
         """
         if cause := own_part(self, RoutedExperts):
-            announce(self, cause)
+            warn_of_stock_code(self, cause)
             self.find_group()
             return super().forward(hidden_states, mask)
         dispatcher, gate = self.dispatcher, self.gate
@@ -73,14 +79,14 @@ class RoutedExperts(MOELayer):
                 tokens = hidden_states.flatten(0, -2) if hidden_states.dim() > 1 else hidden_states[None]
                 length = hidden_states.shape[-2] if hidden_states.dim() > 1 else 1
                 with phase("route"):
-                    if is_theirs := own_gate(gate):
+                    if is_custom := own_gate(gate):
                         self.find_group()
                         seen = tokens if unmasked is None else unmasked.reshape(tokens.shape)
-                        routing = routes_from_theirs(gate, seen, mask, length, dispatcher.settings)
+                        routing = route_with_custom_gate(gate, seen, mask, length, dispatcher.settings)
                     else:
-                        routing = routes_from_ours(gate, tokens, mask, length)
-                experts = self.experts.local(self._busy(routing.ids))
-            share, ids, weights = take_share(tokens, routing.ids, routing.weights)
+                        routing = route_with_our_gate(gate, tokens, mask, length)
+                experts = self.experts.local(self._chosen_experts(routing.ids))  # their weights, as one MLP if possible
+            share, ids, weights = _take_share(tokens, routing.ids, routing.weights)
             drops = self.training and getattr(gate, "drop_tokens", False)
             output = dispatcher(
                 share,
@@ -94,9 +100,9 @@ class RoutedExperts(MOELayer):
                 phase=phase,
                 overlap_fn=overlap_fn,
             )
-            output = join_shares(output, tokens.shape[0])
+            output = _join_shares(output, tokens.shape[0])
         self.l_aux, self.exp_counts = routing.l_aux, routing.counts
-        if drops and (mask is None or not is_theirs):  # their counts may include masked choices
+        if drops and (mask is None or not is_custom):  # a custom gate may count masked choices
             dispatcher.counters.add_dropped(routing.counts, routing.ids)
         if self.wall_clock_breakdown:
             self.time_moe, gate.gate_time = dispatcher.time_moe, dispatcher.gate_time
@@ -106,8 +112,8 @@ class RoutedExperts(MOELayer):
     def explain(self) -> str:
         return self.dispatcher.explain(self.experts.local(), next(chain(self.experts.parameters(), self.parameters())))
 
-    def _busy(self, ids: Tensor) -> set[int] | None:
-        """The few experts that a decoding step uses, where they are free to know. It spares checking the others."""
+    def _chosen_experts(self, ids: Tensor) -> set[int] | None:
+        """The few experts that a decoding step uses, if that takes no wait. Only those are then checked for changes."""
         if self.ep_size > 1 or torch.is_grad_enabled() or not ids.is_cpu or 2 * ids.numel() > self.num_local_experts:
             return None
         return set(ids.flatten().tolist()) - {-1}
@@ -120,11 +126,13 @@ class RoutedExperts(MOELayer):
 
 
 def _shares() -> int:
+    """Among how many tensor-parallel ranks to split the tokens. Tensor-parallel experts need them all, so then 1."""
     shares = tensor_parallel_size(groups.mpu)
     return 1 if shares == 1 or DEEPSPEED.get("_get_expert_model_parallel_world_size")() > 1 else shares
 
 
-def take_share(tokens: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _take_share(tokens: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Keep this tensor-parallel rank's share of the tokens, which all those ranks have."""
     if (shares := _shares()) == 1:
         return tokens, ids, weights
 
@@ -136,7 +144,8 @@ def take_share(tokens: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Te
     return share(tokens, 0), share(ids, -1), share(weights, 0)
 
 
-def join_shares(output: Tensor, tokens: int) -> Tensor:
+def _join_shares(output: Tensor, tokens: int) -> Tensor:
+    """Gather the outputs of all tensor-parallel ranks' shares."""
     if _shares() == 1:
         return output
     return gather_tokens(output.flatten()).view(-1, output.shape[1])[:tokens].clone()

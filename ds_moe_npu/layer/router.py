@@ -24,7 +24,7 @@ class Router(Gate, Balancer):
     def _route(self, logits: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:
         rules, experts = self.rules, logits.shape[1]
         scores = logits.softmax(dim=1) if rules.score == "softmax" else logits.sigmoid()
-        chosen = self._settle(self._eligible(scores.detach()).topk(self.k, dim=1).indices)
+        chosen = self._apply_choice_hooks(self._eligible(scores.detach()).topk(self.k, dim=1).indices)
         ids, weights = masked(chosen, mask), scores.gather(1, chosen)
         counts = count_ids(ids, experts)
         l_aux = self._balancing_loss(scores, ids, counts, mask, sequence_length)
@@ -58,7 +58,7 @@ class Router(Gate, Balancer):
         return grouped.masked_fill(outside[:, :, None], -torch.inf).flatten(1)
 
     def _balancing_loss(self, scores: Tensor, ids: Tensor, counts: Tensor, mask: Tensor | None, length: int) -> Tensor:
-        """Each is 1 for an even load. It is always in the graph, so that `l_aux` can go into any loss on any rank."""
+        """Add up the chosen losses, each 1 for an even load. The result is in the graph even if there are none."""
         whole, each = self.rules.balances_by("aux_loss"), self.rules.balances_by("sequence")
         if not (whole or each) or len(scores) == 0:
             return scores[:0].sum()
@@ -71,9 +71,8 @@ class Router(Gate, Balancer):
     def _sequence_loss(self, shares: Tensor, ids: Tensor, mask: Tensor | None, length: int) -> Tensor:
         tokens, experts = shares.shape
         sequence = torch.arange(tokens, dtype=torch.int32, device=ids.device)[:, None] // length
-        load = count_ids(torch.where(ids < 0, -1, ids + sequence * experts), tokens // length * experts).view(
-            -1, experts
-        )
+        bins = torch.where(ids < 0, -1, ids + sequence * experts)
+        load = count_ids(bins, tokens // length * experts).view(-1, experts)
         totals = (shares if mask is None else shares * mask[:, None]).view(-1, length, experts).sum(dim=1)
         used = load.sum(dim=1) / self.k
         losses = (totals * load).sum(dim=1) * (experts / self.k) / used.clamp(min=1).square()

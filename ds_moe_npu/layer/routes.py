@@ -1,6 +1,8 @@
-"""`Routing`, which every routing rule produces: its capacity limit, and converting to and from DeepSpeed's padded form.
+"""`Routing`, which every gate produces, its capacity limit, and converting it to and from DeepSpeed's forms.
 
-Sparse: `(l_aux, C, E, ids [K, T], places [K, T], weights [K, T], counts)`.
+DeepSpeed's gates return one of two. C is the capacity, and a position is a choice's row among the C of its expert.
+
+Sparse: `(l_aux, C, E, ids [K, T], positions [K, T], weights [K, T], counts)`.
 Dense: `(l_aux, weights [T, E, C], mask [T, E, C], counts)`.
 """
 
@@ -78,29 +80,29 @@ def balancing_loss(probabilities: Tensor, counts: Tensor, mask: Tensor | None, k
 
 @contextlib.contextmanager
 def _unseen_by_checkpointing() -> Iterator[None]:
-    """A hook may be gone by the time of the recomputation, which then saves none of these tensors."""
+    """Hide saved tensors from checkpointing. A hook may be gone by the recomputation, which then would lack them."""
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
         yield
 
 
 def as_sparse(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
-    ids, places, weights = (part.t().contiguous() for part in (routing.ids, _places(routing), routing.weights))
-    return routing.l_aux, capacity, len(routing.counts), ids.int(), places.int(), weights, routing.counts
+    ids, positions, weights = (part.t().contiguous() for part in (routing.ids, _positions(routing), routing.weights))
+    return routing.l_aux, capacity, len(routing.counts), ids.int(), positions.int(), weights, routing.counts
 
 
 @_unseen_by_checkpointing()
 def as_dense(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
     ids, experts, rows = routing.ids, len(routing.counts), int(capacity)
     # A dropped choice goes to a spare column.
-    columns = torch.where(ids < 0, experts * rows, ids * rows + _places(routing))
+    columns = torch.where(ids < 0, experts * rows, ids * rows + _positions(routing))
     weights = routing.weights.new_zeros(len(ids), experts * rows + 1).scatter(1, columns, routing.weights)
     weights = weights[:, :-1].unflatten(1, (experts, rows))
     return routing.l_aux, weights, weights.bool(), routing.counts
 
 
 @_unseen_by_checkpointing()
-def read(result: Any, k: int, mask: Tensor | None) -> Routing:
-    """Either form as routes. `k` is the most experts that a token of the dense form may have."""
+def from_deepspeed(result: Any, k: int, mask: Tensor | None) -> Routing:
+    """Convert either of DeepSpeed's forms. `k` is the most experts that a token of the dense form may have."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 7):
         raise TypeError(
             "The gate should return 4 or 7 items, as DeepSpeed's TopKGate does. NPUMoE cannot run another kind."
@@ -117,11 +119,11 @@ def read(result: Any, k: int, mask: Tensor | None) -> Routing:
     return Routing(ids, weights.masked_fill(ids < 0, 0), result[-1], result[0])
 
 
-def _places(routing: Routing) -> Tensor:
-    """[T, K]. Up to k=2 an expert's rows hold all first choices before any second; above, they are in token order."""
+def _positions(routing: Routing) -> Tensor:
+    """Each choice's position [T, K]. Up to k=2, all first choices come before any second; above, tokens go in order."""
     by_choice = routing.ids.shape[1] <= 2
     ids = routing.ids.t() if by_choice else routing.ids
     ordered, order = ids.flatten().sort(stable=True)
     runs = torch.arange(len(ordered), device=ids.device) - torch.searchsorted(ordered, ordered)
-    places = torch.empty_like(order).scatter_(0, order, runs).view(ids.shape).masked_fill(ids < 0, 0)
-    return places.t() if by_choice else places
+    positions = torch.empty_like(order).scatter_(0, order, runs).view(ids.shape).masked_fill(ids < 0, 0)
+    return positions.t() if by_choice else positions

@@ -1,7 +1,6 @@
 """Differentiable operators, on the best back end for their tensors' device, in fp32, bf16 and fp16."""
 
-from ds_moe_npu.ops.exchange import all2all_grouped_matmul, grouped_matmul_all2all
-from ds_moe_npu.ops.matmul import grouped_matmul
+from ds_moe_npu.ops.matmul import all2all_grouped_matmul, grouped_matmul, grouped_matmul_all2all
 from ds_moe_npu.ops.mlp import dispatch_mlp_combine
 from ds_moe_npu.ops.permute import npu_moe_token_permute, npu_moe_token_unpermute
 

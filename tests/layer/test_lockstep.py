@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import initialize, ops
 from ds_moe_npu.dispatch import ExpertGroup
-from ds_moe_npu.dispatch import group as lockstep
 from ds_moe_npu.dispatch.group import timeout_of
 from tests.support import accelerator
 from tests.support.layers import PLAIN, Clamped, Gated, assert_same, build, rank, steer, step, tokens
@@ -115,7 +114,7 @@ def _one_goes_on_late():
         with failing_exchange(nth):
             step(layer, tokens(6))
         dist.barrier()
-        with mock.patch.object(lockstep, "GRACE", datetime.timedelta(milliseconds=100)):
+        with mock.patch("ds_moe_npu.dispatch.group.GRACE", datetime.timedelta(milliseconds=100)):
             time.sleep(0.5 * rank())
             assert_same(step(layer, tokens(6)), expected)
 
@@ -164,7 +163,7 @@ def _one_fails():
                 fault(layer, argument)
         else:
             fault(layer, argument)
-            with mock.patch.object(lockstep, "GRACE", datetime.timedelta(milliseconds=50)):
+            with mock.patch("ds_moe_npu.dispatch.group.GRACE", datetime.timedelta(milliseconds=50)):
                 for bad_input in (False, True, False):
                     with pytest.raises((RuntimeError, ValueError), match="hidden_size" if bad_input else HALF_WAY):
                         layer(tokens(6)[:, int(bad_input) :])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,36 +29,29 @@ _WAITING = Fallback(
 )
 
 
-class PermuteOperators(Protocol):
-    """`row_of_slot` is [T, K] int32, in which N or more marks a dropped slot. No tensor may be empty."""
+class TorchNpuPermute:
+    """torch_npu's permute operators. They run if our extension, which has the same four methods, cannot be built.
 
-    def permute(self, tokens: Tensor, keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        """Sort the slots stably by `keys` [T, K], none negative: the first `rows` rows, and `row_of_slot`."""
+    `row_of_slot` is [T, K] int32, in which N or more marks a dropped slot. No tensor may be empty.
+    """
+
+    def permute(self, tokens: Tensor, expert_ids: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        """Sort the slots stably by `expert_ids` [T, K], none negative: the first `rows` rows, and `row_of_slot`."""
+        permuted, row_of_slot = torch.ops.npu.npu_moe_token_permute(tokens, expert_ids, rows)
+        return permuted, row_of_slot.view(expert_ids.shape)
 
     def permute_grad(self, grad: Tensor, row_of_slot: Tensor) -> Tensor:
         """Each token's sum of its rows: [N, H] to [T, H]."""
-
-    def unpermute(self, rows: Tensor, row_of_slot: Tensor, weights: Tensor) -> Tensor:
-        """The same sum, weighted by `weights` [T, K]."""
-
-    def unpermute_grad(self, rows: Tensor, grad: Tensor, row_of_slot: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of `unpermute`, for `rows` and for `weights`."""
-
-
-class TorchNpuPermute:
-    def permute(self, tokens: Tensor, keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        permuted, row_of_slot = torch.ops.npu.npu_moe_token_permute(tokens, keys, rows)
-        return permuted, row_of_slot.view(keys.shape)
-
-    def permute_grad(self, grad: Tensor, row_of_slot: Tensor) -> Tensor:
         # Of the forward call's tokens and indices, only the shapes are read.
         tokens = grad.new_empty(row_of_slot.shape[0], grad.shape[1])
         return torch.ops.npu.npu_moe_token_permute_grad(tokens, grad, row_of_slot, row_of_slot.reshape(-1))
 
     def unpermute(self, rows: Tensor, row_of_slot: Tensor, weights: Tensor) -> Tensor:
+        """The same sum, weighted by `weights` [T, K]."""
         return torch.ops.npu.npu_moe_token_unpermute(rows, row_of_slot.reshape(-1), weights)
 
     def unpermute_grad(self, rows: Tensor, grad: Tensor, row_of_slot: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `unpermute`, for `rows` and for `weights`."""
         operator, tensors = torch.ops.npu.npu_moe_token_unpermute_grad, (rows, grad, row_of_slot.reshape(-1))
         # The kernel wants the weights and their gradient in one dtype, and torch_npu 2.7.1 chooses that of the rows.
         dtype = operator(*(torch.empty_like(tensor, device="meta") for tensor in (*tensors, weights)))[1].dtype
@@ -66,7 +59,8 @@ class TorchNpuPermute:
         return grad_rows, grad_weights.to(weights.dtype)
 
 
-def load_operators() -> PermuteOperators:
+def _load_operators() -> Any:
+    """Our extension, or else `TorchNpuPermute`."""
     try:
         return AscendBuilder().load()
     except BuildError as error:
@@ -84,7 +78,7 @@ class AscendBackend(Backend):
     def __init__(self) -> None:
         hardware.bind_device()  # Importing any public name gets here, so this comes before any collective.
         hardware.require_moe_operators()
-        self.operators = load_operators()
+        self.operators = _load_operators()
         self._plain = TorchBackend()
 
     def counts_on_device(self, mlp: MLP, slots: Sequence[int]) -> bool:

@@ -26,9 +26,8 @@ class AscendFusedExchange(FusedExchange):
     def refusal(self, ranks: int, local_experts: int, dtype: torch.dtype, widths: tuple[int, ...]) -> str:
         sizes = _GROUP_SIZES.get(hardware.family() or "")
         if sizes is None:
-            return (
-                f"the fused operators need an Atlas A3 or a 950, and this is an {hardware.soc_name() or 'unknown chip'}"
-            )
+            chip = hardware.soc_name() or "unknown chip"
+            return f"the fused operators need an Atlas A3 or a 950, and this is an {chip}"
         if ranks not in sizes:
             return f"the fused operators need a group of {', '.join(map(str, sizes))} ranks, not {ranks}"
         if dtype not in (torch.bfloat16, torch.float16):

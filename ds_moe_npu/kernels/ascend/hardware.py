@@ -1,7 +1,5 @@
 """This machine's chip and CANN release, and the limits in which the releases differ.
 
-torch_npu's own query initialises the current device, which is device 0 on every rank until the job has set its own.
-
 Limits have only ever loosened. So ranks with different releases go by the oldest among them, a release that is not
 listed goes by the last one before it, and one that is older or does not say which it is goes by the first.
 """
@@ -37,7 +35,10 @@ def bind_device() -> None:
 
 
 def soc_name() -> str:
-    """The runtime's name for the chip, such as "Ascend910B3". Empty if it finds none."""
+    """The runtime's name for the chip, such as "Ascend910B3". Empty if it finds none.
+
+    torch_npu's own query would initialise the current device, which is device 0 until the job has set its own.
+    """
     return (_query()() or b"").decode()
 
 

@@ -32,7 +32,7 @@ def permute(tokens: Tensor, permutation: Permutation) -> Tensor:
     return rows
 
 
-def unpermute(rows: Tensor, permutation: Permutation, weights: Tensor | None) -> Tensor:
+def unpermute(rows: Tensor, permutation: Permutation, weights: Tensor | None = None) -> Tensor:
     rows = dense(rows)
     tokens = rows.new_empty(permutation.row_of_slot.shape[0], rows.shape[1])
     grid, layout = by_token(permutation, rows.shape[1])
