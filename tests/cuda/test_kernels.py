@@ -13,7 +13,7 @@ from ds_moe_npu.kernels.mlp import ELEMENTWISE, Activation, ClampedSwiGLU
 from tests.cuda.interpreter import INTERPRETED, needs_triton
 from tests.kernels.cases import DTYPES, Form, Source, assert_near, exact, forward
 from tests.kernels.test_mlp import BIASED, Batch
-from tests.kernels.test_rows import routed
+from tests.kernels.test_permute import routed
 from tests.kernels.test_tools import halved
 
 pytestmark = needs_triton

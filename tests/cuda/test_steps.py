@@ -50,8 +50,7 @@ def _layer_steps(name, ep_size):
         assert_same(step(layer, x, call=functools.partial(checkpoint, layer, use_reentrant=False)), results, 0)
 
 
-@pytest.mark.parametrize("ep_size", [1, 2])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("name", "ep_size"), [("gated", 2), ("dropping", 1), ("bf16", 1), ("bf16", 2)])
 def test_layer_with_and_without_checkpointing(ranks, name, ep_size):
     ranks(ep_size, _layer_steps, name, ep_size)
 
@@ -141,9 +140,17 @@ def _model_steps(family, lora, dtype, ep_size):
         )
 
 
-@pytest.mark.parametrize("ep_size", [1, 2])
-@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+# Each pair of values occurs together in some case.
+@pytest.mark.parametrize(
+    ("family", "lora", "dtype", "ep_size"),
+    [
+        ("qwen3_moe", False, torch.float32, 1),
+        ("qwen3_moe", True, torch.bfloat16, 2),
+        ("gpt_oss", False, torch.bfloat16, 2),
+        ("gpt_oss", True, torch.float32, 2),
+        ("gpt_oss", True, torch.bfloat16, 1),
+    ],
+    ids=str,
+)
 def test_converted_model_with_checkpointing(ranks, family, lora, dtype, ep_size):
     ranks(ep_size, _model_steps, family, lora, dtype, ep_size)

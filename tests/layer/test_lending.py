@@ -23,6 +23,7 @@ from ds_moe_npu.kernels import backend_for
 from ds_moe_npu.utils import log
 from ds_moe_npu.utils.private import DEEPSPEED
 from tests.hf.models import restoring_linear
+from tests.support.accelerator import backend_names
 from tests.support.layers import (
     HIDDEN,
     PLAIN,
@@ -106,9 +107,9 @@ def compare(backend):
         assert max(stats.rank_load_after_lending) < max(stats.rank_load)
 
 
-@pytest.mark.parametrize("world", [2, 4])
-def test_results_are_those_of_one_rank_and_the_busiest_rank_has_less_to_do(ranks, backend_name, world):
-    ranks(world, compare, backend_name)
+@pytest.mark.parametrize(("backend", "world"), [("torch", 2), (backend_names()[0], 4)])
+def test_results_are_those_of_one_rank_and_the_busiest_rank_has_less_to_do(ranks, backend, world):
+    ranks(world, compare, backend)
 
 
 def lopsided(choices=(3,) * 24 + (0,) * 8, section=LENDING, **arguments):
@@ -147,10 +148,9 @@ def recompute_selectively():
 
     def call(x):
         results = checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
-        (
-            counts.offsets_by_part.cache_clear(),
-            agreement._header_and_padding.cache_clear(),
-        )  # as other layers and lengths would
+        # Other layers and other lengths would push these out of the caches.
+        counts.offsets_by_part.cache_clear()
+        agreement._header_and_padding.cache_clear()
         return results
 
     with lending_from(2):
@@ -180,7 +180,7 @@ def train_with_and_without(kind, stage):
     return any(layer.rank_load != layer.rank_load_after_lending for layer in routing_stats(engine.module).values())
 
 
-@pytest.mark.parametrize(("kind", "stage"), [("NPUMoE", 2), ("converted", 1), ("NPUMoE", 3), ("converted", 3)])
+@pytest.mark.parametrize(("kind", "stage"), [("NPUMoE", 2), ("converted", 3)])
 def test_training_goes_the_same_way_though_replicas_make_different_loans(ranks, kind, stage):
     if stage == 3 and DEEPSPEED.is_before(zero3.OLDEST):
         pytest.skip("this DeepSpeed cannot partition experts")

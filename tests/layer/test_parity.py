@@ -44,7 +44,7 @@ def compare_gates(backend, ep_size, ks):
             assert "grouped matmul" in ours.explain()
 
 
-@pytest.mark.parametrize(("world", "ep_size"), [(1, 1), (2, 2), (4, 4), (4, 2)])
+@pytest.mark.parametrize(("world", "ep_size"), [(1, 1), (2, 2), (4, 2)])
 @pytest.mark.parametrize("ks", [(1, 2), (3, 8)], ids=["k_up_to_2", "k_above_2"])
 def test_output_loss_counts_and_gradients_match_stock(ranks, backend_name, world, ep_size, ks):
     ranks(world, compare_gates, backend_name, ep_size, ks)

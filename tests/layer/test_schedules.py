@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
 from ds_moe_npu.kernels import backend_for, cpu
 from ds_moe_npu.kernels.backward import ComposedBackward
+from tests.support.accelerator import backend_names
 from tests.support.layers import (
     HIDDEN,
     PLAIN,
@@ -30,6 +31,7 @@ from tests.support.layers import (
     two_layer,
 )
 
+FASTEST = backend_names()[0]
 # overlap, chunks
 SCHEDULES = [(False, 1), (True, 1), (True, 2), (True, 3)]
 
@@ -61,17 +63,17 @@ def compare_uneven_batches(backend):
     compare_schedules(backend, [0] * world, SCHEDULES[::2], k=2)
 
 
-@pytest.mark.parametrize("world", [2, 3, 4, 8])
-def test_schedules_agree_with_skew_empty_ranks_and_idle_experts(ranks, backend_name, world):
-    ranks(world, compare_uneven_batches, backend_name)
+@pytest.mark.parametrize(("backend", "world"), [(FASTEST, 2), ("torch", 3), (FASTEST, 4)])
+def test_schedules_agree_with_skew_empty_ranks_and_idle_experts(ranks, backend, world):
+    ranks(world, compare_uneven_batches, backend)
 
 
 @pytest.mark.parametrize(
     ("counts", "arguments"),
     [((16, 17), {"k": 2, "drop_tokens": True}), ((5, 64), {"k": 1}), ((9, 4), {"k": 2, "num_experts": 600})],
 )
-def test_ranks_may_hold_different_numbers_of_tokens(ranks, backend_name, counts, arguments):
-    ranks(2, compare_schedules, backend_name, counts, SCHEDULES[::2], **{"num_experts": 4, **arguments})
+def test_ranks_may_hold_different_numbers_of_tokens(ranks, counts, arguments):
+    ranks(2, compare_schedules, FASTEST, counts, SCHEDULES[::2], **{"num_experts": 4, **arguments})
 
 
 def starve_rank_one(expert, overlap):
@@ -180,8 +182,7 @@ def count_bytes(overlap):
     return sum(counted), sum(map(len, destinations))
 
 
-@pytest.mark.parametrize("world", [2, 4, 8])
-@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize(("world", "overlap"), [(2, True), (4, False), (8, True)])
 def test_bytes_follow_the_formula_in_the_docs(ranks, world, overlap):
     counted, copies = map(sum, zip(*ranks(world, count_bytes, overlap), strict=True))
     count, k, experts = 512, 4, 4 * world

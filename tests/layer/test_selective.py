@@ -1,6 +1,7 @@
 """Selective checkpointing hands back saved results by their order, and refuses one that has been overwritten."""
 
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -39,8 +40,14 @@ def compare(backend, schedule, name):
     assert [router.step_load.sum() for router in balancers(layer)] == [choices] * (name == "router")
 
 
-@pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("schedule", SCHEDULES)
+# The gate's operators do not depend on the schedule, so one gate will do on several ranks.
+@pytest.mark.parametrize(
+    ("schedule", "name"),
+    [
+        *itertools.product(["local"], LAYERS),
+        *itertools.product(["blocking", "pipelined"], ["router", "bias", "one by one"]),
+    ],
+)
 def test_results_are_the_same_and_each_pass_counts_once(ranks, backend_name, schedule, name):
     ranks(2, compare, backend_name, schedule, name)
 

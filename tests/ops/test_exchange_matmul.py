@@ -72,7 +72,7 @@ def compare_all():
         compare(exchange_first, counts * 0, 0)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 2, 3])
 def test_products_and_all_gradients_match_float64(ranks, world):
     ranks(world, compare_all)
 

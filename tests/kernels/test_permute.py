@@ -1,4 +1,4 @@
-"""Sorting, gathering and summing rows, and the activation."""
+"""Permute, unpermute and the activation."""
 
 import math
 
@@ -46,7 +46,7 @@ def test_sort_is_stable_and_inverted_by_row_of_slot(backend, device, seed, route
 
 @examples(30)
 @given(cases.seeds, cases.dtypes, routes, cases.widths, cases.layouts)
-def test_gather_copies_each_rows_token(backend, device, seed, dtype, route, width, strides):
+def test_permute_copies_each_rows_token(backend, device, seed, dtype, route, width, strides):
     source = Source(seed, dtype, device)
     permutation, slots = routed(backend, source, route)
     tokens = source.normal(route[0], width, layout=strides)
@@ -55,7 +55,7 @@ def test_gather_copies_each_rows_token(backend, device, seed, dtype, route, widt
 
 @examples(40)
 @given(cases.seeds, cases.dtypes, routes, cases.widths | st.just(1100), cases.layouts, st.booleans())
-def test_sum_ignores_dropped_slots(backend, device, seed, dtype, route, width, strides, weighted):
+def test_unpermute_ignores_dropped_slots(backend, device, seed, dtype, route, width, strides, weighted):
     source = Source(seed, dtype, device)
     permutation, slots = routed(backend, source, route)
     rows = source.normal(len(slots), width, layout=strides)
@@ -69,7 +69,7 @@ def test_sum_ignores_dropped_slots(backend, device, seed, dtype, route, width, s
 
 @examples(30)
 @given(cases.seeds, cases.dtypes, routes, cases.widths, cases.layouts)
-def test_gradients_of_the_weighted_sum(backend, device, seed, dtype, route, width, strides):
+def test_gradients_of_a_weighted_unpermute(backend, device, seed, dtype, route, width, strides):
     source = Source(seed, dtype, device)
     permutation, slots = routed(backend, source, route)
     rows, grad = source.normal(len(slots), width, layout=strides), source.normal(route[0], width, layout=strides)

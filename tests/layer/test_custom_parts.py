@@ -1,4 +1,4 @@
-"""What a project has replaced, subclassed, patched or hooked runs as it does in DeepSpeed's MoE."""
+"""What the user has replaced, subclassed, patched or hooked runs as it does in DeepSpeed's MoE."""
 
 import contextlib
 import copy
@@ -138,7 +138,7 @@ def compare_changes(ep_size):
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_own_gate_keeps_the_fast_path_and_any_other_part_runs_on_stock_with_one_warning(ranks, world):
+def test_custom_gate_keeps_the_fast_path_and_any_other_part_runs_on_stock_with_one_warning(ranks, world):
     ranks(world, compare_changes, world)
 
 
@@ -181,7 +181,7 @@ def test_hook_may_be_gone_by_the_recomputation():
     assert_same(step(layer, tokens(19), call=hooked_once), step(layer, tokens(19)))
 
 
-def test_own_gate_sees_masked_tokens_as_they_were():
+def test_custom_gate_sees_masked_tokens_as_they_were():
     used, outputs = torch.arange(32, device=tokens(1).device) >= 16, []
     for cls in (MoE, NPUMoE):
         layer = build(cls, k=2, top2_2nd_expert_sampling=False)
@@ -206,7 +206,7 @@ def test_wrapped_router_keeps_its_sequences():
     torch.testing.assert_close(layer(tokens(3, 7)), expected)
 
 
-def train_with_own_parts(folder):
+def train_with_custom_parts(folder):
     for change in (new_gate, new_layer, new_experts):
         results = []
         for cls in (MoE, NPUMoE):
@@ -222,8 +222,8 @@ def train_with_own_parts(folder):
         assert train(engine, 2, first=3) == later
 
 
-def test_own_parts_train_and_resume_beside_a_usual_layer(ranks, tmp_path):
-    ranks(2, train_with_own_parts, str(tmp_path))
+def test_custom_parts_train_and_resume_beside_a_usual_layer(ranks, tmp_path):
+    ranks(2, train_with_custom_parts, str(tmp_path))
 
 
 def test_convert_keeps_a_subclass_of_the_gate():
