@@ -27,7 +27,7 @@ OverlapFn = Callable[[], None]
 # Dispatch, experts and combine. A schedule returns each token's weighted sum of its experts' outputs, [T, H], and:
 # - calls `overlap_fn` once, after it has started its last all-to-all;
 # - starts the same collectives in the same order on all ranks, in backward too;
-# - gives its first autograd node an `anchor`, and calls `save_marker` and `load_marker` in its last.
+# - gives its first autograd node an `anchor`, and saves a tensor in its last, if need be with `save_marker`.
 Schedule = Callable[[Batch, "Plan", OverlapFn], Tensor]
 
 
