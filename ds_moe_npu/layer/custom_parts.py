@@ -25,7 +25,7 @@ _DENSE = Fallback(
 )
 
 
-def own_part(routed: Any, ours: type[nn.Module]) -> str | None:
+def custom_part(routed: Any, ours: type[nn.Module]) -> str | None:
     """Say how the user has changed `deepspeed_moe`, if that rules out our dispatcher. `ours` is our class for it."""
     if not isinstance(routed, ours):
         return f"deepspeed_moe is a {type(routed).__name__}"
@@ -61,7 +61,7 @@ def _takes_counts(forward: Any) -> bool:
     return "tokens_per_expert" in inspect.signature(forward).parameters
 
 
-def own_gate(gate: nn.Module) -> str | None:
+def custom_gate(gate: nn.Module) -> str | None:
     """Say how the user has changed the gate, or return None."""
     if not isinstance(gate, Gate):
         return f"the gate is a {type(gate).__name__}"
@@ -86,7 +86,7 @@ def route_with_custom_gate(
     """Route with the user's gate, which may have ours inside it."""
     ours = [module for module in gate.modules() if isinstance(module, Gate)]
     if settings.router is not None and not ours:
-        raise ValueError(f"moe_npu.router is set, but {own_gate(gate)}. Give up one of them.")
+        raise ValueError(f"moe_npu.router is set, but {custom_gate(gate)}. Give up one of them.")
     for module in ours:
         module.sequence_length = sequence_length
     return _call_gate(gate, tokens, mask, getattr(gate, "k", settings.k))

@@ -16,7 +16,7 @@ from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
 from ds_moe_npu.engine import ownership, zero3
 from ds_moe_npu.engine.attach import attach, attach_if_called
 from ds_moe_npu.experts import NPUExperts, SwiGLU
-from ds_moe_npu.layer.custom_parts import check_parts, own_part, warn_of_stock_code
+from ds_moe_npu.layer.custom_parts import check_parts, custom_part, warn_of_stock_code
 from ds_moe_npu.layer.gate import Gate
 from ds_moe_npu.layer.routed import RoutedExperts
 from ds_moe_npu.layer.router import Router
@@ -156,7 +156,7 @@ class NPUMoE(MoE):
         if torch.compiler.is_dynamo_compiling():  # a graph would break at every check, kernel, count and collective
             return self._forward_eagerly(hidden_states, used_token)
         routed = self.deepspeed_moe
-        if cause := own_part(routed, RoutedExperts):  # the user has replaced a part, so `MoE.forward` has to run
+        if cause := custom_part(routed, RoutedExperts):  # the user has replaced a part, so `MoE.forward` has to run
             warn_of_stock_code(routed, cause)
             if isinstance(routed, RoutedExperts):
                 routed.find_group()
@@ -195,7 +195,7 @@ class NPUMoE(MoE):
 
     def explain(self) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
-        if cause := own_part(self.deepspeed_moe, RoutedExperts):
+        if cause := custom_part(self.deepspeed_moe, RoutedExperts):
             return f"not on ds_moe_npu: {cause}, so DeepSpeed's own code runs."
         return self.deepspeed_moe.explain()
 

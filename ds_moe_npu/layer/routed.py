@@ -15,8 +15,8 @@ from torch.nn import functional
 from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine.parallelism import tensor_parallel_size
 from ds_moe_npu.layer.custom_parts import (
-    own_gate,
-    own_part,
+    custom_gate,
+    custom_part,
     route_with_custom_gate,
     route_with_our_gate,
     warn_of_stock_code,
@@ -67,7 +67,7 @@ class RoutedExperts(MOELayer):
             unmasked: `hidden_states` before the masked ones were zeroed. A custom gate gets these, since it may ignore
                 the mask, and would then fill the same experts with all the zero rows.
         """
-        if cause := own_part(self, RoutedExperts):
+        if cause := custom_part(self, RoutedExperts):
             warn_of_stock_code(self, cause)
             self.find_group()
             return super().forward(hidden_states, mask)
@@ -79,7 +79,7 @@ class RoutedExperts(MOELayer):
                 tokens = hidden_states.flatten(0, -2) if hidden_states.dim() > 1 else hidden_states[None]
                 length = hidden_states.shape[-2] if hidden_states.dim() > 1 else 1
                 with phase("route"):
-                    if is_custom := own_gate(gate):
+                    if is_custom := custom_gate(gate):
                         self.find_group()
                         seen = tokens if unmasked is None else unmasked.reshape(tokens.shape)
                         routing = route_with_custom_gate(gate, seen, mask, length, dispatcher.settings)

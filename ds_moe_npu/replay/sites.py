@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ds_moe_npu.experts.stacked import is_from_transformers, outermost_path
 from ds_moe_npu.layer import NPUMoE
-from ds_moe_npu.layer.custom_parts import own_gate, own_part
+from ds_moe_npu.layer.custom_parts import custom_gate, custom_part
 from ds_moe_npu.layer.routed import RoutedExperts
 
 
@@ -126,7 +126,7 @@ class NPUMoESite(_Site):
     """An `NPUMoE`."""
 
     def __init__(self, path: str, layer: NPUMoE) -> None:
-        if cause := own_part(layer.deepspeed_moe, RoutedExperts) or own_gate(layer.deepspeed_moe.gate):
+        if cause := custom_part(layer.deepspeed_moe, RoutedExperts) or custom_gate(layer.deepspeed_moe.gate):
             raise TypeError(f"The routes of the layer {path!r} are out of reach: {cause}.")
         self.path, self.block, self.num_experts = path, layer, layer.num_experts
         self._gate = layer.deepspeed_moe.gate

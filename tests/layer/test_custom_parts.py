@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import NPUMoE, convert, recording_routes, routing_stats
-from ds_moe_npu.layer.custom_parts import own_gate
+from ds_moe_npu.layer.custom_parts import custom_gate
 from ds_moe_npu.layer.routes import LAYER_ARGUMENTS
 from ds_moe_npu.utils.log import warn_once
 from tests.oldest.recording import OLDER
@@ -241,7 +241,7 @@ def test_shared_mlp_is_added_on_stocks_code_too():
 def test_compiling_a_function_of_deepspeeds_is_no_patch():
     layer = build(k=2)
     with mock.patch.object(sharded_moe, "top2gating", torch.compile(sharded_moe.top2gating)):
-        assert own_gate(layer.deepspeed_moe.gate) is None
+        assert custom_gate(layer.deepspeed_moe.gate) is None
 
 
 def seen_and_called(cls, arguments):
