@@ -248,6 +248,7 @@ TRANSFORMERS = PrivateNames(
     {
         "transformers:PreTrainedConfig": {"_experts_implementation": "explain"},
         "transformers:PreTrainedModel": {
+            "_finalize_model_loading": "refusing to load the first experts on every rank",
             "_hf_peft_config_loaded": "loading and saving converted models",
             "_init_weights": "initialising a converted model",
             "_is_hf_initialized": "keeping loaded experts from being initialised again",
