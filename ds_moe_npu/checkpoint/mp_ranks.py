@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,14 @@ def open_parts(folder: Path, tag: str) -> list[list[SavedModel]]:
             is_spread = _experts_are_spread(folder, range(part - index, part - index + slices))
             share = Slice(index, slices) if is_spread else ALONE
             stages.append(open_model(folder, tag, state, part, share, dense.get(part)))
-        result.append(stages)
+        result.append(_with_tied_layers(stages))
     return result
+
+
+def _with_tied_layers(stages: list[SavedModel]) -> list[SavedModel]:
+    """A stage without experts writes no file for a tied layer that has a `forward_fn`. Take another stage's copy."""
+    tied = {name: value for model in stages for name, value in model.weights.items() if name.startswith(TIED)}
+    return [replace(model, weights=tied | model.weights) if model.is_by_layer else model for model in stages]
 
 
 def _read_states(folder: Path) -> list[State]:
@@ -104,7 +111,7 @@ def _read_unlisted(folder: Path, index: int, stages: dict[int, State]) -> dict[i
             if prefix.startswith(TIED) and (number := next(fitting, None)):
                 unknown.remove(number)
                 tied[part] |= {prefix + name: value for name, value in layers.pop(number).items()}
-            elif prefix not in layers:
+            elif not prefix.startswith(TIED) and prefix not in layers:
                 raise FileNotFoundError(f"The file of layer {prefix.rstrip('.')} is missing from {folder}.")
     numbered = {prefix + name: value for prefix, layer in layers.items() for name, value in layer.items()}
     return {part: tied[part] | numbered for part in trained}

@@ -30,7 +30,7 @@ from ds_moe_npu.engine import (
 from ds_moe_npu.experts.tags import tag_weights
 from ds_moe_npu.op_builder.cpu import warn_of_scalar_adam
 from ds_moe_npu.utils.log import inform_once
-from ds_moe_npu.utils.patching import calling, is_wrapped, wrap
+from ds_moe_npu.utils.patching import by_name, calling, is_wrapped, wrap
 from ds_moe_npu.utils.private import DEEPSPEED
 
 # A stage builds only its own layers. So if one of them is importing us, the stages without experts never will.
@@ -142,15 +142,17 @@ def confirm_all_stages() -> None:
 
 @wrapt.patch_function_wrapper(DeepSpeedEngine, "__init__")
 def _start(construct: Callable[..., None], engine: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    mpu = kwargs.get("mpu")
-    if mpu is None or bwc_pipeline_parallel_world_size(mpu) == 1 or not (kinds := _all_kinds(kwargs["model"])):
+    """In a pipeline, attach to the engines of all stages. A stage without experts has no layer to call `attach`."""
+    given = by_name(DeepSpeedEngine.__init__, args, kwargs)
+    mpu = given["mpu"]
+    if mpu is None or bwc_pipeline_parallel_world_size(mpu) == 1 or not (kinds := _all_kinds(given["model"])):
         return construct(*args, **kwargs)
     groups.mpu, names = mpu, []  # as the engine is about to
     # All ranks have to make every process group, in one order. So each joins with an empty layer of every kind.
     for ep_size, is_split in kinds:
         with torch.device("meta"):
             layer = MoE(1, nn.Identity(), ep_size, ep_size, enable_expert_tensor_parallelism=is_split)
-        join_groups(layer, kwargs["config_class"].use_data_before_expert_parallel_)
+        join_groups(layer, given["config_class"].use_data_before_expert_parallel_)
         names.append(layer.expert_group_name)
     parallelism.set_expert_groups(engine, names)
     construct(*args, **kwargs)

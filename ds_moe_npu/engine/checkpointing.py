@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ds_moe_npu.checkpoint.format import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_
 from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, ties, whole_state, zero3
 from ds_moe_npu.engine.atomic_save import save_whole
 from ds_moe_npu.engine.save_guards import roll_call
-from ds_moe_npu.utils.patching import confirm, replaced
+from ds_moe_npu.utils.patching import by_name, confirm, replaced
 from ds_moe_npu.utils.private import DEEPSPEED
 from ds_moe_npu.utils.schedulers import copy_settings, same_groups
 
@@ -37,7 +36,7 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
             if engine.global_rank == 0:
                 confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
 
-    given = _arguments(DeepSpeedEngine.save_checkpoint, args, kwargs)
+    given = by_name(DeepSpeedEngine.save_checkpoint, args, kwargs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(engine, "config", DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))))
         if optimizer is not None and not engine.zero_optimization() and not hasattr(optimizer, "bf16_groups"):
@@ -55,13 +54,6 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
         result = save(*args, **kwargs)
     verify()
     return result
-
-
-def _arguments(method: Callable[..., Any], args: tuple[Any, ...], kwargs: State) -> State:
-    """By name, with the defaults. A subclass's method may take further keywords."""
-    _, *parameters = inspect.signature(method).parameters.values()
-    defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def _save_experts(
@@ -98,10 +90,10 @@ def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_
 
 
 def _consolidate(engine: Any, gather: Callable[..., Any], exclude_frozen_parameters: bool = False) -> Any:
-    frozen = {
-        name for name, weight in engine.module.named_parameters(remove_duplicate=False) if not weight.requires_grad
-    }
-    state = {key: value for key, value in engine.module.state_dict(keep_vars=True).items() if key not in frozen}
+    """ZeRO-3's 16-bit state dict, with every rank's experts."""
+    weights = engine.module.named_parameters(remove_duplicate=False)
+    excluded = {name for name, weight in weights if exclude_frozen_parameters and not weight.requires_grad}
+    state = {key: value for key, value in engine.module.state_dict(keep_vars=True).items() if key not in excluded}
     if not whole_state.is_partial(engine.module, state):
         return gather(exclude_frozen_parameters=exclude_frozen_parameters)
     roll_call("Gathering ZeRO-3's 16-bit weights")
@@ -132,7 +124,7 @@ def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwarg
 def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if engine.load_universal_checkpoint():
         return load(*args, **kwargs)
-    given = _arguments(DeepSpeedEngine.load_checkpoint, args, kwargs)
+    given = by_name(DeepSpeedEngine.load_checkpoint, args, kwargs)
     moments = given["load_optimizer_states"] and not given["load_module_only"]
     check = functools.partial(
         checkpoint_validation.check,

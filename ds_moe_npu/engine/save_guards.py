@@ -18,6 +18,8 @@ from typing import Any
 
 import deepspeed
 import torch.distributed as dist
+from deepspeed.utils import groups
+from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 from torch import nn
 
 from ds_moe_npu.dispatch import dispatchers
@@ -36,7 +38,7 @@ _GUARDED = "_moe_npu_guarded"
 
 def guard() -> None:
     """Wrap the savers of the libraries that have been imported by now."""
-    for (module, kind, name), wrapper in _SAVERS.items():
+    for (module, kind, name), wrapper in _WRAPPERS.items():
         owner = vars(sys.modules[module]).get(kind) if kind and module in sys.modules else sys.modules.get(module)
         if not (stock := getattr(owner, name, None)) or hasattr(stock, _GUARDED):
             continue
@@ -49,6 +51,10 @@ def guard() -> None:
 def roll_call(saver: str, cure: str = "Call it on all ranks, and rank 0 will write") -> None:
     """Raise on rank 0 unless the other ranks call this too. Scripts often save on rank 0 alone, which would hang."""
     deepspeed.init_distributed(verbose=False)
+    if bwc_pipeline_parallel_world_size(groups.mpu) > 1:
+        raise RuntimeError(
+            f"{saver} would save only the first pipeline stage. Use engine.save_checkpoint and `ds_moe_npu export`."
+        )
     store, key, others = TORCH.get("_get_default_store")(), "ds_moe_npu/save_model", dist.get_world_size() - 1
     if dist.get_rank() > 0:
         store.add(key, 1)
@@ -216,12 +222,22 @@ def _gather_wrapped_adapters(trainer: Any) -> None:
     _gathered_by_trainer[inner] = stamp, stamp(), whole_state.gather(inner, adapters_only=True)
 
 
-_SAVERS: dict[tuple[str, str | None, str], Callable[..., Any]] = {
+def _finish_loading(finish: Callable[[], Any], given: Arguments) -> Any:
+    """The end of transformers' `from_pretrained`, which sets the weights without running the modules' load hooks."""
+    for path, layer in shards.moe_layers(given["model"]).items():
+        if layer.ep_size > 1 and _is_ours(layer) and not shards.is_converted(layer):
+            prefix, experts = f"{path}.deepspeed_moe.experts.", layer.deepspeed_moe.experts
+            whole_state.refuse_more_experts(experts, prefix, given["loading_info"].unexpected_keys)
+    return finish()
+
+
+_WRAPPERS: dict[tuple[str, str | None, str], Callable[..., Any]] = {
     ("accelerate.accelerator", "Accelerator", "save_model"): _save_with_accelerate,
     ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained"): _save_with_the_hub,
     ("openrlhf.utils.deepspeed.deepspeed", "DeepspeedStrategy", "save_model"): _save_with_openrlhf,
     ("peft.peft_model", "PeftModel", "save_pretrained"): _save_pretrained,
     ("peft.utils.save_and_load", None, "get_peft_model_state_dict"): _select_adapter,
+    ("transformers.modeling_utils", "PreTrainedModel", "_finalize_model_loading"): _finish_loading,
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"): _save_pretrained,
     ("transformers.trainer", "Trainer", "save_model"): _save_with_trainer,
 }

@@ -1,7 +1,7 @@
 """Gathering a state dict that has every rank's experts, for a saver that does not know of expert parallelism."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -66,6 +66,17 @@ def gather(
         elif name not in sharded and not hasattr(value, "ds_id"):
             whole[name] = value.detach() if isinstance(value, Tensor) else value
     return whole if on_all_ranks or dist.get_rank() == 0 else {}
+
+
+def refuse_more_experts(experts: Any, prefix: str, keys: Iterable[str]) -> None:
+    """Raise if `keys` name more experts than this sharded `Experts` module has. Every rank would load the first."""
+    count = len(experts.deepspeed_experts)
+    if any(key.startswith(f"{prefix}deepspeed_experts.{count}.") for key in keys):
+        raise ValueError(
+            f"The weights for {prefix.rstrip('.')} have more than the {count} experts that each rank holds, so every "
+            "rank would get the first ones. To load all experts, build the model with ep_size=1. To load at a larger "
+            "ep_size, use engine.save_checkpoint and engine.load_checkpoint."
+        )
 
 
 def with_other_experts(selected: State, whole: State) -> dict[str, Any]:

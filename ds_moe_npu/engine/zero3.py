@@ -116,14 +116,15 @@ def untrained_state(engine: Any, exclude_frozen: bool) -> dict[str, Any]:
     """
     trained = {weight for group in getattr(engine.optimizer, "fp16_groups", ()) for weight in group}
     named = dict(engine.module.named_parameters())
-    saved = {name: weight for name, weight in named.items() if weight.requires_grad and weight not in trained}
+    outside = {name: weight for name, weight in named.items() if weight.requires_grad and weight not in trained}
+    saved = {name: weight for name, weight in outside.items() if hasattr(weight, "ds_id")}  # The rest are saved whole.
     if not saved:
         return {}
     if not exclude_frozen:
         saved |= {name: weight for name, weight in named.items() if not weight.requires_grad}
     return {
-        _SHAPES: {name: weight.ds_shape for name, weight in saved.items()},
-        _PIECES: {name: weight.ds_tensor.detach().cpu() for name, weight in saved.items()},
+        _SHAPES: {name: getattr(weight, "ds_shape", weight.shape) for name, weight in saved.items()},
+        _PIECES: {name: getattr(weight, "ds_tensor", weight).detach().cpu() for name, weight in saved.items()},
     }
 
 

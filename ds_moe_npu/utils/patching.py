@@ -21,23 +21,26 @@ def calling(kind: type[T]) -> T | None:
     return next((found for found in _first_arguments("self") if isinstance(found, kind)), None)
 
 
-def is_running(owner: object, method: str) -> bool:
-    return any(found is owner for found in _first_arguments("self", method))
-
-
 def outermost_context() -> Any:
     """The node of the first autograd function that has been entered and is still running, or None."""
     return next((ctx for ctx in reversed([*_first_arguments("ctx")]) if hasattr(type(ctx), "next_functions")), None)
 
 
-def _first_arguments(name: str, function: str | None = None) -> Iterator[Any]:
-    """Of the running functions whose first argument has this name, from the nearest outwards."""
+def _first_arguments(name: str) -> Iterator[Any]:
+    """Yield the first argument of each running function that gives it this name, from the nearest outwards."""
     frame = inspect.currentframe()
     frame = frame and frame.f_back
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == (name,) and function in (None, frame.f_code.co_name):
+        if frame.f_code.co_varnames[:1] == (name,):
             yield frame.f_locals.get(name)
         frame = frame.f_back
+
+
+def by_name(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, with the defaults and without `self`. A subclass's further keywords are kept."""
+    _, *parameters = inspect.signature(method).parameters.values()
+    defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 @contextlib.contextmanager

@@ -112,6 +112,8 @@ def load_in_several_ways(folder, stage):
     dist.barrier()
     succeed("export", folder / "saved", folder / f"export-{rank()}")
     exported = load_file(folder / f"export-{rank()}/model.safetensors")
+    for model in (engine.module, Net(job, 2)):
+        assert "build the model with ep_size=1" in refusal_of(model.load_state_dict, exported, strict=False)
     placed, unplaced = Net(job, 2), Net(job, 2)
     for layer in placed.layers:
         layer.set_deepspeed_parallelism()
@@ -124,7 +126,6 @@ def load_in_several_ways(folder, stage):
         "rank 0's, rebuilt": refusal_of(engine.module.load_state_dict, {**first}),
         "rank 0's, in a copy": refusal_of(copy.deepcopy(placed).load_state_dict, first),
         "rank 0's, before initialize": refusal_of(unplaced.layers[0].set_deepspeed_parallelism),
-        "rank 0's, from an export": refusal_of(engine.module.load_state_dict, exported, strict=False),
     }
 
 

@@ -6,16 +6,20 @@ from functools import partial
 import deepspeed
 import pytest
 import torch
+from deepspeed import DeepSpeedConfig, DeepSpeedEngine
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from safetensors.torch import load_file
 from torch import nn
 
 from ds_moe_npu import initialize, routing_stats
 from ds_moe_npu.utils.private import DEEPSPEED
+from tests.checkpoint.jobs import assert_are_masters_of, succeed, weights
 from tests.engine.matrix import Setting, circumstances
 from tests.engine.settings import FP16, FP32_SUMS, Fused
 from tests.product.commands import launch
 from tests.support.layers import HIDDEN, PLAIN, assert_same, rank, tokens
 from tests.support.training import Block, ds_config, outcome, start
+from tests.support.training import train as train_plainly
 
 
 def seeded(seed, build, *arguments):
@@ -155,3 +159,71 @@ def test_import_that_only_one_stage_makes_is_refused_and_our_initialize_is_the_w
     assert "refused: NPUMoE was first imported while this pipeline stage built its layers" in printed
     assert "stage 0 has started" in printed
     assert "stage 1 has started" in printed
+
+
+def project(module, x):
+    return nn.functional.linear(x, module.weight.t())
+
+
+def mixed_layers(ep_sizes):
+    """As in Megatron-DeepSpeed: functions between the modules, and a `forward_fn` for the tied output layer."""
+    first, last = (Sparse(n, size) if size else Dense(n) for n, size in enumerate(ep_sizes, start=1))
+    frozen = Dense(3).requires_grad_(False)
+    head = TiedLayerSpec("ends", Dense, 0, forward_fn=project)
+    layers = [TiedLayerSpec("ends", Dense, 0), torch.tanh, first, last, frozen, head]
+    return PipelineModule(layers, num_stages=2, loss_fn=nn.MSELoss(), partition_method="uniform")
+
+
+def resume_mixed_layers(ep_sizes, folder):
+    config = ds_config(1, checkpoint={"parallel_write": {"pipeline_stage": True}})
+    engine = start(mixed_layers(ep_sizes), config)
+    train(engine, 1)
+    engine.save_checkpoint(folder)
+    saved, losses = weights(engine), train(engine, 1, first=1)
+    engine.load_checkpoint(folder)
+    assert train(engine, 1, first=1) == losses
+    engine.load_checkpoint(folder, load_module_only=True)
+    torch.testing.assert_close(weights(engine), saved, rtol=0, atol=0)
+    return saved
+
+
+@pytest.mark.parametrize("ep_sizes", [(2, None), (None, 2)], ids=["dense last", "dense first"])
+def test_functions_frozen_layers_and_a_tied_forward_fn_resume_export_and_reshard(ranks, tmp_path, ep_sizes):
+    held = ranks(4, resume_mixed_layers, ep_sizes, str(tmp_path / "saved"))
+    succeed("export", tmp_path / "saved", tmp_path / "export")
+    assert_are_masters_of(load_file(tmp_path / "export/model.safetensors"), held)
+    succeed("reshard", tmp_path / "saved", tmp_path / "resharded", "--ep-size", 1, "--world-size", 2)
+
+
+class Stage(nn.Module):
+    """One stage of a pipeline that has a schedule of its own. Only the first has experts."""
+
+    def __init__(self, stage):
+        super().__init__()
+        self.body = Dense(0) if stage else Sparse(0, 2)
+
+    def forward(self, x):
+        return self.body(x).square().mean()
+
+
+def construct_positionally(model, config, mpu, model_parameters):
+    config_class = DeepSpeedConfig(config, mpu)
+    return [DeepSpeedEngine(None, model, None, model_parameters, None, None, mpu, None, None, config, config_class)]
+
+
+def run_own_schedule(folder, start_with):
+    grid = pipeline((None, None)).mpu()
+    engine = start(Stage(grid.get_stage_id()), ds_config(1), start_with, mpu=grid)
+    train_plainly(engine, 1)
+    engine.save_checkpoint(folder)
+    losses = train_plainly(engine, 2, first=1)
+    engine.load_checkpoint(folder)
+    assert train_plainly(engine, 2, first=1) == losses
+    if engine.has_moe_layers:
+        with pytest.raises(RuntimeError, match="only the first pipeline stage"):
+            engine.save_16bit_model(folder)
+
+
+@pytest.mark.parametrize("start_with", [deepspeed.initialize, construct_positionally], ids=["initialize", "positional"])
+def test_pipeline_mpu_without_a_pipeline_module_trains_and_resumes(ranks, tmp_path, start_with):
+    ranks(4, run_own_schedule, str(tmp_path), start_with)

@@ -118,6 +118,22 @@ def test_an_npumoes_experts_are_saved_under_their_global_numbers(ranks, tmp_path
     ranks(2, _isolated, _own_layers, tmp_path)
 
 
+class Pretrained(PreTrainedModel):
+    config_class = PreTrainedConfig
+
+    def __init__(self, config, ep_size=2):
+        super().__init__(config)
+        self.inner = Model(ep_size=ep_size)
+        self.post_init()
+
+
+def test_transformers_does_not_load_the_first_experts_on_every_rank(tmp_path):
+    (whole := Pretrained(PreTrainedConfig(), ep_size=1)).save_pretrained(tmp_path)
+    close(Pretrained.from_pretrained(tmp_path, ep_size=1).state_dict(), whole.state_dict())
+    with pytest.raises(ValueError, match="build the model with ep_size=1"):
+        Pretrained.from_pretrained(tmp_path)
+
+
 def _bound_early(folder):
     model = build()
     save = model.save_pretrained  # as a tool holds it, in a patch of its own

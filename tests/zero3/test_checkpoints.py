@@ -203,3 +203,33 @@ def test_a_missing_or_misplaced_file_is_named(tmp_path, kind):
     assert f"{second.name} is missing" in command("export", root, tmp_path / "out")[1]
     shutil.copy(first, second)
     assert f"was saved as {first.name}" in command("export", root, tmp_path / "out")[1]
+
+
+def _saving_16_bits(folder):
+    model, whole = Ours(2), exportable(Ours(1))
+    model.embedding.requires_grad_(False)
+    model.blocks[0].moe.deepspeed_moe.experts.requires_grad_(False)
+    engine = engine_of(model, 2, zero={"stage3_gather_16bit_weights_on_model_save": True})
+    engine.save_16bit_model(folder, "all.bin")
+    engine.save_16bit_model(folder, "trained.bin", exclude_frozen_parameters=True)
+    if torch.distributed.get_rank() == 0:
+        close(torch.load(folder / "all.bin"), whole, atol=0, rtol=0)
+        frozen = ("embedding.", "head.", "blocks.0.moe.deepspeed_moe.experts.")
+        assert set(torch.load(folder / "trained.bin")) == {name for name in whole if not name.startswith(frozen)}
+
+
+def test_16_bit_model_has_the_frozen_weights_unless_they_are_excluded(ranks, tmp_path):
+    ranks(2, _saving_16_bits, tmp_path)
+
+
+def _saving_a_late_weight(folder):
+    engine = engine_of(Ours(2), 2)
+    engine.module.late = torch.nn.Parameter(torch.ones(3))
+    engine.save_checkpoint(folder)
+    engine.module.late.data.zero_()
+    engine.load_checkpoint(folder)
+    return engine.module.late.tolist()
+
+
+def test_weight_that_zero_has_not_partitioned_is_saved_whole(ranks, tmp_path):
+    assert ranks(2, _saving_a_late_weight, tmp_path) == [[1, 1, 1]] * 2
