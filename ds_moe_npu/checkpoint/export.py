@@ -13,8 +13,8 @@ from tqdm import tqdm
 from ds_moe_npu.checkpoint.format import FORMAT, FORMAT_KEY, TIED, ExpertKey
 from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import SavedModel, find_tag
-from ds_moe_npu.checkpoint.mp_ranks import open_parts
-from ds_moe_npu.checkpoint.reader import Inert
+from ds_moe_npu.checkpoint.mp_ranks import open_mp_ranks
+from ds_moe_npu.checkpoint.reader import Opaque
 from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.checkpoint.writers import write_safetensors
@@ -32,7 +32,10 @@ class Weight(NamedTuple):
 
 
 def whole_weights(folder: Path, tag: str, *, masters: bool) -> list[dict[str, Weight]]:
-    """Those of each tensor-parallel rank. Without `masters`, master copies are read only if nothing else is saved."""
+    """The consolidated weights, by name, for each tensor-parallel rank.
+
+    Without `masters`, master copies are read only if nothing else is saved.
+    """
     if is_stage_3(folder):
         stage_3 = Stage3(folder, tag)
         whole = Restacked(_complete(stage_3.model), 1)
@@ -43,32 +46,35 @@ def whole_weights(folder: Path, tag: str, *, masters: bool) -> list[dict[str, We
                 for name, each in model.weights.items()
             }
         ]
-    slices = [[_complete(model) for model in stages] for stages in open_parts(folder, tag)]
-    wholes = {model.part: Restacked(model, 1) for stages in slices for model in stages}
-    found = {m.part: wholes[m.part].tensors(_masters(m)) if masters else {} for stages in slices for m in stages}
-    return [_join_stages([wholes[model.part].model for model in stages], found) for stages in slices]
+    tp_ranks = [[_complete(model) for model in stages] for stages in open_mp_ranks(folder, tag)]
+    wholes = {model.mp_rank: Restacked(model, 1) for stages in tp_ranks for model in stages}
+    found = {
+        m.mp_rank: wholes[m.mp_rank].tensors(_masters(m)) if masters else {} for stages in tp_ranks for m in stages
+    }
+    return [_join_stages([wholes[model.mp_rank].model for model in stages], found) for stages in tp_ranks]
 
 
 def _complete(model: SavedModel) -> SavedModel:
+    """Add the experts of shared layers, and refuse entries that are no tensors."""
     for name, value in model.weights.items():
         if not isinstance(value, Stored):
-            kind = value.name if isinstance(value, Inert) else type(value).__name__
+            kind = value.name if isinstance(value, Opaque) else type(value).__name__
             raise ValueError(f"The model's {name} is a {kind}, but safetensors holds only plain tensors.")
     return replace(model, weights=model.weights | _shared_experts(model))
 
 
 def _held_as(model: SavedModel, name: str) -> torch.dtype:
-    """Under ZeRO-3, the model file has an empty tensor for each of rank 0's weights."""
+    """The dtype in which a ZeRO-3 job held a weight. Its model file has an empty tensor for each of rank 0's."""
     key = ExpertKey.parse(name)
     return model.state["module"].get(str(key._replace(number=0)) if key else name, model.weights[name]).dtype
 
 
 def _join_stages(stages: list[SavedModel], masters: dict[int, dict[str, Stored]]) -> dict[str, Weight]:
-    """`masters` has those of every part. A tied layer comes from the first stage that has it."""
+    """Join the stages into one model, given each mp_rank's `masters`. A tied layer comes from its first stage."""
     joined: dict[str, Weight] = {}
     for model in stages:
-        own, first = dict(masters[model.part]), model.part - model.share.rank
-        for peer in range(first, first + model.share.size):
+        own, first = dict(masters[model.mp_rank]), model.mp_rank - model.tp.rank
+        for peer in range(first, first + model.tp.size):
             own |= {name: master for name, master in masters[peer].items() if ExpertKey.parse(name)}
         for name, weight in model.weights.items():
             if name in joined and not name.startswith(TIED) and not model.is_by_layer:
@@ -111,30 +117,30 @@ def _masters(model: SavedModel) -> dict[str, Stored]:
     for name, weight in model.weights.items():
         if name in masters:
             continue
-        key, twin = ExpertKey.parse(name), ties.get(name)
-        if twin is None and (key or not has_record):
+        key, tied_to = ExpertKey.parse(name), ties.get(name)
+        if tied_to is None and (key or not has_record):
             alike = by_kind[weight.shape, (key or ())[:2]]
-            twin = next((other for other in alike if model.look_tied(name, other)), None)
-        if twin in masters and model.rounds_to(masters[twin], name):
-            masters[name] = masters[twin]
+            tied_to = next((other for other in alike if model.look_tied(name, other)), None)
+        if tied_to in masters and model.rounds_to(masters[tied_to], name):
+            masters[name] = masters[tied_to]
     return masters
 
 
 def export(source: Path, output: Path, tag: str | None = None) -> str:
-    """Returns a line that says what was written."""
+    """Write the checkpoint's whole model to `output`. Returns a line that says what was written."""
     check_output(output, source)
     folder, tag = find_tag(source, tag)
-    slices = whole_weights(folder, tag, masters=True)
-    weights = [weight for each in slices for weight in each.values()]
+    tp_ranks = whole_weights(folder, tag, masters=True)
+    weights = [weight for each in tp_ranks for weight in each.values()]
     version = FORMAT if any(weight.is_stack for weight in weights) else 1
     total = sum(weight.values.nbytes for weight in weights)
     with staged(output) as root, tqdm(total=total, desc="export", unit="B", unit_scale=True) as bar:
-        for rank, each in enumerate(slices):
+        for rank, each in enumerate(tp_ranks):
             tensors = {name: weight.values for name, weight in each.items()}
-            _write(root / f"tp_rank_{rank:02d}" if len(slices) > 1 else root, tensors, version, bar.update)
+            _write(root / f"tp_rank_{rank:02d}" if len(tp_ranks) > 1 else root, tensors, version, bar.update)
     masters = sum(weight.is_master for weight in weights)
     origin = f"{masters} of them from master weights" if masters else "as saved: there are no master weights"
-    folders = f" Each of the {len(slices)} tensor-parallel ranks has a folder." if len(slices) > 1 else ""
+    folders = f" Each of the {len(tp_ranks)} tensor-parallel ranks has a folder." if len(tp_ranks) > 1 else ""
     return f"Wrote {len(weights)} tensors of {tag} to {output}, {origin}.{folders}"
 
 

@@ -23,11 +23,13 @@ NAMES_KEY = "ds_moe_npu_names"
 LAYERS_KEY = "ds_moe_npu_layers"
 # In the model file of format 2: a `Stack` for each sharded weight of a converted model, by its name.
 STACKS_KEY = "ds_moe_npu_stacks"
-# By this entry of a model file, zero_to_fp32 knows that it would join the pieces of different experts.
+# By this entry of a model file, zero_to_fp32 knows that it would join the partitions of different experts.
 NOT_FOR_ZERO_TO_FP32 = {"ds_autoep_layers": [{"checkpoint_format": "zero3_partitioned"}]}
 DATA_FIRST = "use_data_before_expert_parallelism"  # in the ds_config
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
+STAGING = ".pending"  # in a tag's folder: where the files of a running save are written
+COMPLETE = "complete"  # in there: the marker that all ranks have written theirs
 TIED = "tied_modules."  # how the names of a pipeline's tied layers begin
 
 _EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
@@ -50,9 +52,9 @@ class ExpertKey(NamedTuple):
         return f"{self.layer}{_EXPERTS}{self.number}.{self.weight}"
 
 
-def of_part(name: str, part: int) -> str:
-    """What a model-parallel rank calls the file that rank 0 calls `name`."""
-    return name.replace("mp_rank_00", f"mp_rank_{part:02d}")
+def of_mp_rank(name: str, mp_rank: int) -> str:
+    """The name on this model-parallel rank of the file that rank 0 calls `name`."""
+    return name.replace("mp_rank_00", f"mp_rank_{mp_rank:02d}")
 
 
 def expert_file(layer: int | str, expert: int | str) -> str:
@@ -81,7 +83,7 @@ def unpartitioned_file(ep_rank: int | str) -> str:
 
 
 class Stack(NamedTuple):
-    """What a checkpoint's model file records of one such weight."""
+    """What a checkpoint's model file records of one sharded weight of a converted model."""
 
     layer: int  # the number of its MoE layer
     experts: int
@@ -120,15 +122,17 @@ def join_shards(shards: Sequence[Tensor], experts_each: int, interleaved: bool) 
     return torch.cat(list(shards))
 
 
-class MisfitError(ValueError):
+class MismatchError(ValueError):
     """The files are readable, but do not belong together or to this job."""
 
 
-class OtherValuesError(MisfitError):
+class MasterMismatchError(MismatchError):
     """Master weights do not round to the saved ones. Either is of another step, or a script has changed the weights."""
 
 
 class Record(NamedTuple):
+    """What a file says of itself, so that files of different saves or ranks can be told apart."""
+
     save: str  # random, and the same in all files of one save
     step: int
     file: str = ""  # the name that it was saved under
@@ -145,7 +149,7 @@ class Record(NamedTuple):
 
 
 def record_of(state: object) -> Record | None:
-    """None for a file of stock DeepSpeed or of release 0.1.0."""
+    """The record of a loaded file. None for a file of stock DeepSpeed or of release 0.1.0."""
     values = getattr(state, _ATTRIBUTE, None)
     return values and Record(**{key: values[key] for key in Record._fields if key in values})
 
@@ -162,7 +166,7 @@ def check_belongs(path: Path, state: object, model_state: dict[str, Any]) -> Non
         return
     step = model.step if model else model_state.get("global_steps", own.step)
     if own.save != model.save if model else own.step != step:
-        raise MisfitError(
+        raise MismatchError(
             f"{path} is of another save (step {own.step}) than the model file (step {step}). A save over this tag was "
             "cut short, or files were copied in. Restore the tag's files, or use another tag."
         )
@@ -170,7 +174,7 @@ def check_belongs(path: Path, state: object, model_state: dict[str, Any]) -> Non
 
 
 def check_archive_name(path: Path) -> None:
-    """What a file without a record allows: torch names the folder inside its zip archives after the file."""
+    """Raise if a file has been renamed. That needs no record: torch names the folder in its archive after the file."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             name = archive.namelist()[0].partition("/")[0]
@@ -180,4 +184,4 @@ def check_archive_name(path: Path) -> None:
 
 def _check_name(path: Path, saved_as: str) -> None:
     if re.findall(r"_\d+", saved_as) != re.findall(r"_\d+", path.name):
-        raise MisfitError(f"{path} was saved as {saved_as}. Give the checkpoint's files their names back.")
+        raise MismatchError(f"{path} was saved as {saved_as}. Give the checkpoint's files their names back.")

@@ -92,7 +92,7 @@ def spread(model: SavedModel, names: Sequence[str], ep_size: int) -> list[str]:
 
 
 def check_uniform(model: SavedModel, by_rank: list[list[str]]) -> None:
-    """What is done to expert 0 is all that tells what the script would do to the experts of a new rank."""
+    """Raise unless all experts are grouped as expert 0 is, which is the pattern for the ranks of the new job."""
     expected = spread(model, by_rank[0], len(by_rank))
     for names in by_rank:
         for actual, wanted in itertools.zip_longest(names, expected):
@@ -115,7 +115,7 @@ def _undo_cuts(model: SavedModel, groups: list[SavedGroup]) -> tuple[list[list[i
     def size(names: Sequence[str]) -> int:
         return sum(math.prod(model.shapes[name]) for name in names)
 
-    # The limit that two neighbours must have exceeded, if a cut is what parted them.
+    # The limit that two neighbours must have exceeded, if DeepSpeed cut them apart.
     joints = {
         index: size([*before.names[0], after.names[0][0]])
         for index, (before, after) in enumerate(itertools.pairwise(groups), start=1)
@@ -140,9 +140,10 @@ def _undo_cuts(model: SavedModel, groups: list[SavedGroup]) -> tuple[list[list[i
 
 
 def _cut(model: SavedModel, names: list[str], limit: int) -> list[list[str]]:
-    stand_ins = [torch.empty(model.shapes[name], device="meta") for name in names]
-    for stand_in in stand_ins:
-        vars(stand_in).update(allreduce=False, group_name="experts")
+    """Split a group as DeepSpeed does at this `max_group_size`."""
+    metas = [torch.empty(model.shapes[name], device="meta") for name in names]
+    for meta in metas:
+        vars(meta).update(allreduce=False, group_name="experts")
     pending = iter(names)
-    groups = split_for_optimizer({"name": "all", "params": stand_ins}, limit)
+    groups = split_for_optimizer({"name": "all", "params": metas}, limit)
     return [[next(pending) for _ in group["params"]] for group in groups if group["params"]] or [[]]

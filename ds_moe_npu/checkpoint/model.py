@@ -1,4 +1,4 @@
-"""The model's part of a checkpoint: finding it, refusing other layouts, and listing its weights."""
+"""Finding a checkpoint, and listing the weights that one model-parallel rank has saved in it."""
 
 import functools
 from collections.abc import Iterator
@@ -9,21 +9,22 @@ from typing import Any, NamedTuple
 import torch
 
 from ds_moe_npu.checkpoint.format import (
+    COMPLETE,
     FORMAT,
     FORMAT_KEY,
+    STAGING,
     ExpertKey,
-    MisfitError,
+    MismatchError,
     Stack,
     check_belongs,
     expert_file,
-    of_part,
+    of_mp_rank,
     record_of,
     shard_file,
     shard_name,
     stacks_of,
 )
 from ds_moe_npu.checkpoint.reader import read
-from ds_moe_npu.checkpoint.staging import PENDING, is_half_moved
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.dispatch import ExpertPlacement
 
@@ -36,7 +37,7 @@ _OTHER_LAYOUTS = {
 }
 
 
-class Slice(NamedTuple):
+class TpRank(NamedTuple):
     """A tensor-parallel rank, where whole experts are spread over all of a stage's ranks.
 
     It has every `size`th expert-parallel rank. Counting only those, its files are those of an ordinary job.
@@ -49,12 +50,12 @@ class Slice(NamedTuple):
         return own * self.size + self.rank
 
 
-ALONE = Slice(0, 1)  # a part whose own files have all of its experts
+UNSPREAD = TpRank(0, 1)  # for an mp_rank whose own files have all of its experts
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    """A whole model, or one stage or slice of it."""
+    """A whole model, or what one pipeline stage or tensor-parallel rank holds of it."""
 
     folder: Path
     tag: str
@@ -62,18 +63,18 @@ class SavedModel:
     weights: dict[str, Stored]  # every expert under its global number, and every shard under its `shard_name`
     num_experts: dict[str, int]  # by the layer's prefix, in module order
     expert_files: list[Path]
-    part: int = 0  # the mp_rank in the names of its files
-    share: Slice = ALONE
+    mp_rank: int = 0  # as in the names of its files
+    tp: TpRank = UNSPREAD
     stacks: dict[str, Stack] = field(default_factory=dict)
 
     @property
     def is_by_layer(self) -> bool:
-        """A pipeline stage without experts has layer files. At ZeRO stage 0, its optimizer is in its model file."""
+        """Whether this is a pipeline stage without experts, which saves a file for each layer."""
         return self.state["module"] is None
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of the weights, and of the frozen experts that were left out. An expert's are in its own order."""
+        """The shapes of the weights, and of frozen experts that were left out. An expert's are in its own order."""
         record = record_of(self.state)
         recorded = {
             str(ExpertKey(layer, number, weight)): shape
@@ -87,24 +88,24 @@ class SavedModel:
         return saved if recorded.keys() <= saved.keys() else recorded | saved
 
     def path(self, name: str) -> Path:
-        """This part's file, from what part 0 calls it."""
-        return self.folder / of_part(name, self.part)
+        """The path of this mp_rank's file, given the name that the file has on mp_rank 0."""
+        return self.folder / of_mp_rank(name, self.mp_rank)
 
     def find(self, pattern: str) -> list[Path]:
-        return list(self.folder.glob(of_part(pattern, self.part)))
+        return list(self.folder.glob(of_mp_rank(pattern, self.mp_rank)))
 
     def read(self, name: str, *keys: str) -> dict[str, Any]:
-        """Another file of the checkpoint, which must be of the same save."""
+        """Read another file of the checkpoint, which must be of the same save."""
         return _read_own(self.path(name), self.state, *keys)
 
     def held(self, layer: str, ep_rank: int, ep_size: int) -> range:
         """The global numbers of that rank's experts."""
-        return ExpertPlacement(self.num_experts[layer], ep_size * self.share.size).held_by(self.share.ep_rank(ep_rank))
+        return ExpertPlacement(self.num_experts[layer], ep_size * self.tp.size).held_by(self.tp.ep_rank(ep_rank))
 
     def global_name(self, name: str, ep_rank: int, ep_size: int) -> str:
         """The name in `weights` of what that rank calls `name`."""
         if name in self.stacks:
-            return shard_name(name, self.share.ep_rank(ep_rank))
+            return shard_name(name, self.tp.ep_rank(ep_rank))
         key = ExpertKey.parse(name)
         if key is None or key.layer not in self.num_experts:
             return name
@@ -148,10 +149,10 @@ class SavedModel:
 def find_tag(root: Path, tag: str | None) -> tuple[Path, str]:
     """The tag's folder and name. `root` is what `save_checkpoint` was given, or one tag's folder in it."""
     folder, tag = _locate(root, tag)
-    if is_half_moved(folder):
+    if (folder / STAGING / COMPLETE).exists() and any((folder / STAGING).glob("*.pt")):
         raise ValueError(
             f"The save of {folder} was cut short while its files were moved in. Move the rest up from "
-            f"{folder / PENDING}, as load_checkpoint would."
+            f"{folder / STAGING}, as load_checkpoint would."
         )
     for pattern, layout in _OTHER_LAYOUTS.items():
         if any(folder.glob(pattern)):
@@ -160,9 +161,9 @@ def find_tag(root: Path, tag: str | None) -> tuple[Path, str]:
 
 
 def open_model(
-    folder: Path, tag: str, state: dict[str, Any], part: int, share: Slice, dense: dict[str, Any] | None
+    folder: Path, tag: str, state: dict[str, Any], mp_rank: int, tp: TpRank, dense: dict[str, Any] | None
 ) -> SavedModel:
-    """One part, from what its model file holds. `dense` has the weights of a stage that saves them by layer."""
+    """Open one mp_rank, given its model file. `dense` has the weights of a stage that saves them by layer."""
     if dense is None:
         dense = _flat_module(state)
     # Under ZeRO-2, a frozen weight that `state_dict()` leaves out is saved all the same.
@@ -175,22 +176,22 @@ def open_model(
             num_experts[f"<layer {index}>"] = count
             saved = {name: stack for name, stack in own.items() if stack.saved}
             for rank in range(max((stack.ep_size for stack in saved.values()), default=0)):
-                weights |= _read_shards(_expert_path(folder, shard_file(index, rank), part, share), rank, saved, state)
+                weights |= _read_shards(_expert_path(folder, shard_file(index, rank), mp_rank, tp), rank, saved, state)
             continue
-        paths = [_expert_path(folder, expert_file(index, number), part, share) for number in range(count)]
+        paths = [_expert_path(folder, expert_file(index, number), mp_rank, tp) for number in range(count)]
         layer, experts = _read_layer(paths, state)
         if layer is None and record and record.experts:
             layer = list(record.experts)[index]
         if layer in num_experts:
-            raise MisfitError(f"{paths[0]} holds an expert of {layer!r}, as an earlier layer's file does.")
+            raise MismatchError(f"{paths[0]} holds an expert of {layer!r}, as an earlier layer's file does.")
         num_experts[f"<layer {index}>" if layer is None else layer] = count
         weights |= experts
         files += paths
-    return SavedModel(folder, tag, state, weights, num_experts, files, part, share, stacks)
+    return SavedModel(folder, tag, state, weights, num_experts, files, mp_rank, tp, stacks)
 
 
 def _flat_module(state: dict[str, Any]) -> dict[str, Any]:
-    """Megatron-DeepSpeed nests its state dict, and lists rank 0's experts in it under names that no module has."""
+    """The dense weights, by flat names. Megatron-DeepSpeed nests its state dict, and adds rank 0's experts to it."""
 
     def is_nested(name: str, value: Any) -> bool:
         return isinstance(value, dict) and not name.endswith("_extra_state")
@@ -207,8 +208,8 @@ def _flat_module(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in leaves("", module) if not ExpertKey.parse(name)}
 
 
-def _expert_path(folder: Path, name: str, part: int, share: Slice) -> Path:
-    paths = [folder / of_part(name, part - share.rank + peer) for peer in range(share.size)]
+def _expert_path(folder: Path, name: str, mp_rank: int, tp: TpRank) -> Path:
+    paths = [folder / of_mp_rank(name, mp_rank - tp.rank + peer) for peer in range(tp.size)]
     if not (found := [path for path in paths if path.is_file()]):
         raise FileNotFoundError(f"{' or '.join(map(str, paths))} is missing.")
     return found[0]
@@ -236,7 +237,7 @@ def _read_layer(paths: list[Path], model_state: dict[str, Any]) -> tuple[str | N
     for number, (path, expert) in enumerate(zip(paths, experts, strict=True)):
         owner, *others = {_owner(name) for name in expert} or {None}
         if owner is None or others or owner[1] != number or layer not in (None, owner[0]):
-            raise MisfitError(f"{path} does not hold the weights of this layer's expert {number}.")
+            raise MismatchError(f"{path} does not hold the weights of this layer's expert {number}.")
         layer = owner[0]
     return layer, {name: value for expert in experts for name, value in expert.items()}
 

@@ -1,4 +1,4 @@
-"""A checkpoint's parts: DeepSpeed saves one for each slice (tensor-parallel rank) of each pipeline stage."""
+"""Opening a checkpoint's model-parallel ranks. Each tensor-parallel rank of each pipeline stage has its own files."""
 
 import itertools
 import re
@@ -7,30 +7,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_moe_npu.checkpoint.format import MODEL_FILE, TIED, MisfitError, check_belongs, of_part, record_of
-from ds_moe_npu.checkpoint.model import ALONE, SavedModel, Slice, check_format, open_model
+from ds_moe_npu.checkpoint.format import MODEL_FILE, TIED, MismatchError, check_belongs, of_mp_rank, record_of
+from ds_moe_npu.checkpoint.model import UNSPREAD, SavedModel, TpRank, check_format, open_model
 from ds_moe_npu.checkpoint.reader import read
 
 State = dict[str, Any]
-WITHOUT_US = "DeepSpeed's zero_to_fp32 gives its weights, which a converted model loads to start a new run."
+ZERO_TO_FP32_ADVICE = "DeepSpeed's zero_to_fp32 gives its weights, which a converted model loads to start a new run."
 _NAME = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 
 
-def open_parts(folder: Path, tag: str) -> list[list[SavedModel]]:
-    """For each slice, its stages in order. Checks every file that holds weights."""
+def open_mp_ranks(folder: Path, tag: str) -> list[list[SavedModel]]:
+    """For each tensor-parallel rank, its stages in order. Checks every file that holds weights."""
     states = _read_states(folder)
-    slices = _count_slices(folder, states)
-    if len(states) % slices:
-        raise MisfitError(f"{folder} has files of {slices} tensor-parallel ranks, but {len(states)} model files.")
+    tp_size = _tp_size(folder, states)
+    if len(states) % tp_size:
+        raise MismatchError(f"{folder} has files of {tp_size} tensor-parallel ranks, but {len(states)} model files.")
     result = []
-    for index in range(slices):
-        own = {part: states[part] for part in range(index, len(states), slices)}
-        dense = read_dense_stages(folder, index, own)
+    for tp_rank in range(tp_size):
+        own = {mp_rank: states[mp_rank] for mp_rank in range(tp_rank, len(states), tp_size)}
+        dense = _read_dense_stages(folder, tp_rank, own)
         stages = []
-        for part, state in own.items():
-            is_spread = _experts_are_spread(folder, range(part - index, part - index + slices))
-            share = Slice(index, slices) if is_spread else ALONE
-            stages.append(open_model(folder, tag, state, part, share, dense.get(part)))
+        for mp_rank, state in own.items():
+            is_spread = _experts_are_spread(folder, range(mp_rank - tp_rank, mp_rank - tp_rank + tp_size))
+            tp = TpRank(tp_rank, tp_size) if is_spread else UNSPREAD
+            stages.append(open_model(folder, tag, state, mp_rank, tp, dense.get(mp_rank)))
         result.append(_with_tied_layers(stages))
     return result
 
@@ -47,74 +47,72 @@ def _read_states(folder: Path) -> list[State]:
     if first.get("ds_autoep_layers") or first.get("autoep_layers"):
         raise ValueError(f"{folder} was saved with AutoEP, which is not supported. Use DeepSpeed's ds_to_universal.")
     states = [first]
-    for part in range(1, first.get("mp_world_size", 1)):
-        path = folder / of_part(MODEL_FILE, part)
+    for mp_rank in range(1, first.get("mp_world_size", 1)):
+        path = folder / of_mp_rank(MODEL_FILE, mp_rank)
         states.append(state := read(path, "module", "dp_world_size"))
         check_belongs(path, state, first)
         if any(state.get(key) != first.get(key) for key in ("global_steps", "dp_world_size", "mp_world_size")):
-            raise MisfitError(f"{path} is of another step or job than {MODEL_FILE}. Restore it, or use another tag.")
+            raise MismatchError(f"{path} is of another step or job than {MODEL_FILE}. Restore it, or use another tag.")
     if not any(state.get("num_experts") and isinstance(state["num_experts"], list) for state in states):
-        raise ValueError(f"{folder} has no MoE layer, or is from a run without ds_moe_npu. {WITHOUT_US}")
+        raise ValueError(f"{folder} has no MoE layer, or is from a run without ds_moe_npu. {ZERO_TO_FP32_ADVICE}")
     return states
 
 
-def _count_slices(folder: Path, states: list[State]) -> int:
-    """Older releases of DeepSpeed do not record it. A stage's slices are neighbours, and name their weights alike."""
+def _tp_size(folder: Path, states: list[State]) -> int:
+    """The tensor-parallel size. Where it is not recorded: a stage's ranks are adjacent, and name weights alike."""
     if dimensions := states[0].get("checkpoint_parallel_dimensions"):
         return dimensions["tp_degree"]
     if any(state["module"] is None for state in states):
-        return count_slices(folder)
+        return 1 + max((tp_rank for _, tp_rank in layer_files(folder)), default=0)
     return len(list(itertools.takewhile(lambda state: list(state["module"]) == list(states[0]["module"]), states)))
 
 
-def _experts_are_spread(folder: Path, parts: range) -> bool:
-    """Without expert tensor parallelism, experts stay whole, and each is in the files of one of a stage's slices."""
+def _experts_are_spread(folder: Path, mp_ranks: range) -> bool:
+    """Whether each expert is whole in the files of one tensor-parallel rank, as without expert tensor parallelism."""
     pattern = f"layer_*_{MODEL_FILE}"  # the files of experts and of shards
-    held = [{path.name.partition("_mp_")[0] for path in folder.glob(of_part(pattern, part))} for part in parts]
+    held = [
+        {path.name.partition("_mp_")[0] for path in folder.glob(of_mp_rank(pattern, mp_rank))} for mp_rank in mp_ranks
+    ]
     return all(held) and sum(map(len, held)) == len(set().union(*held))
 
 
 def layer_files(folder: Path) -> dict[tuple[int, int], Path]:
-    """By the layer's number and the slice's."""
+    """The files of the stages without experts, by layer number and tensor-parallel rank."""
     matches = filter(None, (_NAME.fullmatch(path.name) for path in folder.iterdir()))
     return dict(sorted(((int(match[1]), int(match[2] or 0)), folder / match[0]) for match in matches))
 
 
-def count_slices(folder: Path) -> int:
-    return 1 + max((index for _, index in layer_files(folder)), default=0)
-
-
-def read_dense_stages(folder: Path, index: int, stages: dict[int, State]) -> dict[int, State]:
-    """The weights of those `stages` of slice `index` whose model files hold none."""
-    dense = {part: state for part, state in stages.items() if state["module"] is None}
-    listed = {part: (record := record_of(state)) and record.layer_files for part, state in dense.items()}
+def _read_dense_stages(folder: Path, tp_rank: int, stages: dict[int, State]) -> dict[int, State]:
+    """The weights of those `stages` of this tensor-parallel rank whose model files hold none."""
+    dense = {mp_rank: state for mp_rank, state in stages.items() if state["module"] is None}
+    listed = {mp_rank: (record := record_of(state)) and record.layer_files for mp_rank, state in dense.items()}
     if any(files is None for files in listed.values()):
-        return _read_unlisted(folder, index, dense)
-    weights: dict[int, State] = {part: {} for part in dense}
-    for part, files in listed.items():
+        return _read_unlisted(folder, tp_rank, dense)
+    weights: dict[int, State] = {mp_rank: {} for mp_rank in dense}
+    for mp_rank, files in listed.items():
         for file, prefix in (files or {}).items():
-            check_belongs(folder / file, layer := read(folder / file), dense[part])
-            weights[part] |= {prefix + name: value for name, value in layer.items()}
+            check_belongs(folder / file, layer := read(folder / file), dense[mp_rank])
+            weights[mp_rank] |= {prefix + name: value for name, value in layer.items()}
     return weights
 
 
-def _read_unlisted(folder: Path, index: int, stages: dict[int, State]) -> dict[int, State]:
-    """Without a record, nothing says which stage wrote a file. So each stage gets all but the others' tied layers."""
-    trained = {part: _trained_layers(state) for part, state in stages.items()}
-    layers = {f"{number}.": read(path) for (number, owner), path in layer_files(folder).items() if owner == index}
+def _read_unlisted(folder: Path, tp_rank: int, stages: dict[int, State]) -> dict[int, State]:
+    """Read layer files that no record assigns to a stage. Each stage gets all but the other stages' tied layers."""
+    trained = {mp_rank: _trained_layers(state) for mp_rank, state in stages.items()}
+    layers = {f"{number}.": read(path) for (number, owner), path in layer_files(folder).items() if owner == tp_rank}
     # The optimizer knows a tied layer by its key, and so by no number.
     unknown = [prefix for prefix in layers if not any(prefix in own for own in trained.values())]
     tied: dict[int, State] = defaultdict(dict)
-    for part, own in trained.items():
+    for mp_rank, own in trained.items():
         for prefix, shapes in own.items():
             fitting = (number for number in unknown if _fits(layers[number], shapes))
             if prefix.startswith(TIED) and (number := next(fitting, None)):
                 unknown.remove(number)
-                tied[part] |= {prefix + name: value for name, value in layers.pop(number).items()}
+                tied[mp_rank] |= {prefix + name: value for name, value in layers.pop(number).items()}
             elif not prefix.startswith(TIED) and prefix not in layers:
                 raise FileNotFoundError(f"The file of layer {prefix.rstrip('.')} is missing from {folder}.")
     numbered = {prefix + name: value for prefix, layer in layers.items() for name, value in layer.items()}
-    return {part: tied[part] | numbered for part in trained}
+    return {mp_rank: tied[mp_rank] | numbered for mp_rank in trained}
 
 
 def _trained_layers(state: State) -> dict[str, State]:

@@ -1,7 +1,7 @@
 """Opening a file of `torch.save` without running its code or reading its tensors.
 
-A pickle is a recipe: look up this name, call it with these values, set that state. An `Inert` is the part of the recipe
-that makes one object, noted and not followed. Written out again, it makes that object for a job that has its class.
+The unpickler is restricted to the few classes in `_BUILDERS`. For any other object it keeps the pickle's instructions
+in an `Opaque`, without running them. Written out again, they make that object for a job that has its class.
 
 Only the pickle module's Python classes let single instructions be replaced.
 """
@@ -28,7 +28,7 @@ class Step(NamedTuple):
     instruction: bytes
 
 
-class Inert:
+class Opaque:
     """An object, as the step that makes it and those that fill it."""
 
     def __init__(self, name: str, first: Step) -> None:
@@ -44,8 +44,8 @@ class Inert:
         return f"<{self.name}>"
 
 
-class InertUnpickler(pickle._Unpickler):
-    """`builders` has what to call in place of some names. One that returns `NotImplemented` leaves the object inert."""
+class RestrictedUnpickler(pickle._Unpickler):
+    """Calls only its `builders`, which stand for some names. If one returns `NotImplemented`, the object is opaque."""
 
     stack: list[Any]
 
@@ -56,18 +56,18 @@ class InertUnpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
-        return Inert(f"{module}.{name}", Step((), pickle.GLOBAL + f"{module}\n{name}\n".encode()))
+        return Opaque(f"{module}.{name}", Step((), pickle.GLOBAL + f"{module}\n{name}\n".encode()))
 
     def _make(self, instruction: bytes) -> None:
         arguments, maker = self.stack.pop(), self.stack.pop()
         build = self._builders.get(maker.name)
         made = build(*arguments) if build else NotImplemented
-        is_inert = made is NotImplemented
-        self.stack.append(Inert(f"{maker.name}()", Step((maker, arguments), instruction)) if is_inert else made)
+        is_opaque = made is NotImplemented
+        self.stack.append(Opaque(f"{maker.name}()", Step((maker, arguments), instruction)) if is_opaque else made)
 
     def _set_state(self) -> None:
         state, target = self.stack.pop(), self.stack[-1]
-        if isinstance(target, Inert):
+        if isinstance(target, Opaque):
             target.steps.append(Step((state,), pickle.BUILD))
         elif isinstance(target, OrderedDict | fragment_address):
             vars(target).update(state)
@@ -81,13 +81,15 @@ class InertUnpickler(pickle._Unpickler):
     }
 
 
-class InertPickler(pickle._Pickler):
+class OpaquePickler(pickle._Pickler):
+    """Writes each `Opaque` as the instructions that it was read from."""
+
     write: Callable[[bytes], object]
     memo: dict[int, Any]
 
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
         base: Any = super()
-        if not isinstance(value, Inert) or id(value) in self.memo:
+        if not isinstance(value, Opaque) or id(value) in self.memo:
             base.save(value, save_persistent_id)
             return
         first, *others = value.steps
@@ -107,7 +109,7 @@ class InertPickler(pickle._Pickler):
 
 
 def read(path: Path, *keys: str) -> dict[str, Any]:
-    """The dict that was saved, which must have `keys`. Tensors are `Stored`, and objects of most classes `Inert`."""
+    """The dict that was saved, which must have `keys`. Tensors are `Stored`, and objects of most classes `Opaque`."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing.")
     if path.stat().st_size == 0:
@@ -127,7 +129,7 @@ def read(path: Path, *keys: str) -> dict[str, Any]:
     return state
 
 
-class _Unpickler(InertUnpickler):
+class _Unpickler(RestrictedUnpickler):
     def __init__(self, path: Path, file: IO[bytes], open_archive: Callable[[IO[bytes]], Any]) -> None:
         with zipfile.ZipFile(file) as archive:
             self._records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -156,24 +158,24 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *more: Any)
     if any(isinstance(flags, dict) and (flags.get("conj") or flags.get("neg")) for flags in more[2:]):
         return NotImplemented
     dtype = next((each for each in more if isinstance(each, torch.dtype)), storage.values.dtype)
-    outline = torch.empty_strided(shape, strides, device="meta")
-    extent = outline.untyped_storage().nbytes() // outline.element_size()
+    meta = torch.empty_strided(shape, strides, device="meta")
+    extent = meta.untyped_storage().nbytes() // meta.element_size()
     flat = Stored(dtype, (storage.values.nbytes // dtype.itemsize,), storage.values.spans).cut(offset, offset + extent)
     if flat.numel != extent:
         raise ValueError("a tensor lies outside its record")
-    return flat.shaped(shape) if outline.is_contiguous() else Stored.of(flat.head(extent).as_strided(shape, strides))
+    return flat.shaped(shape) if meta.is_contiguous() else Stored.of(flat.head(extent).as_strided(shape, strides))
 
 
 def _parameter(data: Any, *_: Any) -> Any:
     return data if isinstance(data, Stored) else NotImplemented
 
 
-def _tensor_with_attributes(rebuild: Inert, kind: Inert, arguments: Any, _attributes: Any) -> Any:
+def _tensor_with_attributes(rebuild: Opaque, kind: Opaque, arguments: Any, _attributes: Any) -> Any:
     is_plain = kind.name == "torch.Tensor" and rebuild.name in _BUILDERS
     return _BUILDERS[rebuild.name](*arguments) if is_plain else NotImplemented
 
 
-def _numpy_number(dtype: Inert, data: Any = None) -> Any:
+def _numpy_number(dtype: Opaque, data: Any = None) -> Any:
     """Sizes and counters are sometimes NumPy's."""
     _, (code, *_) = dtype.steps[0].operands
     return numpy.frombuffer(data, code)[0] if re.fullmatch(r"[biuf]\d", code) else NotImplemented

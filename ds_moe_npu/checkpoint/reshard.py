@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from ds_moe_npu.checkpoint.format import FORMAT_KEY, MODEL_FILE, of_part, record_of, shard_file, shard_name
+from ds_moe_npu.checkpoint.format import FORMAT_KEY, MODEL_FILE, of_mp_rank, record_of, shard_file, shard_name
 from ds_moe_npu.checkpoint.groups import groups_at
 from ds_moe_npu.checkpoint.layouts import open_optimizer
 from ds_moe_npu.checkpoint.model import SavedModel, find_tag
-from ds_moe_npu.checkpoint.mp_ranks import layer_files, open_parts
+from ds_moe_npu.checkpoint.mp_ranks import layer_files, open_mp_ranks
 from ds_moe_npu.checkpoint.optimizer import SavedFile, State
 from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.restack import Restacked
@@ -36,14 +36,14 @@ class _Plan(NamedTuple):
 
 
 def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str | None = None) -> str:
-    """Returns a line that says what was written."""
+    """Write the checkpoint to `output` for these sizes. Returns a line that says what was written."""
     if not 1 <= world_size <= MAX_WORLD_SIZE:
         raise ValueError(f"--world-size is {world_size}, but it should be from 1 to {MAX_WORLD_SIZE}.")
     check_output(output, source)
     folder, tag = find_tag(source, tag)
     stage_3 = Stage3(folder, tag) if is_stage_3(folder) else None
-    stages, *other_slices = [[stage_3.model]] if stage_3 else open_parts(folder, tag)
-    if other_slices:
+    stages, *other_tp_ranks = [[stage_3.model]] if stage_3 else open_mp_ranks(folder, tag)
+    if other_tp_ranks:
         raise ValueError(f"{folder} was saved with tensor parallelism, which reshard does not support. Use export.")
     if not any(model.num_experts for model in stages):
         raise ValueError(f"{folder} does not list its experts. Load it at ep_size 1, where it fits, and save it again.")
@@ -66,7 +66,9 @@ def reshard(source: Path, output: Path, ep_size: int, world_size: int, tag: str 
         folder.mkdir(parents=True, exist_ok=True)
         for target, plan in zip(targets, planned, strict=True):
             for file in plan.files:
-                write_torch(folder / of_part(file.name, target.model.part), _with_record(file, target.model, ep_size))
+                write_torch(
+                    folder / of_mp_rank(file.name, target.model.mp_rank), _with_record(file, target.model, ep_size)
+                )
                 bar.update()
         for path in copied:
             shutil.copyfile(path, folder / path.name)
@@ -93,7 +95,7 @@ def _check_sizes(stages: list[SavedModel], ep_size: int, world_size: int) -> Non
 
 
 def _files(model: SavedModel, target: Restacked, ep_size: int, world_size: int) -> _Plan:
-    """Up to ZeRO stage 2, the files of a pipeline stage on that many ranks that are not copied."""
+    """Plan the files that change for one pipeline stage on `world_size` ranks, up to ZeRO stage 2."""
     if model.is_by_layer and model.state.get("optimizer"):
         return _Plan(iter([SavedFile(MODEL_FILE, 0, {FORMAT_KEY: 1} | model.state | {"dp_world_size": world_size})]), 1)
     optimizer = open_optimizer(model)
@@ -130,7 +132,7 @@ def _shard_files(model: SavedModel, ep_size: int) -> Iterator[SavedFile]:
 
 
 def _copy_trainer_files(source: Path, output: Path, plan: _Plan) -> None:
-    """What Trainer keeps beside DeepSpeed's files: its state, its scheduler, the random states and the model."""
+    """Copy what Trainer keeps beside DeepSpeed's files: its state, its scheduler, the random states and the model."""
     for path in source.iterdir():
         if path.name == _TRAINER_SCHEDULER and plan.origins:
             follow_groups(scheduler := read(path), plan.groups_before, plan.origins)
@@ -153,5 +155,5 @@ def _with_record(file: SavedFile, model: SavedModel, ep_size: int) -> State:
     experts = None
     if source.experts and file.name.endswith(MODEL_FILE) and not file.name.startswith("layer_"):
         experts = {name: {} if index in layers else each for index, (name, each) in enumerate(source.experts.items())}
-    name = of_part(file.name, model.part)
+    name = of_mp_rank(file.name, model.mp_rank)
     return source._replace(file=name, placement=placement, experts=experts).put_on(file.content)

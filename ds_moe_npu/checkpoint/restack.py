@@ -64,7 +64,7 @@ class Restacked:
         return list(dict.fromkeys(self._renamed.get(name, name) for name in names))
 
     def tensors(self, saved: Mapping[str, Stored], *, shaped: bool = False) -> dict[str, Stored]:
-        """From tensors by their global names. The shards are flat, unless they are to be `shaped`."""
+        """Reshard the stacks among these tensors, given by global name. The shards are flat unless `shaped`."""
         result = self._without_parts(saved)
         for name, parts in self._complete(saved):
             result |= self._shards(name, parts, shaped)

@@ -42,6 +42,8 @@ def _latest(compute: Callable[[], Tensor]) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Stored:
+    """A tensor whose bytes are the `spans`, one after another."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     spans: tuple[Span, ...]

@@ -8,8 +8,8 @@ from typing import Any
 from ds_moe_npu.checkpoint.format import (
     NAMES_KEY,
     ExpertKey,
-    MisfitError,
-    OtherValuesError,
+    MasterMismatchError,
+    MismatchError,
     check_archive_name,
     record_of,
     unpartitioned_file,
@@ -54,14 +54,14 @@ class Unpartitioned(SavedOptimizer):
             ):
                 raise ValueError(f"{path} does not hold the same optimizer as the other ranks' files.")
             if record_of(model.state) is None and _steps(saved) != _steps(first):
-                raise MisfitError(f"{path} is of step {_steps(saved)}, but the first rank's of step {_steps(first)}.")
+                raise MismatchError(f"{path} is of step {_steps(saved)}, but the first rank's of step {_steps(first)}.")
             names.append(self._read_rank(saved, ep_rank, ep_size))
         self.groups = [
             SavedGroup(options_of(group), [own[index] for own in names]) for index, group in enumerate(_groups(first))
         ]
 
     def _path(self, ep_rank: int) -> Path:
-        return self.model.path(unpartitioned_file(self.model.share.ep_rank(ep_rank)))
+        return self.model.path(unpartitioned_file(self.model.tp.ep_rank(ep_rank)))
 
     def _read_rank(self, saved: State, ep_rank: int, ep_size: int) -> list[list[str]]:
         states, groups = saved.get(_WRAPPED, saved)["state"], []
@@ -93,7 +93,7 @@ class Unpartitioned(SavedOptimizer):
                     continue
                 if not self.model.rounds_to(parameter.master, name):
                     path = self._path(ep_rank)
-                    raise OtherValuesError(
+                    raise MasterMismatchError(
                         f"{path} does not belong to the checkpoint's weights: they differ at {name}."
                     )
         return names
@@ -135,9 +135,9 @@ def _ep_size(model: SavedModel, first: State) -> int:
     if len(sizes) > 1:
         raise ValueError(f"{model.folder} has layers of different ep_size, which is not supported at ZeRO stage 0.")
     if sizes and (size := sizes.pop()).isdigit():
-        return int(size) // model.share.size
+        return int(size) // model.tp.size
     if (record := record_of(model.state)) and (recorded := [place[0] for place in record.placement or () if place]):
-        return max(recorded) // model.share.size
+        return max(recorded) // model.tp.size
     return len(model.find(unpartitioned_file("*"))) or 1
 
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from ds_moe_npu.checkpoint.reader import InertPickler
+from ds_moe_npu.checkpoint.reader import OpaquePickler
 from ds_moe_npu.checkpoint.stored import Storage, Stored
 from ds_moe_npu.utils.private import TORCH
 
@@ -47,7 +47,7 @@ def safetensors_head(
 def write_safetensors(
     path: Path, tensors: Mapping[str, Stored], metadata: dict[str, str], advance: Callable[[int], object]
 ) -> None:
-    """`advance` is told of the tensor bytes written."""
+    """Write one safetensors file. `advance` is called with the number of bytes of each chunk."""
     head, starts = safetensors_head(tensors, metadata)
     with path.open("wb") as file:
         file.write(head)
@@ -57,7 +57,7 @@ def write_safetensors(
 
 
 def write_torch(path: Path, state: Any) -> None:
-    """A file that `torch.load` opens, with a tensor for each `Stored` in `state`."""
+    """Write a file that `torch.load` opens, with a tensor for each `Stored` in `state`."""
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(state)
@@ -72,7 +72,7 @@ def write_torch(path: Path, state: Any) -> None:
                 record.writelines(storage.values.chunks())
 
 
-class _Pickler(InertPickler):
+class _Pickler(OpaquePickler):
     """Pickles a tensor as `torch.save` does: as a view of a numbered record of the archive."""
 
     def __init__(self, file: IO[bytes]) -> None:

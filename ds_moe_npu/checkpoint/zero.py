@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from deepspeed.utils.tensor_fragment import fragment_address
 
-from ds_moe_npu.checkpoint.format import OtherValuesError, zero_file
+from ds_moe_npu.checkpoint.format import MasterMismatchError, zero_file
 from ds_moe_npu.checkpoint.model import SavedModel
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
@@ -37,7 +37,7 @@ class _Settings(NamedTuple):
     parameter_alignment: bool
 
     def ranks(self, ep_rank: int, ep_size: int, world_size: int) -> range:
-        """Those that hold the same experts, in the order of their partitions."""
+        """The ranks that hold the same experts, in the order of their partitions."""
         if self.use_data_before_expert_parallelism:
             return range(ep_rank * world_size // ep_size, (ep_rank + 1) * world_size // ep_size)
         return range(ep_rank, world_size, ep_size)
@@ -49,7 +49,7 @@ class _Settings(NamedTuple):
 
 class Partitioned(SavedOptimizer):
     def __init__(self, model: SavedModel, prefix: str, data_first: bool = False) -> None:
-        """`data_first` is what to take for use_data_before_expert_parallelism, if the files leave that open."""
+        """Read all ranks' files. If they leave use_data_before_expert_parallelism open, assume `data_first`."""
         self.model, self._prefix = model, prefix
         names = (zero_file(rank, prefix) for rank in range(model.state["dp_world_size"]))
         files = [model.read(name, "optimizer_state_dict") for name in names]
@@ -67,7 +67,7 @@ class Partitioned(SavedOptimizer):
             if (mismatch := self._unflatten()) is None:
                 return
             mismatches.append(mismatch)
-        raise OtherValuesError(
+        raise MasterMismatchError(
             f"The optimizer files in {model.folder} do not belong to its weights: they differ at {mismatches[0]}."
         )
 
@@ -137,19 +137,19 @@ class Partitioned(SavedOptimizer):
         return self._files(groups, ep_size, world_size)
 
     def _files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
-        shares: list[list[State]] = [[] for _ in range(world_size)]
+        entries: list[list[State]] = [[] for _ in range(world_size)]
         for group in groups:
             for ep_rank in range(group.ep_size):
                 ranks = self._settings.ranks(ep_rank, group.ep_size, world_size)
-                for rank, share in zip(ranks, self._shares(group, ep_rank, len(ranks)), strict=True):
-                    shares[rank].append(share)
-        for rank, own in enumerate(shares):
-            saved = self._ranks[0] | {key: [share[key] for share in own] for key in own[0] if key in self._ranks[0]}
+                for rank, entry in zip(ranks, self._entries(group, ep_rank, len(ranks)), strict=True):
+                    entries[rank].append(entry)
+        for rank, own in enumerate(entries):
+            saved = self._ranks[0] | {key: [entry[key] for entry in own] for key in own[0] if key in self._ranks[0]}
             saved[_BASE] = torch_state_dict(saved[_BASE])
             ep_rank = rank * ep_size // world_size if self.data_first else rank % ep_size
             yield SavedFile(zero_file(rank, self._prefix), ep_rank, self._template | {"optimizer_state_dict": saved})
 
-    def _shares(self, group: SavedGroup, ep_rank: int, partitions: int) -> Iterator[State]:
+    def _entries(self, group: SavedGroup, ep_rank: int, partitions: int) -> Iterator[State]:
         """For each partition of the group, its entry in the lists of a rank's file."""
         names = group.names[ep_rank]
         parts = self.held(names, ep_rank, group.ep_size)
@@ -184,7 +184,7 @@ class Partitioned(SavedOptimizer):
 
 
 def _partition(saved: State, index: int) -> Parameter:
-    """One rank's share of a group, without the padding at the group's end."""
+    """One rank's partition of a group, without the padding at the group's end."""
     master, base = saved[_MASTERS][index], saved[_BASE]
     state = base["state"].get(base["param_groups"][index]["params"][0], {}) if isinstance(base, dict) else {}
     return cut_flat(Parameter(master, state), 0, master.numel)

@@ -1,6 +1,6 @@
-"""ZeRO-3: each weight is cut evenly over the ranks that hold it, and each rank saves its pieces in two files.
+"""ZeRO-3: each weight is cut evenly over the ranks that hold it, and each rank saves its partitions in two files.
 
-Trained weights are only in the optimizer's files, as master copies. There a rank's pieces are joined into subgroups.
+Trained weights are only in the optimizer's files, as master copies. A rank's partitions are joined into subgroups.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from ds_moe_npu.checkpoint.format import (
     LAYERS_KEY,
     NOT_FOR_ZERO_TO_FP32,
     ExpertKey,
-    MisfitError,
+    MismatchError,
     record_of,
     stacks_of,
     stage_3_model_file,
@@ -27,7 +27,7 @@ from ds_moe_npu.checkpoint.format import (
 )
 from ds_moe_npu.checkpoint.groups import check_uniform, spread
 from ds_moe_npu.checkpoint.model import SavedModel, check_format
-from ds_moe_npu.checkpoint.mp_ranks import WITHOUT_US
+from ds_moe_npu.checkpoint.mp_ranks import ZERO_TO_FP32_ADVICE
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
     SavedFile,
@@ -51,7 +51,7 @@ def is_stage_3(folder: Path) -> bool:
 
 
 class _Layout(NamedTuple):
-    """That of a job which is to resume."""
+    """How the job that is to resume partitions its weights."""
 
     ep_size: int
     world_size: int
@@ -85,7 +85,9 @@ class Stage3:
         state = read(folder / stage_3_model_file(0), "module", "dp_world_size")
         check_format(folder, state)
         if LAYERS_KEY not in state and record_of(state) is None:
-            raise ValueError(f"{folder} was saved with ZeRO stage 3, in a run without ds_moe_npu. {WITHOUT_US}")
+            raise ValueError(
+                f"{folder} was saved with ZeRO stage 3, in a run without ds_moe_npu. {ZERO_TO_FP32_ADVICE}"
+            )
         # Format 1 lists no layers for a converted model at ep_size 1.
         counts = {layer: count for layer, (count, _, _) in state.get(LAYERS_KEY, {}).items()}
         model = self.model = SavedModel(folder, tag, state, {}, counts, [], stacks=stacks_of(state))
@@ -94,8 +96,8 @@ class Stage3:
         self._prefix = "bf16_" if (folder / zero_file(0, "bf16_")).exists() else ""
         self._optimizers = [model.read(zero_file(rank, self._prefix), _BASE) for rank in ranks]
 
-        self.trained = self._join(self._trained_pieces)
-        self._frozen = self._join(self._frozen_pieces)
+        self.trained = self._join(self._trained_partitions)
+        self._frozen = self._join(self._frozen_partitions)
         for rank in reversed(ranks):  # so that the first holder's buffers count
             saved = self._states[rank]
             buffers = {name: value for name, value in saved["module"].items() if not self._is_placeholder(value)}
@@ -133,7 +135,7 @@ class Stage3:
     def _holders(self, name: str) -> int:
         return len(self._states) // self._place_of(name, 0)[0]
 
-    def _trained_pieces(self, rank: int) -> Iterator[tuple[str, int, Parameter]]:
+    def _trained_partitions(self, rank: int) -> Iterator[tuple[str, int, Parameter]]:
         saved = self._optimizers[rank][_BASE]
         for index, (shapes, master) in enumerate(zip(self._states[rank]["param_shapes"], saved[_MASTERS], strict=True)):
             flat, start = Parameter(master, saved[_BASE]["state"].get(index, {})), 0
@@ -142,29 +144,31 @@ class Stage3:
                 yield name, math.prod(shape), cut_flat(flat, start, start := start + size)
             if start != master.numel:
                 path = self.model.folder / zero_file(rank, self._prefix)
-                raise MisfitError(f"{path} has {master.numel} values in subgroup {index}, but the model has {start}.")
+                raise MismatchError(f"{path} has {master.numel} values in subgroup {index}, but the model has {start}.")
 
-    def _frozen_pieces(self, rank: int) -> Iterator[tuple[str, int, Parameter]]:
+    def _frozen_partitions(self, rank: int) -> Iterator[tuple[str, int, Parameter]]:
         saved = self._states[rank]
         for name, shape in (saved["frozen_param_shapes"] or {}).items():
             yield name, math.prod(shape), Parameter(saved["frozen_param_fragments"][name], {})
 
-    def _join(self, pieces_of: Any) -> dict[str, Parameter]:
-        """Flat, and without the padding. A weight's pieces are in the order of the ranks."""
-        pieces: dict[tuple[str, int], list[Parameter]] = defaultdict(list)
+    def _join(self, partitions_of: Any) -> dict[str, Parameter]:
+        """Join each weight's partitions in the order of the ranks. The results are flat, and without padding."""
+        partitions: dict[tuple[str, int], list[Parameter]] = defaultdict(list)
         holders = {}
         for rank in range(len(self._states)):
-            for local, numel, piece in pieces_of(rank):
+            for local, numel, partition in partitions_of(rank):
                 name = self._global(local, rank)
-                pieces[name, numel].append(piece)
+                partitions[name, numel].append(partition)
                 holders[name] = self._holders(local)
-        for (name, _), parts in pieces.items():
+        for (name, _), parts in partitions.items():
             if len(parts) != holders[name]:
-                raise MisfitError(f"{self.model.folder} has {len(parts)} of {holders[name]} pieces of {name}.")
-        return {name: cut_flat(join_flat(parts, [0] * len(parts)), 0, size) for (name, size), parts in pieces.items()}
+                raise MismatchError(f"{self.model.folder} has {len(parts)} of {holders[name]} partitions of {name}.")
+        return {
+            name: cut_flat(join_flat(parts, [0] * len(parts)), 0, size) for (name, size), parts in partitions.items()
+        }
 
     def files(self, target: Restacked, ep_size: int, world_size: int) -> Iterator[SavedFile]:
-        """Those that the same script would have saved at these sizes."""
+        """The files that the same script would have saved at these sizes."""
         if len({size for _, size, _ in self.model.state[LAYERS_KEY].values()}) > 1:
             raise ValueError(f"{self.model.folder} has layers of different ep_size, which reshard does not support.")
         for name, (master, state) in self.trained.items():
@@ -179,7 +183,7 @@ class Stage3:
         return (file for rank in ranks for file in self._files_of(rank, target.model, values, layout, groups, frozen))
 
     def _renamed(self, by_rank: Sequence[Any], ep_size: int) -> list[str]:
-        """From the names that each rank has, those of a rank at `ep_size`."""
+        """The names of a rank's weights at `ep_size`, given those that each saved rank has."""
         firsts = {
             next(iter(saved[LAYERS_KEY].values()))[2]: list(names)
             for saved, names in zip(self._states, by_rank, strict=True)
@@ -244,7 +248,7 @@ class Stage3:
         later = {key.layer: self.model.num_experts[first.layer] for key, first in pairs if key and first}
         model, ep_rank = replace(model, num_experts=model.num_experts | later), layout.ep_rank(rank)
 
-        def piece(name: str) -> Parameter:
+        def partition(name: str) -> Parameter:
             whole, holders = values[model.global_name(name, ep_rank, layout.ep_size)], layout.holders(name, rank)
             assert whole.master is not None
             size = math.ceil(whole.master.numel / len(holders))
@@ -276,10 +280,10 @@ class Stage3:
             state = {key: value for key, value in state.items() if key not in NOT_FOR_ZERO_TO_FP32}
         if frozen:
             state["frozen_param_shapes"] = shapes(frozen)
-            state["frozen_param_fragments"] = {name: piece(name).master for name in frozen}
+            state["frozen_param_fragments"] = {name: partition(name).master for name in frozen}
         yield SavedFile(stage_3_model_file(rank), ep_rank, state)
 
-        flats = [join_flat([piece(name) for name in names], [0] * len(names)) for names in subgroups]
+        flats = [join_flat([partition(name) for name in names], [0] * len(names)) for names in subgroups]
         states, saved = (flat.state for flat in flats), self._optimizers[0][_BASE]
         saved = saved | {
             _BASE: torch_state_dict([(options, [next(states) for _ in each]) for options, each in groups]),

@@ -24,7 +24,6 @@ from ds_moe_npu.engine import (
     parallelism,
     shards,
     steps,
-    ties,
     zero3,
 )
 from ds_moe_npu.experts.tags import tag_weights
@@ -38,9 +37,10 @@ _on_all_stages = calling(PipelineModule) is None
 
 
 def attach(layer: MoE, data_first: bool = False) -> dist.ProcessGroup | None:
-    """All that a layer's `set_deepspeed_parallelism` has to do. Returns its expert-parallel group.
+    """Join a layer to its process groups and to the engine that is starting. Returns its expert-parallel group.
 
-    That is the one call that a module gets from its engine, which does not pass itself.
+    `set_deepspeed_parallelism` calls this. That is the one call that a module gets from its engine, which does not
+    pass itself.
 
     Args:
         layer: an `MoE` that holds a dispatcher. It gets no group if ZeRO-3 treats its experts as dense weights.
@@ -68,13 +68,12 @@ def attach(layer: MoE, data_first: bool = False) -> dist.ProcessGroup | None:
 
 
 def take_part(engine: Any) -> None:
-    """Give an engine, once, all that its model needs. Code that is handed the finished engine calls this too."""
+    """Validate an engine's settings and wrap its methods, once. This also works on an engine that has been built."""
     if is_wrapped(engine):
         return
-    layers = [module for module in engine.module.modules() if isinstance(module, MoE)]
+    layers = list(shards.moe_layers(engine.module).values())
     if parallel := [layer for layer in layers if not zero3.is_dense(engine, layer)]:
         config_validation.check(engine, parallel)
-        ties.check(engine.module)
     if layers and engine.zero_optimization_partition_weights():
         zero3.prepare(engine)
         wrap(engine, optimizer.STAGE_3_WRAPPERS | checkpointing.STAGE_3_WRAPPERS)
@@ -94,7 +93,7 @@ def take_part(engine: Any) -> None:
 
 
 def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
-    """The part of `attach` that needs no engine. The first call for an `ep_size` is a collective of all ranks."""
+    """Give a layer its process groups, without an engine. The first call for an `ep_size` is a collective of all."""
     ranks = dist.get_world_size() // bwc_pipeline_parallel_world_size(groups.mpu)
     if layer.enable_expert_tensor_parallelism:
         ranks //= bwc_tensor_model_parallel_world_size(groups.mpu)
@@ -111,18 +110,18 @@ def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
     inherit_timeout(group)
     inherit_timeout(DEEPSPEED.get("_get_expert_data_parallel_group_dict")()[layer.expert_group_name])
     if not shards.is_converted(layer):
-        ownership.settle(layer, dist.get_rank(group))
+        ownership.assign_experts(layer, dist.get_rank(group))
     return group
 
 
 def report_every(engine: Any, interval: int) -> None:
     """Send the routing statistics to the engine's monitor after this many steps, in place of `steps_per_print`."""
     take_part(engine)
-    steps.of(engine).interval = interval
+    steps.state_of(engine).interval = interval
 
 
 def attach_if_called(layer: MoE) -> None:
-    """Join the layer's groups, if it is such an engine that is moving it."""
+    """Give the layer its groups if `init_inference` is moving it to the device. That engine makes no other call."""
     if layer.ep_size == 1 or not dist.is_initialized() or (engine := calling(InferenceEngine)) is None:
         return
     if DEEPSPEED.get("_config", engine).tensor_parallel.tp_size > 1:
@@ -135,7 +134,7 @@ def attach_if_called(layer: MoE) -> None:
 
 
 def confirm_all_stages() -> None:
-    """Say that every rank of the job has imported this module."""
+    """Note that every pipeline stage has imported this module, so that all will take part in `_start`."""
     global _on_all_stages
     _on_all_stages = True
 
@@ -145,7 +144,11 @@ def _start(construct: Callable[..., None], engine: Any, args: tuple[Any, ...], k
     """In a pipeline, attach to the engines of all stages. A stage without experts has no layer to call `attach`."""
     given = by_name(DeepSpeedEngine.__init__, args, kwargs)
     mpu = given["mpu"]
-    if mpu is None or bwc_pipeline_parallel_world_size(mpu) == 1 or not (kinds := _all_kinds(given["model"])):
+    if (
+        mpu is None
+        or bwc_pipeline_parallel_world_size(mpu) == 1
+        or not (kinds := _layer_kinds_of_all_stages(given["model"]))
+    ):
         return construct(*args, **kwargs)
     groups.mpu, names = mpu, []  # as the engine is about to
     # All ranks have to make every process group, in one order. So each joins with an empty layer of every kind.
@@ -161,14 +164,14 @@ def _start(construct: Callable[..., None], engine: Any, args: tuple[Any, ...], k
         wrap(engine, {"load_module_state_dict": parallelism.load_and_tie})
 
 
-def _all_kinds(model: nn.Module) -> list[tuple[int, bool]]:
+def _layer_kinds_of_all_stages(model: nn.Module) -> list[tuple[int, bool]]:
     """Each `ep_size` and `enable_expert_tensor_parallelism` of any stage's layers. Empty if no layer is ours."""
     if not _on_all_stages:
         raise RuntimeError(
             "NPUMoE was first imported while this pipeline stage built its layers, so a stage without experts would "
             "wait for ever. Import it at the top of your script, or start the model with ds_moe_npu.initialize."
         )
-    layers = (module for module in model.modules() if isinstance(module, MoE))
+    layers = shards.moe_layers(model).values()
     own = any(dispatchers(model)), [(layer.ep_size, layer.enable_expert_tensor_parallelism) for layer in layers]
     by_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(by_rank, own)

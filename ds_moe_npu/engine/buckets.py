@@ -21,15 +21,15 @@ _HOOK_ALL = "create_gradient_handling_hooks"
 
 
 def bypass(optimizer: Any) -> None:
-    """Such gradients stay on their Parameters, which is where ZeRO looks for them at the end of the backward pass."""
-    if lone := _lone_groups(optimizer):
+    """Make ZeRO copy such gradients on their Parameters, where it looks for them at the end of the backward pass."""
+    if skipped := _unreplicated_groups(optimizer):
         for name, wrapper in _WRAPPERS.items():
-            setattr(optimizer, name, partial(wrapper, optimizer, lone, DEEPSPEED.get(name, optimizer)))
+            setattr(optimizer, name, partial(wrapper, optimizer, skipped, DEEPSPEED.get(name, optimizer)))
         if DEEPSPEED.offers(_HOOK_ALL):
-            _unhook(optimizer, lone)
+            _unhook(optimizer, skipped)
 
 
-def _lone_groups(optimizer: Any) -> set[int]:
+def _unreplicated_groups(optimizer: Any) -> set[int]:
     # An untested release may do more to a gradient on its way.
     if DEEPSPEED.untested or type(optimizer) is not DeepSpeedZeroOptimizer or not optimizer.has_moe_layers:
         return set()
@@ -40,38 +40,41 @@ def _lone_groups(optimizer: Any) -> set[int]:
     return {group for group, (of_experts, replicas) in groups if of_experts and replicas == 1}
 
 
-def _unhook(optimizer: Any, lone: set[int]) -> None:
-    """ZeRO makes its hooks anew, without these weights. In each pass it also goes through all that it has hooked."""
+def _unhook(optimizer: Any, skipped: set[int]) -> None:
+    """Have ZeRO make its hooks anew, without these weights. Each hooked weight costs it time in every pass."""
     hooks = DEEPSPEED.get("_grad_acc_hooks", optimizer)
     while hooks:
         hooks.pop().remove()
     with contextlib.ExitStack() as stack:
-        for group in lone:
+        for group in skipped:
             for weight in optimizer.bit16_groups[group]:
                 stack.callback(weight.requires_grad_, weight.requires_grad)
                 weight.requires_grad_(False)
         DEEPSPEED.get(_HOOK_ALL, optimizer)()
 
 
-def _enter(_optimizer: Any, lone: set[int], enter: Callable[[Tensor, int], None], weight: Tensor, group: int) -> None:
-    if group not in lone:
-        enter(weight, group)
+def _add_to_bucket(
+    _optimizer: Any, skipped: set[int], add: Callable[[Tensor, int], None], weight: Tensor, group: int
+) -> None:
+    if group not in skipped:
+        add(weight, group)
 
 
-def _leave(optimizer: Any, lone: set[int], leave: Callable[..., None], *args: Any) -> None:
-    """The first gradient to leave a bucket has room made for the whole partition. Ours need none."""
+def _copy_from_bucket(optimizer: Any, skipped: set[int], copy: Callable[..., None], *args: Any) -> None:
+    """Keep our groups out of the buffer that ZeRO allocates for its partition when it copies the first gradient."""
     if optimizer.grads_in_partition is not None:
-        return leave(*args)
-    others = [() if group in lone else weights for group, weights in enumerate(optimizer.params_in_partition)]
+        return copy(*args)
+    others = [() if group in skipped else weights for group, weights in enumerate(optimizer.params_in_partition)]
     with replaced(optimizer, "params_in_partition", others):
-        return leave(*args)
+        return copy(*args)
 
 
-def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
+def _finish_backward(optimizer: Any, skipped: set[int], finish: Callable[[], None]) -> None:
+    """Divide the skipped gradients as ZeRO's all-reduce would have, before ZeRO collects them."""
     ranks = dist.get_world_size(optimizer.dp_process_group) / optimizer.sequence_parallel_size
     divisor = ranks if getattr(optimizer, "gradient_average", True) else 1  # 0.19.4 and older always average
-    for group in sorted(lone):
-        for weights in _runs([weight for weight in optimizer.params_in_partition[group] if weight.grad is not None]):
+    for group in sorted(skipped):
+        for weights in _batches([weight for weight in optimizer.params_in_partition[group] if weight.grad is not None]):
             _divide(optimizer, weights, divisor)
     if DEEPSPEED.offers(_HOOK_ALL):
         optimizer.setup_buckets()  # as the first hook does, if there is any
@@ -80,22 +83,22 @@ def _finish(optimizer: Any, lone: set[int], finish: Callable[[], None]) -> None:
 
 @torch.no_grad()
 def _divide(optimizer: Any, weights: Sequence[Any], divisor: float) -> None:
-    """Into new memory, since autograd's gradients may overlap."""
+    """Divide the weights' gradients. The results get new memory, since autograd's gradients may overlap."""
     flat = optimizer.flatten([weight.grad for weight in weights]) / divisor
     for weight, gradient in zip(weights, optimizer.unflatten(flat, weights), strict=True):
         weight.grad = gradient.detach()  # a view would hold on to `flat` after `offload_states` has moved it
 
 
-def most_joined(like: Tensor) -> int:
+def chunk_numel(like: Tensor) -> int:
     """How many elements of gradients to work on in one go. On a CPU they should stay in the cache."""
     return 2**18 if like.is_cpu else 2**24
 
 
-def _runs(weights: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
-    """Run by run, a layer's old gradients are freed before the next layer's new ones are made."""
+def _batches(weights: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """Split the weights into batches, so that one batch's old gradients are freed before the next is divided."""
     start = size = 0
     for stop, weight in enumerate(weights):
-        if (size := size + weight.numel()) > most_joined(weight) and stop > start:
+        if (size := size + weight.numel()) > chunk_numel(weight) and stop > start:
             yield weights[start:stop]
             start, size = stop, weight.numel()
     if weights:
@@ -103,7 +106,7 @@ def _runs(weights: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
 
 
 _WRAPPERS: dict[str, Callable[..., None]] = {
-    "reduce_ready_partitions_and_remove_grads": _enter,
-    "copy_grads_in_partition": _leave,
-    "independent_gradient_partition_epilogue": _finish,
+    "reduce_ready_partitions_and_remove_grads": _add_to_bucket,
+    "copy_grads_in_partition": _copy_from_bucket,
+    "independent_gradient_partition_epilogue": _finish_backward,
 }

@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.moe.layer import MoE
 
-from ds_moe_npu.checkpoint import staging
 from ds_moe_npu.checkpoint.format import (
     LAYERS_KEY,
     NAMES_KEY,
     STACKS_KEY,
-    MisfitError,
+    MismatchError,
     Place,
     check_archive_name,
     check_belongs,
@@ -28,17 +26,14 @@ from ds_moe_npu.checkpoint.layouts import check_by_contents
 from ds_moe_npu.checkpoint.model import check_format
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine import parallelism, shard_files, zero3
-from ds_moe_npu.engine.shards import expert_weights, is_converted, sharded_weights
+from ds_moe_npu.engine.atomic_save import NODE_LOCAL, finish_earlier_save
+from ds_moe_npu.engine.shards import ep_rank_of, is_converted, moe_layers, sharded_weights
 from ds_moe_npu.utils.collective_errors import together
 from ds_moe_npu.utils.private import DEEPSPEED
 
 State = dict[str, Any]
 _RESHARD = (
     "After a change of ep_size or world size, run `ds_moe_npu reshard` on it, or load it with load_module_only=True."
-)
-NODE_LOCAL = (
-    "With use_node_local_storage, DeepSpeed writes most files of an MoE model on one node only. To resume, copy all "
-    "nodes' files to each node."
 )
 _MUON = (
     "Under Muon, DeepSpeed's MoE and our earlier releases merged the experts' groups. To resume such a checkpoint, "
@@ -47,29 +42,14 @@ _MUON = (
 _NO_OPTIMIZER = f"Restore it, or resume at the checkpoint's ZeRO stage. {_RESHARD}"
 
 
-def layers_of(engine: Any) -> dict[str, Any]:
-    """By their paths, in the order in which the engine numbers them."""
-    return {path: module for path, module in engine.module.named_modules() if isinstance(module, MoE)}
-
-
-def placement_of(engine: Any) -> list[Place | None]:
-    """Frozen experts have no optimizer state, so their placement does not matter."""
-    return [
-        (layer.ep_size, _ep_rank(layer))
-        if any(weight.requires_grad for weight in expert_weights(engine.module, layer))
-        else None
-        for layer in layers_of(engine).values()
-    ]
-
-
-def places(engine: Any) -> dict[str, tuple[int, int, int]]:
-    """What a model file has under `LAYERS_KEY`."""
-    layers = layers_of(engine).items()
-    return {f"{path}.".removeprefix("."): (each.num_experts, each.ep_size, _ep_rank(each)) for path, each in layers}
+def layer_records(engine: Any) -> dict[str, tuple[int, int, int]]:
+    """For each layer's prefix: its `num_experts`, its `ep_size` and this rank's expert-parallel rank."""
+    layers = moe_layers(engine.module).items()
+    return {f"{path}.".removeprefix("."): (each.num_experts, each.ep_size, ep_rank_of(each)) for path, each in layers}
 
 
 def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool, module_only: bool) -> None:
-    """Each rank looks into the files that it is about to load. With `masters`, this is a collective.
+    """Raise unless the files that this rank is about to load fit the job. With `masters`, this is a collective.
 
     Args:
         masters: whether the optimizer's files will be read.
@@ -77,21 +57,21 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
         module_only: the caller's `load_module_only`.
     """
     # DeepSpeed lets a single rank load the weights alone.
-    with together(f"load a checkpoint from {root}", alone=not (masters or engine.use_node_local_storage())) as meet:
+    with together(f"load a checkpoint from {root}", alone=not (masters or engine.use_node_local_storage())) as barrier:
         if tag is None and (root / "latest").is_file():
             tag = (root / "latest").read_text().strip()
-        found = meet(tag is not None)
+        found = barrier(tag is not None)
         if not any(found):
             return  # as the engine does, with a warning
         if tag is None:
             raise FileNotFoundError(f"{root / 'latest'} is missing here, but not on rank {found.index(True)}.")
-        staging.finish(root / str(tag), meet)
+        finish_earlier_save(root / str(tag), barrier)
         files = _Files(engine, root, str(tag))
         record = record_of(files.model)
-        saves = meet((record and record.save, files.model.get("global_steps")))
+        saves = barrier((record and record.save, files.model.get("global_steps")))
         if len(set(saves)) > 1:
             steps = [step for _, step in saves]
-            raise MisfitError(f"The ranks find different checkpoints in {root}. Rank by rank, the steps are {steps}.")
+            raise MismatchError(f"The ranks find different checkpoints in {root}. Rank by rank, the steps are {steps}.")
         if isinstance(files.model.get("num_experts"), int):
             return  # DeepSpeed's old expert files, without layer numbers
         check_format(files.folder, files.model)
@@ -99,8 +79,8 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
         if engine.zero_optimization_partition_weights():
             _check_stage_3(engine, files)
         else:
-            for index, layer in enumerate(layers_of(engine).values()):
-                held = ExpertPlacement(layer.num_experts, layer.ep_size).held_by(_ep_rank(layer))
+            for index, layer in enumerate(moe_layers(engine.module).values()):
+                held = ExpertPlacement(layer.num_experts, layer.ep_size).held_by(ep_rank_of(layer))
                 names = [expert_file(index, number) for number in held]
                 for name in shard_files.files_needed(files.model, index, layer) if is_converted(layer) else names:
                     files.open(name)
@@ -110,7 +90,7 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
         if masters and engine.optimizer is not None:
             partitioned = hasattr(engine.optimizer, "dp_process_group")
             _check_optimizer(engine, files, partitioned, moments)
-        meet()
+        barrier()
         if record is None and engine.has_moe_layers and engine.global_rank == 0:
             data_first = DEEPSPEED.get("_config", engine).use_data_before_expert_parallel_
             check_by_contents(files.folder, partitioned, bool(data_first))
@@ -126,7 +106,7 @@ def _check_stacks(engine: Any, folder: Path, model_state: State, module_only: bo
         if all(zero3.is_dense(engine, layer) for layer in layers):
             return
         origin = "at ep_size 1" if record_of(model_state) else "without ds_moe_npu"
-        raise MisfitError(
+        raise MismatchError(
             f"{folder} is from a run {origin}, so its optimizer state does not fit sharded experts. Start a new run "
             "from its weights. Trainer's checkpoint folder holds them as a model or an adapter. Otherwise DeepSpeed's "
             "zero_to_fp32.py writes a state dict, which the converted model loads."
@@ -134,28 +114,28 @@ def _check_stacks(engine: Any, folder: Path, model_state: State, module_only: bo
     trains_stacks = any(weight.parameter.requires_grad for weight in sharded_weights(engine.module).values())
     if is_stage_3 or (trains_stacks and not module_only):
         sizes = f"--ep-size {max(layer.ep_size for layer in layers)} --world-size {dist.get_world_size()}"
-        raise MisfitError(
+        raise MismatchError(
             f"{folder} has format 1, whose optimizer state is laid out expert by expert. Run `ds_moe_npu reshard "
             f"{folder.parent} NEW_DIR --tag {folder.name} {sizes}`, and resume from NEW_DIR."
         )
 
 
-def _check_split(engine: Any, partition: State) -> None:
-    """At another `ep_size` a partition can have the same size, and would be taken for that of other experts."""
+def _check_partition_count(engine: Any, partition: State) -> None:
+    """Compare the numbers of partitions. At another `ep_size`, one of the same size would hold other experts."""
     saved = partition.get("partition_count")
     if saved != (needed := getattr(engine.optimizer, "partition_count", saved)):
-        raise MisfitError(
+        raise MismatchError(
             f"The checkpoint's parameter groups are split over {saved} ranks, but this job's over {needed}. "
-            f"{_for_other_groups(engine)}"
+            f"{_advice_for_other_groups(engine)}"
         )
 
 
-def _for_other_groups(engine: Any) -> str:
+def _advice_for_other_groups(engine: Any) -> str:
     return f"{_RESHARD} {_MUON}" if engine.optimizer_name() == "muon" else _RESHARD
 
 
 class _Files:
-    """One tag's files, as this rank's slice of a tensor-parallel model calls them."""
+    """Opens the files of one tag for this model-parallel rank, and checks that they are of one save."""
 
     def __init__(self, engine: Any, root: Path, tag: str) -> None:
         self._load, self.folder = engine.checkpoint_engine.load, root / tag
@@ -174,7 +154,7 @@ class _Files:
         return state
 
     def _read(self, path: Path, advice: str) -> State:
-        with contextlib.suppress(Exception):  # A mapping spares reading the tensors, but not every file allows one.
+        with contextlib.suppress(Exception):  # mmap spares reading the tensors, but not every file allows it.
             return torch.load(path, "cpu", weights_only=False, mmap=True)
         try:
             return self._load(str(path), map_location="cpu")
@@ -185,19 +165,19 @@ class _Files:
 
 
 def _check_stage_3(engine: Any, files: _Files) -> None:
-    """Even the weights are in pieces, which ZeRO would copy by position."""
-    saved, own = files.model.get(LAYERS_KEY, {}), places(engine)
-    if not saved and all(zero3.is_dense(engine, layer) for layer in layers_of(engine).values()):
+    """Under ZeRO-3 even the weights are partitioned and loaded by position, so the whole layout must match."""
+    saved, own = files.model.get(LAYERS_KEY, {}), layer_records(engine)
+    if not saved and all(zero3.is_dense(engine, layer) for layer in moe_layers(engine.module).values()):
         return
     if not saved or not own:
-        raise MisfitError(f"Only {'this job' if own else files.folder} has MoE layers of ds_moe_npu.")
+        raise MismatchError(f"Only {'this job' if own else files.folder} has MoE layers of ds_moe_npu.")
 
     def describe(layers: State, ranks: int) -> str:
-        shares = dict.fromkeys(f"rank {index} of ep_size {size}" for _, size, index in layers.values())
-        return f"world size {ranks} and {len(layers)} MoE layers, and here {' or '.join(shares)}"
+        places = dict.fromkeys(f"rank {index} of ep_size {size}" for _, size, index in layers.values())
+        return f"world size {ranks} and {len(layers)} MoE layers, and here {' or '.join(places)}"
 
     if (saved, files.model["dp_world_size"]) != (own, engine.seq_dp_world_size):
-        raise MisfitError(
+        raise MismatchError(
             f"{files.folder} has {describe(saved, files.model['dp_world_size'])}. This job has "
             f"{describe(own, engine.seq_dp_world_size)}. After a change of ep_size or world size, run `ds_moe_npu "
             "reshard` on it. Keep use_data_before_expert_parallelism as it was."
@@ -205,29 +185,31 @@ def _check_stage_3(engine: Any, files: _Files) -> None:
     if hasattr(engine.optimizer, "fp16_groups"):
         needed = DEEPSPEED.get("_get_zero_param_shapes", engine)()
         if [[*group.items()] for group in files.model["param_shapes"]] != [[*group.items()] for group in needed]:
-            raise MisfitError(
+            raise MismatchError(
                 f"{files.folder} has other weights in its optimizer's groups than this job. Train and group the same "
                 "weights, with the same sub_group_size; or run `ds_moe_npu export`, and start from its weights."
             )
 
 
 def _check_optimizer(engine: Any, files: _Files, partitioned: bool, moments: bool) -> None:
-    own = [(layer.ep_size, _ep_rank(layer)) for layer in layers_of(engine).values()]
+    own = [(layer.ep_size, ep_rank_of(layer)) for layer in moe_layers(engine.module).values()]
     for (saved, _), (ep_size, _) in _misplaced(files.model, own):
         if saved != ep_size:
-            raise MisfitError(f"{files.folder} has ep_size {saved}, but this job has {ep_size}. {_RESHARD}")
+            raise MismatchError(f"{files.folder} has ep_size {saved}, but this job has {ep_size}. {_RESHARD}")
     if not (partitioned or own):  # Without experts, the optimizer is in the model file.
         return
-    name, state = _open_partition(engine, files, moments) if partitioned else _open_whole(engine, files, max(own)[1])
+    name, state = (
+        _open_partition(engine, files, moments) if partitioned else _open_unpartitioned(engine, files, max(own)[1])
+    )
     for (saved_size, saved_rank), (ep_size, ep_rank) in _misplaced(state, own):
-        raise MisfitError(
+        raise MismatchError(
             f"{files.path(name)} is for expert-parallel rank {saved_rank} of {saved_size}, but this is rank {ep_rank} "
             f"of {ep_size}. Set use_data_before_expert_parallelism as it was, or use load_module_only=True."
         )
 
 
 def _misplaced(state: State, own: list[Place]) -> list[tuple[Place, Place]]:
-    """The writer's place and this rank's, for each layer in which they differ."""
+    """The writer's (ep_size, ep_rank) and this rank's, for each layer in which they differ."""
     record = record_of(state)
     pairs = zip((record and record.placement) or (), own, strict=False)
     return [(saved, place) for saved, place in pairs if saved and saved != place]
@@ -237,26 +219,26 @@ def _open_partition(engine: Any, files: _Files, moments: bool) -> tuple[str, Sta
     saved_world, world = files.model["dp_world_size"], engine.seq_dp_world_size
     if saved_world != world and (moments or not engine.zero_elastic_checkpoint()):
         advice = _RESHARD if engine.has_moe_layers else "Convert it with DeepSpeed's ds_to_universal."
-        raise MisfitError(f"{files.folder} has world size {saved_world}, but this job has {world}. {advice}")
+        raise MismatchError(f"{files.folder} has world size {saved_world}, but this job has {world}. {advice}")
     rank = dist.get_rank(engine.optimizer.dp_process_group) % saved_world
     names = [zero_file(rank, prefix) for prefix in (("bf16_", "") if engine.bfloat16_enabled() else ("", "bf16_"))]
     name = next((name for name in names if files.path(name).exists()), names[0])
     state = files.open(name, _NO_OPTIMIZER)
     if saved_world == world:
-        _check_split(engine, state["optimizer_state_dict"])
+        _check_partition_count(engine, state["optimizer_state_dict"])
     if engine.zero_optimization() and files.model.get("param_shapes"):
         _check_order(engine, files, files.model["param_shapes"], DEEPSPEED.get("_get_zero_param_shapes", engine)())
     return name, state
 
 
-def _open_whole(engine: Any, files: _Files, ep_rank: int) -> tuple[str, State]:
+def _open_unpartitioned(engine: Any, files: _Files, ep_rank: int) -> tuple[str, State]:
     state = files.open(name := unpartitioned_file(ep_rank), _NO_OPTIMIZER)
     saved: State = state["optimizer"] or {}
     needed = _sizes(engine.optimizer.param_groups)
     if (groups := saved.get("optimizer_state_dict", saved).get("param_groups")) and _sizes(groups) != needed:
-        raise MisfitError(
+        raise MismatchError(
             f"The parameter groups of {files.path(name)} have {_sizes(groups)}, but this job's {needed}. "
-            f"{_for_other_groups(engine)}"
+            f"{_advice_for_other_groups(engine)}"
         )
     if groups and all(NAMES_KEY in group for group in groups):
         held = getattr(engine.optimizer, "fp16_groups", [group["params"] for group in engine.optimizer.param_groups])
@@ -273,7 +255,7 @@ def _check_order(engine: Any, files: _Files, saved: list[Any], own: list[Any]) -
     )
     for one, other in itertools.zip_longest(theirs, ours):
         if one != other:
-            raise MisfitError(
+            raise MismatchError(
                 f"The optimizer's groups in {files.folder} differ from this job's at {(one or other)[1]}. Train the "
                 "same weights, in the same groups and order, and give the optimizer no frozen ones."
             )
@@ -286,9 +268,3 @@ def _sizes(groups: list[State]) -> list[str]:
         f"{len(group['params'])} tensors" + (f" at {name}" if name.startswith("ep_size_") else "")
         for group, name in zip(groups, names, strict=True)
     ]
-
-
-def _ep_rank(layer: Any) -> int:
-    if is_converted(layer):
-        return layer.shard.ep_rank
-    return dist.get_rank(DEEPSPEED.get("_get_expert_parallel_group_dict")()[layer.expert_group_name])

@@ -1,4 +1,7 @@
-"""Corrections to how an engine saves and loads expert weights."""
+"""Wrappers of the engine's methods that correct how it saves and loads expert weights.
+
+The tables at the end say which method each one wraps.
+"""
 
 import contextlib
 import functools
@@ -7,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
+from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
+from torch import nn
 
 from ds_moe_npu.checkpoint.format import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey, stacks_of
-from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, ties, whole_state, zero3
-from ds_moe_npu.engine.atomic_save import save_whole
+from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, whole_state, zero3
+from ds_moe_npu.engine.atomic_save import save_atomically
 from ds_moe_npu.engine.save_guards import roll_call
 from ds_moe_npu.utils.patching import by_name, confirm, replaced
 from ds_moe_npu.utils.private import DEEPSPEED
@@ -23,7 +28,7 @@ _LOADING = "_moe_npu_loading"  # on the engine, inside `load_checkpoint`: its ar
 
 
 def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Add what export and reshard would otherwise have to infer: the ds_config, and at stage 0 the names."""
+    """Save atomically, and add what export and reshard need: the ds_config, and at stage 0 the parameters' names."""
     copy_settings(optimizer := engine.optimizer)
     at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
     has_stacks = bool(shard_files.converted_layers(engine))
@@ -48,7 +53,7 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
         if given["save_dir"]:
             root, tag = Path(given["save_dir"]), given["tag"]
             tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-            return save_whole(
+            return save_atomically(
                 engine, lambda latest: save(**given | {"save_latest": latest}), root, tag, given["save_latest"], verify
             )
         result = save(*args, **kwargs)
@@ -67,15 +72,15 @@ def _save_experts(
     described = shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
     shard_files.save(engine, Path(root), tag, stacks_of(described))
     # The engine's own list exists only under ZeRO, and misses a module that one parent holds twice.
-    save(root, tag, client_state={"shared_params": ties.weights(engine.module)} | client_state | described, **kwargs)
+    save(root, tag, client_state={"shared_params": _tied_weights(engine.module)} | client_state | described, **kwargs)
 
 
-def _save_partitions(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
-    """Under ZeRO-3 the experts are in each rank's own files, under local numbers. Say which they are."""
-    ours = {LAYERS_KEY: checkpoint_validation.places(engine), "shared_params": ties.weights(engine.module)}
+def _save_stage_3(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
+    """Record which experts this rank's files hold, since ZeRO-3 saves them under their local numbers."""
+    ours = {LAYERS_KEY: checkpoint_validation.layer_records(engine), "shared_params": _tied_weights(engine.module)}
     ours |= shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
     ours |= zero3.untrained_state(engine, kwargs["exclude_frozen_parameters"])
-    if not all(zero3.is_dense(engine, layer) for layer in checkpoint_validation.layers_of(engine).values()):
+    if not all(zero3.is_dense(engine, layer) for layer in shards.moe_layers(engine.module).values()):
         ours |= NOT_FOR_ZERO_TO_FP32
     module_state, marks = engine.module_state_dict, shards.marks(engine.module)
 
@@ -109,6 +114,7 @@ def _dense_state(engine: Any, _stock: Callable[..., State], full_state_dict: Sta
 
 
 def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Gather all experts first. The engine would write rank 0's."""
     own_state = engine.module_state_dict
 
     def whole(**options: Any) -> State:
@@ -122,6 +128,7 @@ def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwarg
 
 
 def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Check that the checkpoint fits the job, and load it into the optimizer's present group dicts."""
     if engine.load_universal_checkpoint():
         return load(*args, **kwargs)
     given = by_name(DeepSpeedEngine.load_checkpoint, args, kwargs)
@@ -149,7 +156,7 @@ def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs
         confirm(
             engine,
             "load_module_state_dict",
-            vital=frozen or bool(ties.layers(engine.module) or shard_files.converted_layers(engine)),
+            vital=frozen or bool(_shared_layers(engine.module) or shard_files.converted_layers(engine)),
         )
     return result
 
@@ -159,7 +166,7 @@ def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args
     checkpoint = _with_shards(engine, checkpoint)
     if state := checkpoint.get("module"):
         keys = list(filter(None, map(ExpertKey.parse, state)))
-        for later, first in ties.layers(engine.module).items():
+        for later, first in _shared_layers(engine.module).items():
             for key in (key for key in keys if key.layer == later):
                 del state[str(key)]
             state.update({str(key._replace(layer=later)): state[str(key)] for key in keys if key.layer == first})
@@ -169,9 +176,7 @@ def _load_module(engine: Any, load: Callable[..., Any], checkpoint: State, *args
     return load(checkpoint, *args, **kwargs)
 
 
-def _load_partitioned_module(
-    engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any
-) -> Any:
+def _load_module_stage_3(engine: Any, load: Callable[..., Any], checkpoint: State, *args: Any, **kwargs: Any) -> Any:
     return load(zero3.restore_untrained(engine, _with_shards(engine, checkpoint)), *args, **kwargs)
 
 
@@ -195,9 +200,22 @@ def _with_shards(engine: Any, checkpoint: State) -> State:
 
 
 def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) -> Any:
+    """Check ZeRO's files if the engine turns out to read them, though no optimizer state was asked for."""
     if late := vars(engine).get(_LATE_CHECK):
         late()
     return read(paths)
+
+
+def _tied_weights(model: nn.Module) -> dict[str, str]:
+    """For each later name of a parameter or buffer, its first."""
+    weights, buffers = model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    return shards.first_names([*weights, *buffers])
+
+
+def _shared_layers(model: nn.Module) -> dict[str, str]:
+    """For each later prefix of an MoE layer in the state dict, its first. The engine saves experts under that one."""
+    modules = model.named_modules(remove_duplicate=False)
+    return shards.first_names((f"{path}.", module) for path, module in modules if isinstance(module, MoE))
 
 
 _AT_EVERY_STAGE: dict[str, Callable[..., Any]] = {
@@ -207,9 +225,9 @@ _AT_EVERY_STAGE: dict[str, Callable[..., Any]] = {
 }
 # Under ZeRO-3 the engine has no expert files.
 STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = _AT_EVERY_STAGE | {
-    "_save_checkpoint": _save_partitions,
+    "_save_checkpoint": _save_stage_3,
     "_zero3_consolidated_16bit_state_dict": _consolidate,
-    "load_module_state_dict": _load_partitioned_module,
+    "load_module_state_dict": _load_module_stage_3,
 }
 WRAPPERS: dict[str, Callable[..., Any]] = _AT_EVERY_STAGE | {
     "_save_moe_checkpoint": _save_experts,

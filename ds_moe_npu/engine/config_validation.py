@@ -1,4 +1,4 @@
-"""The engine's settings under which a model with our layers would not train as it does without them."""
+"""Refusing the engine's settings under which a model with our layers would not train as it does without them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
+from torch import nn
 
-from ds_moe_npu.checkpoint.format import DATA_FIRST
+from ds_moe_npu.checkpoint.format import DATA_FIRST, ExpertKey
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.engine.parallelism import is_ulysses, tensor_parallel_size
-from ds_moe_npu.engine.shards import expert_weights, is_converted
+from ds_moe_npu.engine.shards import expert_weights, first_names, is_converted
 from ds_moe_npu.utils.private import DEEPSPEED
 
 _NOT_AT_STAGE_3 = (
@@ -22,6 +23,7 @@ _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
 
 
 def check(engine: Any, layers: Sequence[MoE]) -> None:
+    """Raise for the first setting that these expert-parallel layers cannot train under."""
     if engine.zero_optimization_partition_weights():
         zero3.refuse_older()
         if not all(any(dispatchers(layer)) for layer in layers):
@@ -31,8 +33,27 @@ def check(engine: Any, layers: Sequence[MoE]) -> None:
                 f"Under ZeRO-3, ds_moe_npu does not support {setting}: each expert is partitioned over its replicas "
                 "alone, and that is not known to be honoured there. Leave it out, or use stage 2."
             )
-    for setting, harm, cure in (*_conflicts(engine, layers), *_faults_of_releases(engine)):
+    for setting, harm, cure in (*_conflicts(engine, layers), *_bugs_of_this_release(engine)):
         raise ValueError(f"ds_moe_npu does not support {setting} for this model: {harm}. {cure}.")
+    _check_ties(engine.module)
+
+
+def _check_ties(model: nn.Module) -> None:
+    """Refuse a tie between weights that do not belong to the same expert on every rank."""
+
+    def owner(name: str) -> tuple[int, int, int] | None:
+        """Which expert has this weight. None if all ranks hold the same values."""
+        if (key := ExpertKey.parse(name)) is None:
+            return None
+        layer: Any = model.get_submodule(key.layer.rstrip("."))
+        return None if layer.ep_size == 1 else (layer.ep_size, layer.num_experts, key.number)
+
+    for name, first in first_names(model.named_parameters(remove_duplicate=False)).items():
+        if owner(name) != owner(first):
+            raise ValueError(
+                f"{name} is tied to {first}, but each rank trains its own experts, so the ranks' copies would drift "
+                "apart. Untie them, or set ep_size to 1. Layers may share all their experts."
+            )
 
 
 def _ds_config(engine: Any) -> dict[str, Any]:
@@ -63,7 +84,8 @@ def _conflicts_at_stage_3(engine: Any) -> Iterator[str]:
         yield "the optimizer Muon"
 
 
-def _faults_of_releases(engine: Any) -> Iterator[tuple[str, str, str]]:
+def _bugs_of_this_release(engine: Any) -> Iterator[tuple[str, str, str]]:
+    """Yield (setting, harm, cure) for each setting that the installed DeepSpeed gets wrong."""
     release, steps = f"DeepSpeed {DEEPSPEED.version}", engine.gradient_accumulation_steps()
     stage, offloads = engine.zero_optimization_stage(), engine.zero_cpu_offload()
     loses_gradients = DEEPSPEED.is_before("0.18.3") and not DEEPSPEED.is_before("0.17.6")
@@ -84,6 +106,7 @@ def _faults_of_releases(engine: Any) -> Iterator[tuple[str, str, str]]:
 
 
 def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, str]]:
+    """Yield (setting, harm, cure) for each setting that no release of DeepSpeed gets right for these layers."""
     is_sharded = any(layer.ep_size > 1 for layer in layers)
     if engine.autotp_size() > 1 and (is_sharded or any(map(is_converted, layers))):
         yield (
@@ -118,15 +141,15 @@ def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, s
             yield "compile.deepcompile", mixing, "Turn it off"
         if str(engine.optimizer_name()).lower() in _ONE_BIT:
             yield f"the optimizer {engine.optimizer_name()}", mixing, "Use Adam"
-    slices = tensor_parallel_size(engine.mpu)
+    tp_size = tensor_parallel_size(engine.mpu)
     ranks = dist.get_world_size() // bwc_pipeline_parallel_world_size(engine.mpu)
-    # The first replica writes an expert under its own slice's number, and every replica looks for it under its own.
+    # The first replica writes an expert under its own tensor-parallel rank, and every replica looks under its own.
     replicated = (layer for layer in layers if layer.ep_size < ranks and not layer.enable_expert_tensor_parallelism)
-    if slices > 1 and any(layer.ep_size % slices or config.get(DATA_FIRST) for layer in replicated):
+    if tp_size > 1 and any(layer.ep_size % tp_size or config.get(DATA_FIRST) for layer in replicated):
         yield (
             "this tensor-parallel mpu",
             "DeepSpeed would write checkpoints that it cannot load",
-            f"Make each ep_size a multiple of {slices}, and leave {DATA_FIRST} off",
+            f"Make each ep_size a multiple of {tp_size}, and leave {DATA_FIRST} off",
         )
     is_replicated = any(1 < layer.ep_size < dist.get_world_size() for layer in layers)
     if is_replicated and engine.zero_elastic_checkpoint() and config.get(DATA_FIRST):

@@ -26,6 +26,7 @@ def moe_groups(parameters: Iterable[Any]) -> list[ParamGroup]:
 
 
 def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
+    """Split the groups before the engine makes or takes its optimizer."""
     # Where nothing is partitioned, groups need no split, and stock `MoE` checkpoints have none. But the checkpoints of
     # converted models have always had it.
     always_split = any(map(is_converted, engine.module.modules()))
@@ -46,7 +47,7 @@ def _configure(engine: Any, configure: Callable[..., None], optimizer: Any, para
 
 
 def _configure_stage_3(engine: Any, configure: Callable[..., None], optimizer: Any, parameters: Any) -> None:
-    """ZeRO-3 separates the experts from the other weights by itself."""
+    """Drop the empty groups. ZeRO-3 separates the experts from the other weights by itself."""
     if isinstance(optimizer, torch.optim.Optimizer):
         groups = _unstepped_groups(optimizer)
         replace_groups(optimizer, [pair for pair in enumerate(groups) if pair[1]["params"]], engine.client_lr_scheduler)
@@ -55,9 +56,9 @@ def _configure_stage_3(engine: Any, configure: Callable[..., None], optimizer: A
     configure(optimizer, parameters)
 
 
-def _halve_for_muon(_engine: Any, halve: Callable[..., list[ParamGroup]], *args: Any) -> list[ParamGroup]:
-    """The engine goes on to merge the experts' groups by name. Only those whose settings are equal may share one."""
-    groups, kinds = halve(*args), []
+def _name_muon_groups(_engine: Any, make_groups: Callable[..., list[ParamGroup]], *args: Any) -> list[ParamGroup]:
+    """Give expert groups with different settings different names, since the engine then merges them by name."""
+    groups, kinds = make_groups(*args), []
     for group in groups:
         if any(map(is_moe_param, group["params"])):
             kinds.append(settings := group | {"params": None})
@@ -75,7 +76,10 @@ def _unstepped_groups(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
 
 
 def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> Any:
-    """ZeRO fails on a group with nothing to train, and insists on an expert group even if all experts are frozen."""
+    """Hand ZeRO 1 or 2 the split groups that have something to train.
+
+    It fails on any other group, and would insist on an expert group even if all experts are frozen.
+    """
     trained: list[Any] = []
     if optimizer is not None:  # else the engine only evaluates
         groups = _split(optimizer.param_groups)
@@ -136,7 +140,7 @@ WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_optimizer": _configure,
     "_configure_zero_optimizer": _partition,
     "_configure_bf16_optimizer": _partition,
-    "_muon_param_groups": _halve_for_muon,
+    "_muon_param_groups": _name_muon_groups,
 }
 STAGE_3_WRAPPERS: dict[str, Callable[..., Any]] = {
     "_configure_optimizer": _configure_stage_3,

@@ -1,12 +1,11 @@
-"""Refusing whatever would give two ranks the same experts: a state dict, one seed, DistributedDataParallel or FSDP.
+"""Refusing whatever would give two ranks the same experts.
 
-Every rank's `state_dict()` has the same keys. So each expert tensor in it carries, as an attribute, the global number
-of the rank's first expert. `torch.save` keeps that. The engine's expert files hold clones, which do not have it.
-
-DistributedDataParallel and FSDP ask a module nothing, and have overwritten it before its first forward pass. So once a
-process has experts that are sharded, their constructors first check the parameters that they are to manage.
-
-Each rank then has the same few experts. A layer is judged by a few values from each expert.
+- Another rank's state dict. Every rank's `state_dict()` has the same keys. So each expert tensor in it carries, as an
+  attribute, the global number of the rank's first expert. `torch.save` keeps that. The engine's expert files hold
+  clones, which do not have it.
+- DistributedDataParallel and FSDP. They overwrite a module before its first forward pass, without asking it. So once a
+  process has sharded experts, their constructors first check the parameters that they are to manage.
+- One seed on all ranks, when a converted model's shards are filled. A few values of each expert are compared.
 """
 
 import functools
@@ -16,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 from torch import Tensor, nn
@@ -45,8 +45,8 @@ def watch(layer: MoE) -> None:
         experts._guard = Guard() if layer.ep_size > 1 else None
 
 
-def settle(layer: MoE, ep_rank: int) -> None:
-    """Say that the layer's groups exist, so that it is known which experts are this rank's."""
+def assign_experts(layer: MoE, ep_rank: int) -> None:
+    """Note which experts are this rank's, now that the groups exist. Raise if it has been given another rank's."""
     watch(layer)
     experts = layer.deepspeed_moe.experts
     experts._placement = ExpertPlacement(layer.num_experts, layer.ep_size)
@@ -89,45 +89,43 @@ def _own_keys(experts: nn.Module, prefix: str) -> list[str]:
 
 
 class Guard:
-    """Experts that are sharded hold one. It also takes effect in a process that unpickles them."""
+    """Patches DistributedDataParallel and FSDP when it is made or unpickled. Sharded experts hold one."""
 
     def __init__(self) -> None:
-        _guard_constructors()
+        _patch_constructors()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Guard, ()
 
 
 @functools.cache
-def _guard_constructors() -> None:
+def _patch_constructors() -> None:
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    _guard(nn.parallel.DistributedDataParallel, "DistributedDataParallel", _managed_by_ddp)  # `replicate` makes one
-    _guard(FullyShardedDataParallel, "FSDP", _managed_by_fsdp1)
+    _patch(nn.parallel.DistributedDataParallel, "DistributedDataParallel", _managed_by_ddp)  # `replicate` makes one
+    _patch(FullyShardedDataParallel, "FSDP", _managed_by_fsdp1)
     try:
-        _guard(TORCH.get("FSDPParamGroup"), "FSDP", _managed_by_fsdp2)
+        _patch(TORCH.get("FSDPParamGroup"), "FSDP", _managed_by_fsdp2)
     except MissingNameError as error:
         warn_once(str(error))
 
 
-def _guard(wrapper: Any, name: str, managed: Callable[..., Managed]) -> None:
-    construct = wrapper.__init__
+def _patch(wrapper: Any, name: str, managed: Callable[..., Managed]) -> None:
+    """Make the constructor of the class `wrapper` refuse sharded experts."""
 
-    @functools.wraps(construct)
-    def checked(*args: Any, **kwargs: Any) -> None:
+    @wrapt.patch_function_wrapper(wrapper, "__init__")
+    def checked(construct: Callable[..., None], _self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = inspect.signature(construct).bind(*args, **kwargs)
         # Both the check and the constructor read what is to be ignored.
         call.arguments.update(
             {key: list(value) for key, value in call.arguments.items() if isinstance(value, Iterator)}
         )
         if dist.is_initialized():  # else the constructor says what is missing
-            _check(name, *managed(**call.arguments))
+            _check_replicated(name, *managed(**call.arguments))
         construct(*call.args, **call.kwargs)
 
-    wrapper.__init__ = checked
 
-
-def _check(wrapper: str, parameters: Iterable[Any], ranks: Iterable[int]) -> None:
+def _check_replicated(wrapper: str, parameters: Iterable[Any], ranks: Iterable[int]) -> None:
     for name in {getattr(weight, "group_name", None) or "ep_size_1" for weight in parameters if is_moe_param(weight)}:
         size = int(name.rpartition("_")[2])
         group = DEEPSPEED.get("_get_expert_data_parallel_group_dict")().get(name)

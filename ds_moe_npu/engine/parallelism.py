@@ -15,7 +15,7 @@ _GROUPS = "_moe_npu_all_stages_groups"
 
 
 def is_ulysses(mpu: Any) -> bool:
-    """DeepSpeed's sequence parallelism passes its group off as a tensor-parallel one."""
+    """Whether this is DeepSpeed's sequence-parallel mpu, which passes its group off as a tensor-parallel one."""
     return mpu is not None and getattr(mpu, "get_model_parallel_group", 0) == getattr(
         mpu, "get_sequence_parallel_group", None
     )
@@ -35,8 +35,8 @@ def expert_groups(engine: Any) -> list[str]:
     return vars(engine).get(_GROUPS, [])
 
 
-def from_all(engine: Any, stats: dict[str, T]) -> dict[str, T]:
-    """These statistics and those of the other stages, which all call this."""
+def gather_stages(engine: Any, stats: dict[str, T]) -> dict[str, T]:
+    """Join the statistics of all pipeline stages. A collective."""
     if not expert_groups(engine):
         return stats
     group = bwc_pipeline_parallel_group(engine.mpu)
@@ -46,7 +46,7 @@ def from_all(engine: Any, stats: dict[str, T]) -> dict[str, T]:
 
 
 def load_and_tie(engine: Any, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A stage without experts ends its loading with a broadcast of the tied weights, which the others leave out."""
+    """Load a stage with experts, and join the broadcast of tied weights that the stages without experts wait in."""
     load(*args, **kwargs)
     DEEPSPEED.get("_synchronize_tied_weights", engine.module)()
 

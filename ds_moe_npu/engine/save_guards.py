@@ -71,7 +71,7 @@ def roll_call(saver: str, cure: str = "Call it on all ranks, and rank 0 will wri
 
 
 def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[..., Any], Arguments], Any]) -> Callable[..., Any]:
-    """`wrapper` gets a function that calls `stock`, with any arguments changed, and the arguments by their names."""
+    """Wrap `stock`. `wrapper(run, given)` gets the arguments by name, and `run(**changes)` calls `stock` with them."""
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
@@ -118,7 +118,7 @@ def _write_whole(
 
 
 def _save_pretrained(save: Callable[..., Any], given: Arguments) -> Any:
-    """The method of transformers and of PEFT. Rank 0 may call it alone if Trainer has just gathered the same values."""
+    """Wrap the method of transformers and PEFT. Rank 0 may call it alone if Trainer has just gathered the weights."""
     model, state = given["self"], given.get("state_dict")
     if not _is_ours(model) or not is_partial(model, state, adapters_only=_saves_adapters(model)):
         return save()
@@ -162,12 +162,13 @@ def _save_with_accelerate(save: Callable[..., Any], given: Arguments) -> Any:
 
 
 def _call_with_state(save: Callable[[], Any], owner: object, getter: str, state: State) -> Any:
+    """Call `save` while the method `getter` of `owner` returns `state`."""
     with replaced(owner, getter, lambda *_, **__: state):
         return save()
 
 
 def _save_with_openrlhf(save: Callable[..., Any], given: Arguments) -> Any:
-    """All ranks call OpenRLHF's `save_model`, but only rank 0 would go on to `save_pretrained`. It writes the same."""
+    """Write what OpenRLHF's `save_model` does. All ranks call that, but only rank 0 would reach `save_pretrained`."""
     model = next((module for module in given["model"].modules() if hasattr(type(module), "save_pretrained")), None)
     if model is None or not _is_ours(model) or not is_partial(model):
         return save()
@@ -203,14 +204,14 @@ def _save_with_trainer(save: Callable[[], Any], given: Arguments) -> Any:
 
 
 def _gather_wrapped_adapters(trainer: Any) -> None:
-    """Under a value head, Trainer writes only the head. LLaMA-Factory then saves the adapters from rank 0 alone."""
+    """Gather the adapters under a value head. After Trainer's save, LLaMA-Factory saves them on rank 0 alone."""
     inner = next((module for module in trainer.model.modules() if hasattr(type(module), "get_base_model")), None)
     if inner is None or inner is trainer.model:
         return
     owner, model = weakref.ref(trainer), weakref.ref(inner)
 
     def stamp() -> object:
-        """It changes on all ranks with each step, and when adapters are loaded or added."""
+        """A value that changes on all ranks with each step, and when adapters are loaded or added."""
         factors = shards.sharded_weights(model() or nn.Module()).values()
         state = getattr(owner(), "state", None)
         return (

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.moe.layer import MoE
 
 from ds_moe_npu.checkpoint.format import (
     FORMAT,
@@ -22,7 +21,7 @@ from ds_moe_npu.checkpoint.format import (
     take_shard,
 )
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine.shards import is_converted, sharded_weights
+from ds_moe_npu.engine.shards import is_converted, moe_layers, sharded_weights
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import DEEPSPEED
 
@@ -30,9 +29,8 @@ State = dict[str, Any]
 
 
 def converted_layers(engine: Any) -> dict[int, Any]:
-    """By their numbers among all MoE layers."""
-    layers = (module for module in engine.module.modules() if isinstance(module, MoE))
-    return {index: layer for index, layer in enumerate(layers) if is_converted(layer)}
+    """The converted layers, by their numbers among all MoE layers."""
+    return {index: layer for index, layer in enumerate(moe_layers(engine.module).values()) if is_converted(layer)}
 
 
 def describe(engine: Any, exclude_frozen: bool) -> State:
@@ -46,13 +44,13 @@ def describe(engine: Any, exclude_frozen: bool) -> State:
 
 
 def path_of(engine: Any, root: Path, tag: str, name: str) -> Path:
-    """This model-parallel rank's file, from what rank 0 calls it."""
+    """The path of this model-parallel rank's file, given the name that the file has on model-parallel rank 0."""
     own = Path(DEEPSPEED.get("_get_ckpt_name", engine)(str(root), tag)).name
     return root / tag / name.replace("mp_rank_00", own[own.index("mp_rank_") :].removesuffix("_model_states.pt"))
 
 
 def save(engine: Any, root: Path, tag: str, stacks: dict[str, Stack]) -> None:
-    """The first replica of each shard writes it. A layer with nothing to save gets no file."""
+    """Write each shard from its first replica. A layer with nothing to save gets no file."""
     weights, writer = sharded_weights(engine.module), engine.checkpoint_engine
     is_writer = getattr(writer, "is_data_parallel_writer", lambda replica: replica == 0)
     for index, layer in converted_layers(engine).items():
@@ -76,7 +74,7 @@ def files_needed(model_state: State, index: int, layer: Any) -> list[str]:
 
 
 def read(engine: Any, model_state: State, open_file: Callable[[str], State]) -> State:
-    """This rank's shards, by name."""
+    """Read this rank's shards, and return them by name."""
     stacks, shards = stacks_of(model_state), {}
     for index, layer in converted_layers(engine).items():
         files, held = list(map(open_file, files_needed(model_state, index, layer))), layer.shard.held

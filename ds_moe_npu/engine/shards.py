@@ -4,7 +4,7 @@ A module that has such weights is registered here. Above `ep_size` 1, its state 
 which says whose shards they are. It loads whole weights, or shards that come with this rank's mark.
 """
 
-import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -75,7 +75,7 @@ class ShardedWeight(NamedTuple):
 
 
 def all_gather(own: Tensor, ep_size: int) -> list[Tensor]:
-    """The `own` of each rank of the expert-parallel group."""
+    """Gather one tensor from each rank of the expert-parallel group of this size."""
     if ep_size == 1:
         return [own]
     if (group := DEEPSPEED.get("_get_expert_parallel_group_dict")().get(f"ep_size_{ep_size}")) is None:
@@ -91,9 +91,16 @@ def moe_layers(model: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if isinstance(module, MoE)}
 
 
+def ep_rank_of(layer: Any) -> int:
+    """This rank's number in the layer's expert-parallel group."""
+    if is_converted(layer):
+        return layer.shard.ep_rank
+    return dist.get_rank(DEEPSPEED.get("_get_expert_parallel_group_dict")()[layer.expert_group_name])
+
+
 def is_converted(module: nn.Module) -> bool:
     """Whether these are the converted experts of a transformers model."""
-    return isinstance(module, MoE) and _REGISTERED in vars(module)
+    return isinstance(module, MoE) and is_registered(module)
 
 
 def register(module: nn.Module, shard: Shard, names: Sequence[str], *, interleaved: bool = False) -> None:
@@ -109,7 +116,7 @@ def is_registered(module: nn.Module) -> bool:
 
 
 def sharded_weights(model: nn.Module) -> dict[str, ShardedWeight]:
-    """By their names in the model, and in its order."""
+    """The model's sharded weights by name, in the model's order."""
     found = {}
     for path, module in model.named_modules():
         if is_registered(module):
@@ -122,7 +129,7 @@ def sharded_weights(model: nn.Module) -> dict[str, ShardedWeight]:
 
 
 def sharded_by_key(model: nn.Module) -> dict[str, ShardedWeight]:
-    """By their names, and also by their keys in the model's state dict, which a wrapper may have renamed."""
+    """The sharded weights by name, and also by their keys in the state dict, which a wrapper may have renamed."""
     by_name = sharded_weights(model)
     by_id = {id(weight.parameter): weight for weight in by_name.values()}
     state = model.state_dict(keep_vars=True) if by_name else {}
@@ -130,7 +137,7 @@ def sharded_by_key(model: nn.Module) -> dict[str, ShardedWeight]:
 
 
 def stray_marks(keys: Iterable[str], sharded: Iterable[str]) -> list[str]:
-    """The marks among `keys` that belong to no known weight. They show shards under names that we cannot tell."""
+    """The marks among `keys` that belong to no known weight. They give away shards under names that we do not know."""
     known = {key.rpartition(".")[0] for key in sharded}
     return [key for key in keys if key.endswith(f".{MARK}") and key.rpartition(".")[0] not in known]
 
@@ -139,6 +146,12 @@ def marks(model: nn.Module) -> dict[str, Tensor]:
     """The entries that the model's state dict has besides its weights."""
     found = ((path, vars(each)[_REGISTERED][0]) for path, each in model.named_modules() if is_registered(each))
     return {f"{path}.{MARK}".removeprefix("."): shard.mark() for path, shard in found if shard.ep_size > 1}
+
+
+def first_names(named: Iterable[tuple[str, object]]) -> dict[str, str]:
+    """Find ties: for each later name of an object that has several, its first name."""
+    firsts: dict[int, str] = {}
+    return {name: first for name, each in named if (first := firsts.setdefault(id(each), name)) != name}
 
 
 def expert_weights(model: nn.Module, layer: Any) -> list[Any]:
@@ -154,7 +167,8 @@ def cut_to_shards(module: nn.Module) -> None:
         parameter = weight.parameter
         if weight.shard.ep_size == 1:
             continue
-        with gathered(parameter):
+        # ZeRO-3 refuses to gather a weight that the caller has gathered already.
+        with deepspeed.zero.GatheredParameters([parameter], enabled=parameter.numel() < math.prod(weight.shape)):
             values = weight.take(parameter.detach())
         if hasattr(parameter, "ds_id"):  # It becomes an ordinary Parameter, which ZeRO-3 can partition anew.
             for name in [name for name in vars(parameter) if name.startswith("ds_") or name == "item"]:
@@ -166,11 +180,6 @@ def cut_to_shards(module: nn.Module) -> None:
 
 def has_sharded_adapters(model: nn.Module) -> bool:
     return any(weight.is_factor and weight.shard.ep_size > 1 for weight in sharded_weights(model).values())
-
-
-def gathered(weight: Any) -> contextlib.AbstractContextManager[object]:
-    """ZeRO-3 refuses to gather a weight that the caller has gathered already."""
-    return deepspeed.zero.GatheredParameters([weight], enabled=weight.numel() < getattr(weight, "ds_numel", 0))
 
 
 def _add_mark(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

@@ -36,6 +36,7 @@ def routing_stats(
 
 
 def read_stats(model: nn.Module, reader: str, reset: bool, group: dist.ProcessGroup | None) -> dict[str, RoutingStats]:
+    """As `routing_stats`, counted from the last reset by this `reader`."""
     layers = {path.removesuffix("deepspeed_moe").rstrip("."): found for path, _, found in dispatchers(model)}
     if not layers:
         return {}
@@ -64,7 +65,7 @@ def _imbalance(load: list[int]) -> float:
 
 
 def monitor_events(stats: dict[str, RoutingStats], x: int) -> list[tuple[str, float, int]]:
-    """As DeepSpeed's monitor takes them. It has scalars only, so the load is given by its extremes."""
+    """The statistics as events for DeepSpeed's monitor. It takes scalars, so the load is given by its extremes."""
     events = []
     for path, layer in stats.items():
         warn_if_heavy(layer.dropped)

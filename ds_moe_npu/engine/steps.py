@@ -14,7 +14,7 @@ from ds_moe_npu.dispatch.deferred import read_pending
 from ds_moe_npu.engine import parallelism
 from ds_moe_npu.engine.balancing import Balancer, balancers
 from ds_moe_npu.engine.gradients import seen_whole, skips_so_far
-from ds_moe_npu.engine.shards import is_converted
+from ds_moe_npu.engine.shards import is_converted, moe_layers
 from ds_moe_npu.engine.stats import monitor_events, read_stats
 from ds_moe_npu.utils.patching import confirm, wrap
 from ds_moe_npu.utils.private import DEEPSPEED
@@ -23,56 +23,55 @@ _DEFAULT_INTERVAL = 10
 
 
 @dataclass
-class Watched:
+class StepState:
     routers: list[Balancer]  # those that have a balancing bias
     has_converted: bool
     layers: list[MoE]
     interval: int  # optimizer steps between reports to the monitor
 
 
-def of(engine: Any) -> Watched:
+def state_of(engine: Any) -> StepState:
     return vars(engine)["_moe_npu_steps"]
 
 
 def watch(engine: Any) -> None:
-    """A collective of the ranks that hold these layers and see different tokens, as each step is from now on."""
-    modules, routers = list(engine.module.modules()), list(balancers(engine.module))
+    """Wrap the engine's optimizer step. This, and each step from now on, is a collective of the data-parallel ranks."""
+    layers, routers = list(moe_layers(engine.module).values()), list(balancers(engine.module))
     for router in routers:
         router.expect_steps()
         group = DEEPSPEED.get("_get_sequence_data_parallel_group")()
         dist.broadcast(router.current_bias(), dist.get_global_rank(group, 0), group)  # The engine leaves buffers out.
     # accelerate sets it to infinity.
     interval = every if isinstance(every := engine.steps_per_print(), int) and every > 0 else _DEFAULT_INTERVAL
-    layers = [module for module in modules if isinstance(module, MoE)]
-    vars(engine)["_moe_npu_steps"] = Watched(routers, any(map(is_converted, modules)), layers, interval)
+    vars(engine)["_moe_npu_steps"] = StepState(routers, any(map(is_converted, layers)), layers, interval)
     outer = "train_batch" if isinstance(engine, PipelineEngine) else "step"
     wrap(engine, {"_take_model_step": _take_step, outer: _check_step})
 
 
 def _take_step(engine: Any, take_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    watched, group = of(engine), engine.seq_data_parallel_group
+    state, group = state_of(engine), engine.seq_data_parallel_group
     read_pending()  # a check that a layer has put off may stop the step
-    skips = skips_so_far(engine) if watched.routers else None
-    with seen_whole(engine, watched.layers):
+    skips = skips_so_far(engine) if state.routers else None
+    with seen_whole(engine, state.layers):
         take_step(*args, **kwargs)
     if skips is not None and skips_so_far(engine) <= skips:
-        _move_biases(watched.routers, group)
-    for router in watched.routers:
+        _move_biases(state.routers, group)
+    for router in state.routers:
         router.step_load = 0
-    if engine.monitor.enabled and engine.global_steps % watched.interval == 0:
-        stats = parallelism.from_all(engine, read_stats(engine.module, "monitor", True, group))
+    if engine.monitor.enabled and engine.global_steps % state.interval == 0:
+        stats = parallelism.gather_stages(engine, read_stats(engine.module, "monitor", True, group))
         engine.monitor.write_events(monitor_events(stats, engine.global_samples))
-    if engine.wall_clock_breakdown() and engine.moe_layers and not engine.has_moe_layers:  # ZeRO-3 would not
+    if engine.wall_clock_breakdown() and engine.moe_layers and not engine.has_moe_layers:  # as under ZeRO-3
         engine.print_forward_breakdown(engine.timers(FORWARD_GLOBAL_TIMER).elapsed(reset=False))
 
 
 def _check_step(engine: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Without this, a bias that stopped moving or experts that no optimizer holds would go unnoticed."""
-    watched, before = of(engine), engine.global_steps
+    """Check that the engine calls our wrappers. Otherwise a bias could stop moving, or experts not train, unnoticed."""
+    state, before = state_of(engine), engine.global_steps
     result = step(*args, **kwargs)
     if engine.global_steps > before:
-        confirm(engine, "_take_model_step", vital=bool(watched.routers))
-        if watched.has_converted:
+        confirm(engine, "_take_model_step", vital=bool(state.routers))
+        if state.has_converted:
             confirm(engine, "_configure_optimizer", vital=True)
     return result
 

@@ -9,7 +9,7 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu.checkpoint.format import ExpertKey
-from ds_moe_npu.engine import shards
+from ds_moe_npu.engine import shards, zero3
 
 State = Mapping[str, Any]
 
@@ -21,7 +21,7 @@ def is_partial(model: nn.Module, state: State | None = None, *, adapters_only: b
         adapters_only: look only at the entries that PEFT may save.
     """
     layers = _layers(model)
-    if not (split := [layer for layer in layers.values() if layer.ep_size > 1]):
+    if not (parallel := [layer for layer in layers.values() if layer.ep_size > 1]):
         return False
     state, sharded = model.state_dict() if state is None else state, shards.sharded_by_key(model)
     if shards.stray_marks(state, sharded):
@@ -32,7 +32,7 @@ def is_partial(model: nn.Module, state: State | None = None, *, adapters_only: b
             return True
         if key := ExpertKey.parse(name):
             numbers[key.layer].add(key.number)
-    found = ((_layer_at(layers, prefix) or split[0], present) for prefix, present in numbers.items())
+    found = ((_layer_at(layers, prefix) or parallel[0], present) for prefix, present in numbers.items())
     return any(layer.ep_size > 1 and len(present) < layer.num_experts for layer, present in found)
 
 
@@ -59,7 +59,7 @@ def gather(
         if name.endswith(f".{shards.MARK}"):
             continue
         if isinstance(value, Tensor) and (name in needed or id(value) in embeddings):
-            with shards.gathered(value):
+            with zero3.gathered(value):
                 for key, part in _from_all_ranks(name, value.detach(), sharded, layers).items():
                     if on_all_ranks or dist.get_rank() == 0:
                         whole[key] = part.to(value.device if on_all_ranks else "cpu", copy=True)
@@ -80,7 +80,10 @@ def refuse_more_experts(experts: Any, prefix: str, keys: Iterable[str]) -> None:
 
 
 def with_other_experts(selected: State, whole: State) -> dict[str, Any]:
-    """Add to some entries of `whole`, perhaps renamed, the same entries of an `NPUMoE`'s other experts."""
+    """Complete a selection from `whole`: for each expert weight in it, add that weight of the layer's other experts.
+
+    The selection may have renamed its entries, so they are recognised by their tensors.
+    """
     alike: dict[tuple[str, str], dict[int, Tensor]] = defaultdict(dict)  # one weight of all experts, by their numbers
     sources = {}
     for name, value in whole.items():
@@ -98,7 +101,7 @@ def with_other_experts(selected: State, whole: State) -> dict[str, Any]:
 def _from_all_ranks(
     name: str, own: Tensor, sharded: Mapping[str, shards.ShardedWeight], layers: Mapping[str, MoE]
 ) -> dict[str, Tensor]:
-    """One entry made whole. An `NPUMoE`'s expert becomes an entry for each rank, under its global number."""
+    """Gather one entry of the state dict. An `NPUMoE`'s expert gives one for each rank, under its global number."""
     if name in sharded:
         return {name: sharded[name].gather(own)}
     if not (key := ExpertKey.parse(name)):
@@ -111,7 +114,7 @@ def _from_all_ranks(
 
 
 def _layers(model: nn.Module) -> dict[str, MoE]:
-    """By their paths, each with a dot at both ends."""
+    """The MoE layers under every path that they have, each path with a dot at both ends."""
     modules = model.named_modules(remove_duplicate=False)
     return {f".{path}." if path else ".": module for path, module in modules if isinstance(module, MoE)}
 

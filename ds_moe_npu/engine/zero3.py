@@ -14,14 +14,14 @@ from deepspeed.moe.layer import MoE
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
 
-from ds_moe_npu.engine.buckets import most_joined
-from ds_moe_npu.engine.shards import expert_weights, is_converted
+from ds_moe_npu.engine.buckets import chunk_numel
+from ds_moe_npu.engine.shards import expert_weights, is_converted, moe_layers
 from ds_moe_npu.experts.hf_interface import outermost_path
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import DEEPSPEED
 
 OLDEST = "0.19.3"
-_SHAPES, _PIECES = "frozen_param_shapes", "frozen_param_fragments"
+_SHAPES, _PARTITIONS = "frozen_param_shapes", "frozen_param_fragments"
 
 
 def refuse_older() -> None:
@@ -46,14 +46,15 @@ def place(model: nn.Module, layer: MoE) -> None:
 
 
 def prepare(engine: Any) -> None:
-    """For an engine that is being built, and has found our layers."""
+    """Let an engine that is being built, and has found our layers, run them under ZeRO-3."""
     engine.has_moe_layers = False  # which would refuse the stage, and save the experts to files of their own
     if DEEPSPEED.is_before(OLDEST):
         return
     from deepspeed.runtime.zero.leaf_module_config import DEFAULT_LEAF_MODULE_CLASSES
 
-    for path in _units(engine.module):
-        # These are leaves because their experts used to run as the routing had it. A leaf cannot train them alone.
+    for path in _outer_paths(engine.module):
+        # DeepSpeed makes these blocks leaves, since their ranks used to call different experts. But in a leaf, the
+        # experts cannot be the only weights that train.
         block = engine.module.get_submodule(path.rpartition(".")[0])
         if f"{type(block).__module__}.{type(block).__name__}" in DEFAULT_LEAF_MODULE_CLASSES:
             deepspeed.utils.unset_z3_leaf_modules(block, [type(block)])
@@ -61,7 +62,7 @@ def prepare(engine: Any) -> None:
 
 @contextlib.contextmanager
 def gathered(owner: nn.Module | Tensor) -> Iterator[None]:
-    """A collective. Inside, a weight, or those of a module, are whole on every rank that holds a part of them.
+    """Gather a weight, or a module's weights, on every rank that holds a partition of them. A collective.
 
     Weights that are whole already stay so. The caller may have gathered them, and `GatheredParameters` does not nest.
     """
@@ -80,12 +81,12 @@ def is_partitioned(module: nn.Module) -> bool:
 
 
 def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any:
-    """Each layer gathers all its weights at once, and ZeRO puts no hook inside it.
+    """Set up ZeRO-3 so that each MoE layer gathers all its weights at once, and has no hook inside it.
 
     Those hooks would not fire, since the grouped matmul calls no expert, or fire only on the ranks where an expert has
     tokens.
     """
-    units = [engine.module.get_submodule(path) for path in _units(engine.module)]
+    units = [engine.module.get_submodule(path) for path in _outer_paths(engine.module)]
     for unit in units:
         for weight in (weight for child in unit.children() for weight in child.parameters()):
             deepspeed.zero.register_external_parameter(unit, weight)
@@ -94,7 +95,7 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
     # Generation in DeepSpeed and in TRL takes the hooks off, and has them made anew by this recursive method.
     hooks = getattr(result, "parameter_offload", result)
     hooks._register_deepspeed_module = partial(_hook_module, hooks._register_deepspeed_module, set(units))
-    for path, layer in _layers(engine.module):
+    for path, layer in moe_layers(engine.module).items():
         if is_dense(engine, layer):
             continue
         due = dist.get_process_group_ranks(_replicas(layer))
@@ -105,7 +106,7 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
                     "same ones. Build the model inside `with zero.Init()`, and do not pass it as zero.Init(module=...)."
                 )
     if isinstance(result, DeepSpeedZeroOptimizer_Stage3) and not DEEPSPEED.untested:
-        result.get_grad_norm_direct = partial(_norm_in_pieces, DEEPSPEED.get("get_grad_norm_direct", result))
+        result.get_grad_norm_direct = partial(_norm_in_chunks, DEEPSPEED.get("get_grad_norm_direct", result))
     return result
 
 
@@ -116,32 +117,32 @@ def untrained_state(engine: Any, exclude_frozen: bool) -> dict[str, Any]:
     """
     trained = {weight for group in getattr(engine.optimizer, "fp16_groups", ()) for weight in group}
     named = dict(engine.module.named_parameters())
-    outside = {name: weight for name, weight in named.items() if weight.requires_grad and weight not in trained}
-    saved = {name: weight for name, weight in outside.items() if hasattr(weight, "ds_id")}  # The rest are saved whole.
+    saved = {name: weight for name, weight in named.items() if weight.requires_grad and weight not in trained}
     if not saved:
         return {}
     if not exclude_frozen:
         saved |= {name: weight for name, weight in named.items() if not weight.requires_grad}
     return {
-        _SHAPES: {name: getattr(weight, "ds_shape", weight.shape) for name, weight in saved.items()},
-        _PIECES: {name: getattr(weight, "ds_tensor", weight).detach().cpu() for name, weight in saved.items()},
+        _SHAPES: {name: weight.ds_shape for name, weight in saved.items()},
+        _PARTITIONS: {name: weight.ds_tensor.detach().cpu() for name, weight in saved.items()},
     }
 
 
 def restore_untrained(engine: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Load what `untrained_state` has added to a model file. Returns the file's contents for the engine to load."""
-    if (pieces := checkpoint.get(_PIECES)) is None:
+    if (partitions := checkpoint.get(_PARTITIONS)) is None:
         return checkpoint
     excluded = {}
     for name, weight in engine.module.named_parameters():
-        if name in pieces and weight.requires_grad:
-            weight.ds_tensor.data.copy_(pieces[name])
+        if name in partitions and weight.requires_grad:
+            weight.ds_tensor.data.copy_(partitions[name])
         elif name not in checkpoint["module"]:
-            excluded[name] = weight.ds_tensor  # Once a file has pieces, the engine wants one for each frozen weight.
-    return checkpoint | {_PIECES: excluded | pieces}
+            excluded[name] = weight.ds_tensor  # Given any, the engine wants a partition of each frozen weight.
+    return checkpoint | {_PARTITIONS: excluded | partitions}
 
 
 def _hook_module(hook: Callable[..., None], units: set[nn.Module], module: nn.Module, **options: Any) -> None:
+    """Have ZeRO hook a module and its children, but stop at the MoE layers."""
     with _without_children(units & {module}):
         hook(module, **options)
 
@@ -154,24 +155,20 @@ def _without_children(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def _norm_in_pieces(norm: Callable[..., Tensor], gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    """ZeRO copies each gradient to fp64 for its norm. That copy of a whole stack would be large, and miss the cache."""
-    pieces = [
-        (piece, weight)
+def _norm_in_chunks(norm: Callable[..., Tensor], gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """Take the norm over chunks. ZeRO copies each gradient to fp64, and a whole stack's copy would miss the cache."""
+    chunks = [
+        (chunk, weight)
         for gradient, weight in zip(gradients, weights, strict=False)
-        for piece in gradient.flatten().split(most_joined(gradient))
+        for chunk in gradient.flatten().split(chunk_numel(gradient))
     ]
-    return norm(*zip(*pieces, strict=True))
+    return norm(*zip(*chunks, strict=True))
 
 
 def _replicas(layer: MoE) -> dist.ProcessGroup:
     return DEEPSPEED.get("_get_expert_data_parallel_group_dict")()[layer.expert_group_name]
 
 
-def _layers(model: nn.Module) -> Sequence[tuple[str, MoE]]:
-    return [(path, module) for path, module in model.named_modules() if isinstance(module, MoE)]
-
-
-def _units(model: nn.Module) -> list[str]:
+def _outer_paths(model: nn.Module) -> list[str]:
     """The paths of the layers, each with the adapters around it."""
-    return [outermost_path(path) for path, _ in _layers(model)]
+    return [outermost_path(path) for path in moe_layers(model)]

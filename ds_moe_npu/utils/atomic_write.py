@@ -12,6 +12,7 @@ from ds_moe_npu.utils.log import warn_once
 
 
 def check_output(output: Path, source: Path) -> None:
+    """Refuse an `output` that has contents, that a rename cannot replace, or that would change `source`."""
     final = output.resolve()
     if final.is_relative_to(source.resolve()) or source.resolve().is_relative_to(_beside(final)):
         raise ValueError(f"Writing {output} would change the checkpoint {source}. Choose a folder outside it.")
@@ -45,7 +46,7 @@ def flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked_workspace(workspace: Path, output: Path) -> Iterator[Path]:
-    """The empty folder `new` in a locked workspace. That is cleared afterwards, and before for a killed run."""
+    """Lock the workspace, clear what a killed run left, and yield an empty folder in it. It is removed afterwards."""
 
     def clear() -> None:
         for path in list(workspace.iterdir()):

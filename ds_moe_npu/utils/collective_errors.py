@@ -1,4 +1,4 @@
-"""Work with files that all ranks finish or all give up."""
+"""Collective errors: when one rank fails in a block, all ranks raise, and none is left waiting."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,26 +7,27 @@ from typing import Any
 import torch.distributed as dist
 
 Meet = Callable[..., list[Any]]
-_KINDS = (FileNotFoundError, OSError, ValueError)  # that callers tell apart
+_KINDS = (FileNotFoundError, OSError, ValueError)  # the errors that keep their class on the other ranks
 
 
 @contextlib.contextmanager
 def together(action: str, *, alone: bool = False) -> Iterator[Meet]:
-    """Gives `meet(value=None)`, which waits for all ranks and returns their values. They also meet as they leave.
+    """Run a block on all ranks. If it raises on one, it raises on all.
 
-    A rank that raises goes to the others' next meeting, whichever that is, and they raise there. So inside, any other
-    collective must come straight after a meeting.
+    It yields `barrier(value=None)`, which waits for all ranks and returns their values. The block also ends with a
+    barrier. A rank that raises reports its error at the others' next barrier, and they raise there. So inside the
+    block, any other collective must come straight after a barrier.
 
     Args:
         action: what that rank "could not" do.
-        alone: whether this rank may be the only one here. Then it meets no other.
+        alone: whether this rank may be the only one here. Then the barrier waits for no other.
     """
     if alone:
         yield lambda value=None: [value]
         return
     all_know = False
 
-    def meet(value: Any = None) -> list[Any]:
+    def barrier(value: Any = None) -> list[Any]:
         nonlocal all_know
         reports = _gather((None, value))
         for rank, (kind, said) in enumerate(reports):
@@ -35,14 +36,14 @@ def together(action: str, *, alone: bool = False) -> Iterator[Meet]:
         return [said for _, said in reports]
 
     try:
-        yield meet
+        yield barrier
     except Exception as error:
         if not all_know:
             kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
             with contextlib.suppress(RuntimeError):  # the others are gone
                 _gather((kind, f"{type(error).__name__}: {error}"))
         raise
-    meet()
+    barrier()
 
 
 def _gather(report: tuple[Any, Any]) -> list[Any]:

@@ -64,7 +64,7 @@ def is_wrapped(engine: Any) -> bool:
 
 
 def wrap(engine: Any, wrappers: Mapping[str, Callable[..., Any]]) -> None:
-    """Each of these methods, which are in DeepSpeed's table, becomes `wrapper(engine, method, *args, **kwargs)`."""
+    """Replace methods of one engine by `wrapper(engine, method, *args, **kwargs)`. They must be in `DEEPSPEED`."""
     reached = vars(engine).setdefault(_REACHED, set())
 
     def call(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ def wrap(engine: Any, wrappers: Mapping[str, Callable[..., Any]]) -> None:
 
 
 def confirm(engine: Any, name: str, *, vital: bool) -> None:
-    """The engine should have called this method by now. If not, warn; or raise, if this model cannot do without it."""
+    """Warn if the engine has not called this wrapped method by now. Raise instead if it is `vital` to this model."""
     if name in vars(engine)[_REACHED]:
         return
     problem = DEEPSPEED.skips(name) if hasattr(engine, name) else DEEPSPEED.lacks(name)

@@ -61,7 +61,7 @@ register_optimizer_step_pre_hook(lambda optimizer, _args, _kwargs: copy_settings
 
 @contextlib.contextmanager
 def same_groups(optimizer: Any) -> Iterator[None]:
-    """Loading an optimizer's state replaces its groups. Afterwards, put the loaded values into the earlier dicts."""
+    """Keep the optimizer's group dicts across a load of its state, which replaces them. They get the loaded values."""
     copy_settings(optimizer)
     groups = list(getattr(optimizer, "param_groups", ()))
     yield
@@ -75,7 +75,7 @@ def same_groups(optimizer: Any) -> Iterator[None]:
 
 
 class _Lambdas(list[Any]):
-    """A `LambdaLR`'s functions, less the last. It loads its state by index, and a stored one may still count those."""
+    """A `LambdaLR`'s functions once its last groups are dropped. A stored state may still index the dropped ones."""
 
     def __getitem__(self, index: Any) -> Any:
         return SimpleNamespace() if isinstance(index, int) and index >= len(self) else super().__getitem__(index)
@@ -107,7 +107,7 @@ def replace_groups(optimizer: Any, groups: Sequence[tuple[int, dict[str, Any]]],
 
 
 def _schedulers_of(optimizer: Any, given: Any) -> list[dict[str, Any]]:
-    """Their attributes. One that the user steps is not `given` to the engine, so the garbage collector finds it."""
+    """The attributes of each of the optimizer's schedulers. The garbage collector finds those that were not `given`."""
     referrers = gc.get_referrers(optimizer)
     # Before Python 3.11, and once it has been looked at, an object refers to its attributes through a dict.
     holders = [given, *referrers, *gc.get_referrers(*(each for each in referrers if type(each) is dict))]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu import convert
-from ds_moe_npu.checkpoint.staging import PENDING
+from ds_moe_npu.checkpoint.format import STAGING
 from tests.checkpoint.jobs import Job, command, launch, train
 from tests.support.faults import before_each_change, full_disk, kill
 from tests.support.layers import rank
@@ -115,10 +115,10 @@ def one_node_cannot_mark(folder):
     engine, root = launch(Job(2), 2), folder / f"node{rank()}"
     engine.save_checkpoint(folder / "old", "same")
     shutil.copytree(folder / "old", root)
-    (root / "same" / PENDING).mkdir()
-    (root / "same" / PENDING / "late.pt").touch()
+    (root / "same" / STAGING).mkdir()
+    (root / "same" / STAGING / "late.pt").touch()
     if rank() == 0:
-        (root / "same" / PENDING / "complete").touch()
+        (root / "same" / STAGING / "complete").touch()
     engine.load_checkpoint(root)
     assert (root / "same/late.pt").exists()
 

@@ -131,6 +131,12 @@ def test_layers_of_a_stock_checkpoint_are_found_from_zeros_list(checkpoint, tmp_
     assert "layer 1 is missing" in refusal(("export",), checkpoint)
 
 
+def test_stock_checkpoint_resumes_as_ours_does(ranks, checkpoint, tmp_path):
+    expected = ranks(2, resume, (1, "fp32", 0), 1, checkpoint, tmp_path / "again")
+    without_records(checkpoint)
+    assert ranks(2, resume, (1, "fp32", 0), 1, checkpoint, tmp_path / "again") == expected
+
+
 def test_missing_layer_is_named_without_zero_too(ranks, tmp_path):
     ranks(2, train_and_save, (0, "fp16", 0), 1, checkpoint := tmp_path / "checkpoint")
     (checkpoint / TAG / "layer_01-model_states.pt").unlink()

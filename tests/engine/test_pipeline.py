@@ -200,10 +200,10 @@ class Stage(nn.Module):
 
     def __init__(self, stage):
         super().__init__()
-        self.body = Dense(0) if stage else Sparse(0, 2)
+        self.add_module(f"stage_{stage}", Dense(0) if stage else Sparse(0, 2))
 
     def forward(self, x):
-        return self.body(x).square().mean()
+        return next(self.children())(x).square().mean()
 
 
 def construct_positionally(model, config, mpu, model_parameters):
@@ -211,19 +211,25 @@ def construct_positionally(model, config, mpu, model_parameters):
     return [DeepSpeedEngine(None, model, None, model_parameters, None, None, mpu, None, None, config, config_class)]
 
 
-def run_own_schedule(folder, start_with):
+def run_own_schedule(folder, stage, start_with):
     grid = pipeline((None, None)).mpu()
-    engine = start(Stage(grid.get_stage_id()), ds_config(1), start_with, mpu=grid)
+    engine = start(Stage(grid.get_stage_id()), ds_config(stage), start_with, mpu=grid)
     train_plainly(engine, 1)
     engine.save_checkpoint(folder)
-    losses = train_plainly(engine, 2, first=1)
+    saved, losses = weights(engine), train_plainly(engine, 2, first=1)
     engine.load_checkpoint(folder)
     assert train_plainly(engine, 2, first=1) == losses
     if engine.has_moe_layers:
         with pytest.raises(RuntimeError, match="only the first pipeline stage"):
             engine.save_16bit_model(folder)
+    return saved
 
 
-@pytest.mark.parametrize("start_with", [deepspeed.initialize, construct_positionally], ids=["initialize", "positional"])
-def test_pipeline_mpu_without_a_pipeline_module_trains_and_resumes(ranks, tmp_path, start_with):
-    ranks(4, run_own_schedule, str(tmp_path), start_with)
+@pytest.mark.parametrize(
+    ("stage", "start_with"), [(0, deepspeed.initialize), (1, construct_positionally)], ids=["initialize", "positional"]
+)
+def test_pipeline_mpu_without_a_pipeline_module_resumes_exports_and_reshards(ranks, tmp_path, stage, start_with):
+    held = ranks(4, run_own_schedule, str(tmp_path / "saved"), stage, start_with)
+    succeed("export", tmp_path / "saved", tmp_path / "export")
+    assert_are_masters_of(load_file(tmp_path / "export/model.safetensors"), held)
+    succeed("reshard", tmp_path / "saved", tmp_path / "resharded", "--ep-size", 1, "--world-size", 2)

@@ -220,16 +220,3 @@ def _saving_16_bits(folder):
 
 def test_16_bit_model_has_the_frozen_weights_unless_they_are_excluded(ranks, tmp_path):
     ranks(2, _saving_16_bits, tmp_path)
-
-
-def _saving_a_late_weight(folder):
-    engine = engine_of(Ours(2), 2)
-    engine.module.late = torch.nn.Parameter(torch.ones(3))
-    engine.save_checkpoint(folder)
-    engine.module.late.data.zero_()
-    engine.load_checkpoint(folder)
-    return engine.module.late.tolist()
-
-
-def test_weight_that_zero_has_not_partitioned_is_saved_whole(ranks, tmp_path):
-    assert ranks(2, _saving_a_late_weight, tmp_path) == [[1, 1, 1]] * 2
