@@ -55,7 +55,7 @@ def _open_partitioned(model: SavedModel, data_first: bool = False) -> Partitione
 
 
 def _open_unpartitioned(model: SavedModel, masters_only: bool) -> Unpartitioned | None:
-    if model.is_by_layer:
+    if not model.num_experts:  # A pipeline stage without experts has its optimizer in its model file.
         first = model.state.get("optimizer")
     elif any(model.folder.glob("expp_rank_*")):
         first = model.read(unpartitioned_file(model.tp.rank), "optimizer")["optimizer"]

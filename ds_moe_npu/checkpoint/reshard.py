@@ -96,7 +96,7 @@ def _check_sizes(stages: list[SavedModel], ep_size: int, world_size: int) -> Non
 
 def _files(model: SavedModel, target: Restacked, ep_size: int, world_size: int) -> _Plan:
     """Plan the files that change for one pipeline stage on `world_size` ranks, up to ZeRO stage 2."""
-    if model.is_by_layer and model.state.get("optimizer"):
+    if not model.num_experts and model.state.get("optimizer"):
         return _Plan(iter([SavedFile(MODEL_FILE, 0, {FORMAT_KEY: 1} | model.state | {"dp_world_size": world_size})]), 1)
     optimizer = open_optimizer(model)
     if optimizer is None:
