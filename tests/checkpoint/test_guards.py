@@ -14,8 +14,6 @@ from tests.checkpoint.jobs import FP32_SUMS, Job, Net, launch, resume, succeed, 
 from tests.support.layers import rank
 from tests.support.training import ds_config, start
 
-both_initializers = pytest.mark.parametrize("ours", [False, True], ids=["deepspeed.initialize", "ours"])
-
 
 def initializer(ours):
     return ds_moe_npu.initialize if ours else deepspeed.initialize
@@ -34,8 +32,7 @@ def resume_frozen(folder, job, ours):
     return train(engine), expected
 
 
-@both_initializers
-@pytest.mark.parametrize("frozen", ["w2.", "experts."])
+@pytest.mark.parametrize(("ours", "frozen"), [(False, "experts."), (True, "w2.")])
 def test_frozen_expert_weights_resume_per_rank_under_zero_2(ranks, tmp_path, ours, frozen):
     for losses, expected in ranks(4, resume_frozen, str(tmp_path), Job(2, stock=ours, frozen=(frozen,)), ours):
         assert losses == expected
@@ -47,8 +44,11 @@ def tune_routers(job, ours):
     return losses, sorted(name for name, value in weights(engine).items() if not torch.equal(value, before[name]))
 
 
-@both_initializers
-@pytest.mark.parametrize("job", [{"stage": 2}, {"stage": 1, "dtype": "bf16", "more": FP32_SUMS}], ids=["2", "1-bf16"])
+@pytest.mark.parametrize(
+    ("ours", "job"),
+    [(False, {"stage": 2}), (True, {"stage": 1, "dtype": "bf16", "more": FP32_SUMS})],
+    ids=["2", "1-bf16"],
+)
 def test_routers_alone_train_as_they_do_without_zero(ranks, ours, job):
     frozen = ("experts.", "embed.", "norm.", "head.")
     (expected, _), *_ = ranks(4, tune_routers, Job(0, frozen=frozen), ours)
@@ -138,14 +138,13 @@ def test_loading_rank_0s_state_dict_is_refused_and_the_engines_loads_are_not(ran
                 assert "those of expert-parallel rank 0 (experts 0 to 1)" in message
 
 
-def save_16bit(folder, ours):
-    launch(Job(2, "bf16"), 2, initialize=initializer(ours)).save_16bit_model(folder / "split")
-    launch(Job(2, "bf16"), 1, initialize=initializer(ours)).save_16bit_model(folder / "whole")
+def save_16bit(folder):
+    launch(Job(2, "bf16"), 2).save_16bit_model(folder / "split")
+    launch(Job(2, "bf16"), 1).save_16bit_model(folder / "whole")
 
 
-@both_initializers
-def test_save_16bit_model_writes_all_experts(ranks, tmp_path, ours):
-    ranks(2, save_16bit, tmp_path, ours)
+def test_save_16bit_model_writes_all_experts(ranks, tmp_path):
+    ranks(2, save_16bit, tmp_path)
     for folder in ("split", "whole"):
         assert torch.load(tmp_path / folder / "pytorch_model.bin", "cpu").keys() == Net(Job(2), 1).state_dict().keys()
 

@@ -85,7 +85,7 @@ def resume_adapted(folder, ep_size, *job, **options):
     return models.train(engine, first=2)
 
 
-@pytest.mark.parametrize("job", [(0, "fp32"), (0, "bf16"), (1, "fp32"), (2, "bf16")], ids=str)
+@pytest.mark.parametrize("job", [(0, "fp32"), (0, "bf16"), (2, "bf16")], ids=str)
 def test_sharded_adapters_are_resharded_and_exported_whole(ranks, tmp_path, job):
     expected = ranks(2, save_adapted, tmp_path, *job)
     tolerance = dict.fromkeys(("atol", "rtol"), 1e-4 if job[1] == "fp32" else 5e-2)

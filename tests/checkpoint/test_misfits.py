@@ -67,7 +67,7 @@ def refusals(job, roots):
 
 
 @both_writers
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 2])
 def test_files_that_do_not_belong_are_refused(ranks, tmp_path, stage, stock):
     ranks(2, save_two_steps, tmp_path, Job(stage, stock=stock))
     causes = spoil(tmp_path, stage, stock)

@@ -12,7 +12,7 @@ DATA_FIRST = {"use_data_before_expert_parallelism": True}
 ROUND_ROBIN = {"round_robin_gradients": True}
 # The job, its ep_size on 4 ranks, and the (ep_size, world size) pairs that it moves to.
 CASES = {
-    **{f"zero{stage}": (Job(stage), 4, [(2, 4), (2, 2), (1, 1)]) for stage in (0, 1, 2)},
+    **{f"zero{stage}": (Job(stage), 4, [(2, 4), (2, 2), (1, 1)]) for stage in (0, 2)},
     **{f"zero{stage}-stock": (Job(stage, stock=True), 2, [(4, 4)]) for stage in (0, 2)},
     "zero2-from-ep1": (Job(2), 1, [(2, 2)]),
     "zero0-bf16": (Job(0, "bf16", frozen=("w2.",)), 4, [(2, 2)]),

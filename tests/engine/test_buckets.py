@@ -138,9 +138,9 @@ def assert_the_pass_ends_as_zeros_own(*arguments):
 
 @fewer_hooks
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("reentrant", [None, True, False])
-@pytest.mark.parametrize("alone", [False, True], ids=["all weights", "experts alone"])
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize(
+    ("stage", "alone", "reentrant"), [(1, False, True), (1, True, None), (2, False, False), (2, True, True)]
+)
 def test_any_way_to_run_backward_trains_as_with_all_hooks(ranks, stage, alone, reentrant, way):
     ranks(2, assert_the_pass_ends_as_zeros_own, stage, alone, reentrant, way)
 

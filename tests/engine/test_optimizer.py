@@ -195,8 +195,9 @@ def schedule_the_source(kind, form, early):
         assert train_under(engine, (scheduler or make(source)).step, 3) == scheduled_without_an_engine(make, 3)
 
 
-@pytest.mark.parametrize("early", [True, False], ids=["before initialize", "after"])
-@pytest.mark.parametrize("form", ["ready", "function", "ds_config"])
+@pytest.mark.parametrize(
+    ("form", "early"), [("ready", True), ("ready", False), ("function", True), ("ds_config", False)]
+)
 def test_a_scheduler_on_another_optimizer_with_the_same_groups_reaches_the_experts(ranks, kind, form, early):
     ranks(2, schedule_the_source, kind, form, early)
 

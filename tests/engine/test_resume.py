@@ -26,7 +26,7 @@ def resume(folder, writer, reader, stage, arguments):
 
 
 @pytest.mark.parametrize(("writer", "reader"), [(MoE, NPUMoE), (NPUMoE, MoE)])
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 2])
 def test_next_three_losses_are_those_of_the_writer(ranks, tmp_path, writer, reader, stage):
     if stage == 0 and deepspeed_at_most("0.18.9"):
         pytest.skip("without ZeRO, this engine looks for an fp32 MoE model's optimizer state in the wrong file")

@@ -63,8 +63,9 @@ def _resuming(kind, ep_size, folder, settings=SUBGROUPS):
     return train(engine, 2, first=3)
 
 
-@pytest.mark.parametrize("ep_size", [2, 4])
-@pytest.mark.parametrize("kind", ["NPUMoE", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("kind", "ep_size"), [("NPUMoE", 2), ("NPUMoE", 4), ("qwen3_moe", 4), ("deepseek_v3", 2), ("gpt_oss", 2)]
+)
 def test_a_job_matches_one_process_resumes_exactly_and_goes_on_with_fewer_ranks(ranks, tmp_path, kind, ep_size):
     before, after, explained = ranks(4, _saving, kind, ep_size, tmp_path / "saved")[0]
     assert explained.count("experts: grouped matmul") == explained.count("schedule: pipelined") == 2

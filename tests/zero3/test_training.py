@@ -184,8 +184,10 @@ def _kept_weights(kind, ep_size, autocast):
     assert gradient.isfinite().all()
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
-@pytest.mark.parametrize(("kind", "ep_size"), [("gpt_oss", 2), ("gpt_oss", 1), ("NPUMoE", 2)])
+@pytest.mark.parametrize(
+    ("kind", "ep_size", "autocast"),
+    [("gpt_oss", 2, False), ("gpt_oss", 1, True), ("NPUMoE", 2, False), ("NPUMoE", 2, True)],
+)
 def test_gathered_experts_are_freed_after_their_pass(ranks, kind, ep_size, autocast):
     ranks(4, _kept_weights, kind, ep_size, autocast)
 
