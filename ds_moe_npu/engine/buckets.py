@@ -21,7 +21,7 @@ _HOOK_ALL = "create_gradient_handling_hooks"
 
 
 def bypass(optimizer: Any) -> None:
-    """Make ZeRO copy such gradients on their Parameters, where it looks for them at the end of the backward pass."""
+    """Make ZeRO leave such gradients on their Parameters, where it looks for them at the end of the backward pass."""
     if skipped := _unreplicated_groups(optimizer):
         for name, wrapper in _WRAPPERS.items():
             setattr(optimizer, name, partial(wrapper, optimizer, skipped, DEEPSPEED.get(name, optimizer)))
