@@ -76,7 +76,7 @@ def assert_gradients_are_zeros_own(name, config, most=2**18):
     with mock.patch.object(buckets, "bypass"):
         wanted = gradients(MODELS[name](), config)
     with (
-        mock.patch.object(buckets, "most_joined", return_value=most),
+        mock.patch.object(buckets, "chunk_numel", return_value=most),
         mock.patch.object(buckets, "_divide", wraps=buckets._divide) as divide,
     ):
         assert_same(gradients(MODELS[name](), config), wanted, tolerance=0)

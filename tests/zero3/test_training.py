@@ -89,7 +89,7 @@ def test_zeros_settings_change_no_result(ranks, case):
 
 
 def _with_small_pieces():
-    with mock.patch.object(zero3, "most_joined", return_value=100):
+    with mock.patch.object(zero3, "chunk_numel", return_value=100):
         close(train(engine_of(build("mixtral"), 2)), train_plainly(build("mixtral")))
 
 
