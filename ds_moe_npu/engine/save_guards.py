@@ -18,6 +18,8 @@ from typing import Any
 
 import deepspeed
 import torch.distributed as dist
+from deepspeed.utils import groups
+from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 from torch import nn
 
 from ds_moe_npu.dispatch import dispatchers
@@ -36,7 +38,7 @@ _GUARDED = "_moe_npu_guarded"
 
 def guard() -> None:
     """Wrap the savers of the libraries that have been imported by now."""
-    for (module, kind, name), wrapper in _SAVERS.items():
+    for (module, kind, name), wrapper in _WRAPPERS.items():
         owner = vars(sys.modules[module]).get(kind) if kind and module in sys.modules else sys.modules.get(module)
         if not (stock := getattr(owner, name, None)) or hasattr(stock, _GUARDED):
             continue
@@ -49,6 +51,10 @@ def guard() -> None:
 def roll_call(saver: str, cure: str = "Call it on all ranks, and rank 0 will write") -> None:
     """Raise on rank 0 unless the other ranks call this too. Scripts often save on rank 0 alone, which would hang."""
     deepspeed.init_distributed(verbose=False)
+    if bwc_pipeline_parallel_world_size(groups.mpu) > 1:
+        raise RuntimeError(
+            f"{saver} would save only the first pipeline stage. Use engine.save_checkpoint and `ds_moe_npu export`."
+        )
     store, key, others = TORCH.get("_get_default_store")(), "ds_moe_npu/save_model", dist.get_world_size() - 1
     if dist.get_rank() > 0:
         store.add(key, 1)
@@ -65,7 +71,7 @@ def roll_call(saver: str, cure: str = "Call it on all ranks, and rank 0 will wri
 
 
 def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[..., Any], Arguments], Any]) -> Callable[..., Any]:
-    """`wrapper` gets a function that calls `stock`, with any arguments changed, and the arguments by their names."""
+    """Wrap `stock`. `wrapper(run, given)` gets the arguments by name, and `run(**changes)` calls `stock` with them."""
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
@@ -112,7 +118,7 @@ def _write_whole(
 
 
 def _save_pretrained(save: Callable[..., Any], given: Arguments) -> Any:
-    """The method of transformers and of PEFT. Rank 0 may call it alone if Trainer has just gathered the same values."""
+    """Wrap the method of transformers and PEFT. Rank 0 may call it alone if Trainer has just gathered the weights."""
     model, state = given["self"], given.get("state_dict")
     if not _is_ours(model) or not is_partial(model, state, adapters_only=_saves_adapters(model)):
         return save()
@@ -156,12 +162,13 @@ def _save_with_accelerate(save: Callable[..., Any], given: Arguments) -> Any:
 
 
 def _call_with_state(save: Callable[[], Any], owner: object, getter: str, state: State) -> Any:
+    """Call `save` while the method `getter` of `owner` returns `state`."""
     with replaced(owner, getter, lambda *_, **__: state):
         return save()
 
 
 def _save_with_openrlhf(save: Callable[..., Any], given: Arguments) -> Any:
-    """All ranks call OpenRLHF's `save_model`, but only rank 0 would go on to `save_pretrained`. It writes the same."""
+    """Write what OpenRLHF's `save_model` does. All ranks call that, but only rank 0 would reach `save_pretrained`."""
     model = next((module for module in given["model"].modules() if hasattr(type(module), "save_pretrained")), None)
     if model is None or not _is_ours(model) or not is_partial(model):
         return save()
@@ -197,14 +204,14 @@ def _save_with_trainer(save: Callable[[], Any], given: Arguments) -> Any:
 
 
 def _gather_wrapped_adapters(trainer: Any) -> None:
-    """Under a value head, Trainer writes only the head. LLaMA-Factory then saves the adapters from rank 0 alone."""
+    """Gather the adapters under a value head. After Trainer's save, LLaMA-Factory saves them on rank 0 alone."""
     inner = next((module for module in trainer.model.modules() if hasattr(type(module), "get_base_model")), None)
     if inner is None or inner is trainer.model:
         return
     owner, model = weakref.ref(trainer), weakref.ref(inner)
 
     def stamp() -> object:
-        """It changes on all ranks with each step, and when adapters are loaded or added."""
+        """A value that changes on all ranks with each step, and when adapters are loaded or added."""
         factors = shards.sharded_weights(model() or nn.Module()).values()
         state = getattr(owner(), "state", None)
         return (
@@ -216,12 +223,22 @@ def _gather_wrapped_adapters(trainer: Any) -> None:
     _gathered_by_trainer[inner] = stamp, stamp(), whole_state.gather(inner, adapters_only=True)
 
 
-_SAVERS: dict[tuple[str, str | None, str], Callable[..., Any]] = {
+def _finish_loading(finish: Callable[[], Any], given: Arguments) -> Any:
+    """The end of transformers' `from_pretrained`, which sets the weights without running the modules' load hooks."""
+    for path, layer in shards.moe_layers(given["model"]).items():
+        if layer.ep_size > 1 and _is_ours(layer) and not shards.is_converted(layer):
+            prefix, experts = f"{path}.deepspeed_moe.experts.", layer.deepspeed_moe.experts
+            whole_state.refuse_more_experts(experts, prefix, given["loading_info"].unexpected_keys)
+    return finish()
+
+
+_WRAPPERS: dict[tuple[str, str | None, str], Callable[..., Any]] = {
     ("accelerate.accelerator", "Accelerator", "save_model"): _save_with_accelerate,
     ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained"): _save_with_the_hub,
     ("openrlhf.utils.deepspeed.deepspeed", "DeepspeedStrategy", "save_model"): _save_with_openrlhf,
     ("peft.peft_model", "PeftModel", "save_pretrained"): _save_pretrained,
     ("peft.utils.save_and_load", None, "get_peft_model_state_dict"): _select_adapter,
+    ("transformers.modeling_utils", "PreTrainedModel", "_finalize_model_loading"): _finish_loading,
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"): _save_pretrained,
     ("transformers.trainer", "Trainer", "save_model"): _save_with_trainer,
 }

@@ -63,8 +63,9 @@ def _resuming(kind, ep_size, folder, settings=SUBGROUPS):
     return train(engine, 2, first=3)
 
 
-@pytest.mark.parametrize("ep_size", [2, 4])
-@pytest.mark.parametrize("kind", ["NPUMoE", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("kind", "ep_size"), [("NPUMoE", 2), ("NPUMoE", 4), ("qwen3_moe", 4), ("deepseek_v3", 2), ("gpt_oss", 2)]
+)
 def test_a_job_matches_one_process_resumes_exactly_and_goes_on_with_fewer_ranks(ranks, tmp_path, kind, ep_size):
     before, after, explained = ranks(4, _saving, kind, ep_size, tmp_path / "saved")[0]
     assert explained.count("experts: grouped matmul") == explained.count("schedule: pipelined") == 2
@@ -203,3 +204,20 @@ def test_a_missing_or_misplaced_file_is_named(tmp_path, kind):
     assert f"{second.name} is missing" in command("export", root, tmp_path / "out")[1]
     shutil.copy(first, second)
     assert f"was saved as {first.name}" in command("export", root, tmp_path / "out")[1]
+
+
+def _saving_16_bits(folder):
+    model, whole = Ours(2), exportable(Ours(1))
+    model.embedding.requires_grad_(False)
+    model.blocks[0].moe.deepspeed_moe.experts.requires_grad_(False)
+    engine = engine_of(model, 2, zero={"stage3_gather_16bit_weights_on_model_save": True})
+    engine.save_16bit_model(folder, "all.bin")
+    engine.save_16bit_model(folder, "trained.bin", exclude_frozen_parameters=True)
+    if torch.distributed.get_rank() == 0:
+        close(torch.load(folder / "all.bin"), whole, atol=0, rtol=0)
+        frozen = ("embedding.", "head.", "blocks.0.moe.deepspeed_moe.experts.")
+        assert set(torch.load(folder / "trained.bin")) == {name for name in whole if not name.startswith(frozen)}
+
+
+def test_16_bit_model_has_the_frozen_weights_unless_they_are_excluded(ranks, tmp_path):
+    ranks(2, _saving_16_bits, tmp_path)

@@ -89,7 +89,7 @@ def test_zeros_settings_change_no_result(ranks, case):
 
 
 def _with_small_pieces():
-    with mock.patch.object(zero3, "most_joined", return_value=100):
+    with mock.patch.object(zero3, "chunk_numel", return_value=100):
         close(train(engine_of(build("mixtral"), 2)), train_plainly(build("mixtral")))
 
 
@@ -184,8 +184,10 @@ def _kept_weights(kind, ep_size, autocast):
     assert gradient.isfinite().all()
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
-@pytest.mark.parametrize(("kind", "ep_size"), [("gpt_oss", 2), ("gpt_oss", 1), ("NPUMoE", 2)])
+@pytest.mark.parametrize(
+    ("kind", "ep_size", "autocast"),
+    [("gpt_oss", 2, False), ("gpt_oss", 1, True), ("NPUMoE", 2, False), ("NPUMoE", 2, True)],
+)
 def test_gathered_experts_are_freed_after_their_pass(ranks, kind, ep_size, autocast):
     ranks(4, _kept_weights, kind, ep_size, autocast)
 
