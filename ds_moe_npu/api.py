@@ -13,7 +13,7 @@ from deepspeed.moe.sharded_moe import MOELayer, TopKGate
 from torch import nn
 
 from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig, load_section, read_ds_config
-from ds_moe_npu.engine.attach import confirm_all_stages, take_part
+from ds_moe_npu.engine.attach import attach_engine, confirm_all_stages
 from ds_moe_npu.engine.optimizer import as_groups, moe_groups
 from ds_moe_npu.engine.shards import sharded_weights
 from ds_moe_npu.experts.module import tag
@@ -141,7 +141,7 @@ def initialize_with(
     finally:
         for name, value in in_args.items():
             setattr(args, name, value)
-    take_part(results[0])  # in case no layer has found the engine
+    attach_engine(results[0])  # in case no layer has found the engine
     return results
 
 

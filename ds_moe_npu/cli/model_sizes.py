@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_moe_npu.cli.planner import Layer, Sizes
-from ds_moe_npu.config import MOST_EXPERTS
+from ds_moe_npu.config import MAX_EXPERTS
 from ds_moe_npu.config.source import entries
 
 # What the families call each size. The first key that is set counts: beside an expert width, `intermediate_size` is
@@ -34,7 +34,7 @@ _MAX_LAYERS, _MAX_SIZE = 512, 2**24
 _RANGES = {
     r"(text_config\.)?num_hidden_layers": (1, _MAX_LAYERS),
     r".*(layers|depth)": (-_MAX_LAYERS, _MAX_LAYERS),  # of other parts, which may be absent or count from the end
-    r".*experts": (0, MOST_EXPERTS),
+    r".*experts": (0, MAX_EXPERTS),
     r"(text_config\.)?(vocab_size|hidden_size|moe_intermediate_size|num_(attention|key_value)_heads)": (1, _MAX_SIZE),
     r".*(intermediate_size|head_dim)": (0, _MAX_SIZE),
 }

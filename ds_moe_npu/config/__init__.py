@@ -1,8 +1,8 @@
 """The `moe_npu` section of ds_config."""
 
 from ds_moe_npu.config.section import (
+    MAX_EXPERTS,
     MOE_ARGUMENTS,
-    MOST_EXPERTS,
     RUNTIME_KEYS,
     SECTION,
     ConfigLike,
@@ -16,8 +16,8 @@ from ds_moe_npu.config.section import (
 from ds_moe_npu.config.source import read_ds_config
 
 __all__ = [
+    "MAX_EXPERTS",
     "MOE_ARGUMENTS",
-    "MOST_EXPERTS",
     "RUNTIME_KEYS",
     "SECTION",
     "ConfigLike",

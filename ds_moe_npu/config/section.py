@@ -31,7 +31,7 @@ MOE_ARGUMENTS = (
 )
 # Keys that can still change once a layer is built.
 RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "spare_experts", "decode")
-MOST_EXPERTS = 16384
+MAX_EXPERTS = 16384
 # A ds_config may give these for the whole model. A layer that needs one of them and lacks it says so itself.
 _MODEL_SIZES = ("hidden_size", "intermediate_size")
 
@@ -134,7 +134,7 @@ class MoEConfig(Section):
     """The `moe_npu` section of a ds_config. Every key is optional; docs/configuration.md describes them."""
 
     hidden_size: Width | None = None
-    num_experts: Annotated[int, Field(ge=1, le=MOST_EXPERTS), Number] = 1
+    num_experts: Annotated[int, Field(ge=1, le=MAX_EXPERTS), Number] = 1
     ep_size: Annotated[int, Field(ge=1), Number] = 1
     k: Annotated[int, Field(ge=1, le=512), Number] = 1
     capacity_factor: Factor = 1.0

@@ -23,7 +23,7 @@ from ds_moe_npu.checkpoint.format import COMPLETE, STAGING, Place, Record
 from ds_moe_npu.engine import parallelism
 from ds_moe_npu.engine.shards import ep_rank_of, expert_weights, is_converted, moe_layers
 from ds_moe_npu.utils.atomic_write import flush
-from ds_moe_npu.utils.collective_errors import Meet, together
+from ds_moe_npu.utils.collective_errors import Barrier, together
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.patching import replaced
 
@@ -76,7 +76,7 @@ def save_atomically(
     return result
 
 
-def finish_earlier_save(folder: Path, barrier: Meet) -> None:
+def finish_earlier_save(folder: Path, barrier: Barrier) -> None:
     """Move in the staged files of a save that was complete when its job was killed."""
     if any(barrier((folder / STAGING / COMPLETE).exists())):
         _move_in(folder, [path.name for path in (folder / STAGING).glob("*.pt")])
@@ -84,7 +84,7 @@ def finish_earlier_save(folder: Path, barrier: Meet) -> None:
 
 
 @contextlib.contextmanager
-def _recording(engine: Any, barrier: Meet, folder: Path | None) -> Iterator[list[str]]:
+def _recording(engine: Any, barrier: Barrier, folder: Path | None) -> Iterator[list[str]]:
     """Inside, the engine's files get their records. Those for `folder` are staged, and their names join the list."""
     writer, token, names = engine.checkpoint_engine, barrier(uuid.uuid4().hex)[0], []
     write = writer.save
@@ -152,7 +152,7 @@ def _staged_path(path: Path) -> Path:
     return path.parent / STAGING / path.name
 
 
-def _publish(folder: Path, own: Collection[str], barrier: Meet) -> None:
+def _publish(folder: Path, own: Collection[str], barrier: Barrier) -> None:
     """Move this rank's files in, and remove optimizer files that an earlier save with other ranks has left."""
     everyones = {name for theirs in barrier(own) for name in theirs}
     _staged_path(folder / COMPLETE).touch()

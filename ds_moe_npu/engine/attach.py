@@ -47,7 +47,7 @@ def attach(layer: MoE, data_first: bool = False) -> dist.ProcessGroup | None:
         data_first: the engine's `use_data_before_expert_parallelism`.
     """
     if (engine := calling(DeepSpeedEngine)) is not None:
-        take_part(engine)
+        attach_engine(engine)
     else:
         inform_once(
             "set_deepspeed_parallelism was called, but not by a DeepSpeedEngine. The layers have their process groups, "
@@ -67,7 +67,7 @@ def attach(layer: MoE, data_first: bool = False) -> dist.ProcessGroup | None:
     return group
 
 
-def take_part(engine: Any) -> None:
+def attach_engine(engine: Any) -> None:
     """Validate an engine's settings and wrap its methods, once. This also works on an engine that has been built."""
     if is_wrapped(engine):
         return
@@ -116,11 +116,11 @@ def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
 
 def report_every(engine: Any, interval: int) -> None:
     """Send the routing statistics to the engine's monitor after this many steps, in place of `steps_per_print`."""
-    take_part(engine)
+    attach_engine(engine)
     steps.state_of(engine).interval = interval
 
 
-def attach_if_called(layer: MoE) -> None:
+def attach_for_inference(layer: MoE) -> None:
     """Give the layer its groups if `init_inference` is moving it to the device. That engine makes no other call."""
     if layer.ep_size == 1 or not dist.is_initialized() or (engine := calling(InferenceEngine)) is None:
         return
@@ -159,7 +159,7 @@ def _start(construct: Callable[..., None], engine: Any, args: tuple[Any, ...], k
         names.append(layer.expert_group_name)
     parallelism.set_expert_groups(engine, names)
     construct(*args, **kwargs)
-    take_part(engine)
+    attach_engine(engine)
     if engine.has_moe_layers and engine.pipeline_parallelism:
         wrap(engine, {"load_module_state_dict": parallelism.load_and_tie})
 

@@ -9,7 +9,7 @@ from deepspeed.moe.experts import Experts
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ds_moe_npu.config import MOST_EXPERTS
+from ds_moe_npu.config import MAX_EXPERTS
 from ds_moe_npu.dispatch import LocalExperts
 from ds_moe_npu.experts.recognise import Recognition, has_global_hooks, has_hooks
 from ds_moe_npu.kernels import backend_for
@@ -54,8 +54,8 @@ class NPUExperts(Experts):
     """
 
     def __init__(self, expert: nn.Module, num_local_experts: int = 1, expert_group_name: str | None = None) -> None:
-        if not 1 <= num_local_experts <= MOST_EXPERTS:
-            raise ValueError(f"num_local_experts is {num_local_experts}, but it should be from 1 to {MOST_EXPERTS}.")
+        if not 1 <= num_local_experts <= MAX_EXPERTS:
+            raise ValueError(f"num_local_experts is {num_local_experts}, but it should be from 1 to {MAX_EXPERTS}.")
         super().__init__(expert, num_local_experts, expert_group_name)
         self.adopt(expert_group_name)
 

@@ -22,7 +22,7 @@ from ds_moe_npu.hf import lora
 from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks, refuse_ties
 from ds_moe_npu.hf.folder import replacing, write_in_pieces, write_index
 from ds_moe_npu.hf.layout import StackLayout, batch_size, layouts_for
-from ds_moe_npu.utils.collective_errors import Meet, together
+from ds_moe_npu.utils.collective_errors import Barrier, together
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.patching import replaced
 
@@ -32,7 +32,7 @@ ADVICE = "Call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
 
 
 @contextlib.contextmanager
-def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> Iterator[Iterator[Arrival]]:
+def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Barrier) -> Iterator[Iterator[Arrival]]:
     """Gives all experts on rank 0, and none elsewhere. All ranks enter, and run what they get to its end.
 
     A rank that raises still sends or receives the rest of the layer, so that none is left waiting. That needs no
@@ -153,7 +153,7 @@ def _naming_rules(model: nn.Module) -> list[Any] | None:
     return None if any(rule.source_patterns[0].startswith("base_model") for rule in rules or ()) else rules
 
 
-def _gathered_state(model: nn.Module, meet: Meet) -> dict[str, Tensor]:
+def _gathered_state(model: nn.Module, meet: Barrier) -> dict[str, Tensor]:
     """The dense weights under ZeRO-3, where all ranks call this. Only rank 0 gets the parameters."""
     state = lora.plain_state(model)
     whole: dict[Tensor, Tensor] = {}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ds_moe_npu import dispatch
 from ds_moe_npu.config import MOE_ARGUMENTS, ConfigLike, MoEConfig, find_config
 from ds_moe_npu.engine import ownership, zero3
-from ds_moe_npu.engine.attach import attach, attach_if_called
+from ds_moe_npu.engine.attach import attach, attach_for_inference
 from ds_moe_npu.experts import NPUExperts, SwiGLU
 from ds_moe_npu.layer.custom_parts import check_parts, custom_part, warn_of_stock_code
 from ds_moe_npu.layer.gate import Gate
@@ -139,7 +139,7 @@ class NPUMoE(MoE):
         attach(self, use_data_before_expert_parallel_)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "NPUMoE":
-        attach_if_called(self)
+        attach_for_inference(self)
         return super()._apply(*args, **kwargs)
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-Meet = Callable[..., list[Any]]
+Barrier = Callable[..., list[Any]]
 _KINDS = (FileNotFoundError, OSError, ValueError)  # the errors that keep their class on the other ranks
 
 
 @contextlib.contextmanager
-def together(action: str, *, alone: bool = False) -> Iterator[Meet]:
+def together(action: str, *, alone: bool = False) -> Iterator[Barrier]:
     """Run a block on all ranks. If it raises on one, it raises on all.
 
     It yields `barrier(value=None)`, which waits for all ranks and returns their values. The block also ends with a

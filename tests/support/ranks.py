@@ -33,7 +33,7 @@ _PRELOADED = [
 CONTEXT = multiprocessing.get_context("forkserver" if accelerator.device().type == "cpu" else "spawn")
 CONTEXT.set_forkserver_preload(_PRELOADED)
 TIMEOUT_S = 240
-MOST_THREADS = 70
+MAX_THREADS = 70
 _PORTS = iter(range(20000, 29000))
 _claims = collections.deque(maxlen=64)  # The older ones have been bound by now, or are done with.
 
@@ -143,7 +143,7 @@ class Pools:
             raise
         # Every gloo group that a test leaves behind has a thread that polls, and hundreds take the whole machine.
         # The ranks are replaced because destroying a group can hang on torch 2.7.
-        if psutil.Process(pool.processes[0].pid).num_threads() > MOST_THREADS:
+        if psutil.Process(pool.processes[0].pid).num_threads() > MAX_THREADS:
             pool.close()
         else:
             self.pools[world_size] = pool

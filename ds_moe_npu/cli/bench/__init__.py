@@ -20,7 +20,7 @@ from ds_moe_npu.cli.bench import launch, report
 from ds_moe_npu.cli.bench.cases import CASES, DTYPES, FINE, STANDARD, Case, Shape
 
 MODEL_TOKENS = 4096
-TUNING_CHUNKS, MOST_CHUNKS = (1, 2, 4, 8), 16
+TUNING_CHUNKS, MAX_CHUNKS = (1, 2, 4, 8), 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,8 +104,8 @@ def _selected_cases(args: argparse.Namespace, launched_ranks: int | None) -> lis
 
 
 def _chunks(text: str) -> int:
-    if _positive(text) > MOST_CHUNKS:
-        raise argparse.ArgumentTypeError(f"{text} is more than the {MOST_CHUNKS} that moe_npu.chunks allows")
+    if _positive(text) > MAX_CHUNKS:
+        raise argparse.ArgumentTypeError(f"{text} is more than the {MAX_CHUNKS} that moe_npu.chunks allows")
     return int(text)
 
 
