@@ -202,6 +202,10 @@ class _Loader:
                 block.join()
                 zero3.place(block, block)
             deepspeed.zero.Init(model, config_dict_or_path=deepspeed_config())
+            # That moves only the Parameters to the device, and the engine moves nothing of a partitioned model.
+            for module in model.modules():
+                for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                    setattr(module, name, buffer.to(self.zero_init.local_device))
 
 
 def _read_experts(model: nn.Module, reader: ExpertReader) -> None:

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from deepspeed.runtime.zero import GatheredParameters
+from deepspeed.runtime.zero import GatheredParameters, Init
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
@@ -89,6 +89,25 @@ def test_loading_gives_the_values_and_dtypes_of_plain_transformers(tmp_path):
         model.save_pretrained(tmp_path / family)
     with closing(Pool(2)) as pool:  # `hf.enable` lasts for the process.
         pool.run(_loading_in_each_precision, sorted(tmp_path.iterdir()))
+
+
+def _buffers(folder):
+    """The Parameters go where they belong, and the meta device stands for an accelerator for everything else."""
+    alive, init = HfDeepSpeedConfig(config(2)), Init.__init__
+
+    def elsewhere(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        self.local_device = torch.device("meta")
+
+    with mock.patch.multiple(Init, __init__=elsewhere, __enter__=lambda _: None, __exit__=lambda *_: None):
+        model = hf.from_pretrained(folder, config(2))
+    del alive
+    return {buffer.device.type for buffer in model.buffers()}
+
+
+def test_loading_moves_the_buffers_to_the_device_since_the_engine_will_not(ranks, tmp_path):
+    models.build("deepseek_v3").save_pretrained(tmp_path)
+    assert ranks(2, _isolated, _buffers, tmp_path) == [{"meta"}] * 2
 
 
 def _with_trainer(folder, lora):
