@@ -6,6 +6,7 @@ transformers is imported only by the calls that come from it.
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,10 @@ from ds_moe_npu.api import convert, initialize_with, is_convertible
 from ds_moe_npu.config import SECTION, read_ds_config
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.enabling import environment
+from ds_moe_npu.engine.shards import moe_layers
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.utils.log import inform_once, warn_once
+from ds_moe_npu.utils.patching import calling
 
 _converted = False
 
@@ -58,8 +61,17 @@ def initialize(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: 
         _report_none(model)
         return stock(*args, **kwargs)
     results = initialize_with(stock, args, kwargs, lambda own: _with_section(config, own))
+    _refuse_openrlhf_rollouts(model)
     _report(model)
     return results
+
+
+def _refuse_openrlhf_rollouts(model: nn.Module) -> None:
+    """Raise if one of OpenRLHF's Ray actors is making this engine, and will send its `named_parameters()` to vLLM."""
+    launcher = sys.modules.get("openrlhf.trainer.ray.launcher")
+    actor = launcher and calling(launcher.BaseModelActor)
+    if getattr(actor, "vllm_engines", None) and any(layer.ep_size > 1 for layer in moe_layers(model).values()):
+        raise ValueError("OpenRLHF would send vLLM only one rank's experts. Set moe_npu.ep_size to 1 for its PPO.")
 
 
 def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:

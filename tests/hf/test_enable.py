@@ -3,6 +3,8 @@
 import copy
 import json
 import logging
+import sys
+import types
 import warnings
 from unittest import mock
 
@@ -18,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from ds_moe_npu import NPUMoE, hf, initialize
 from ds_moe_npu.hf.block import blocks
 from ds_moe_npu.utils.log import inform_once
+from ds_moe_npu.utils.patching import replaced
 from tests.hf.folders import whole_state, write_layouts
 from tests.hf.models import VOCABULARY, build, close, logits, section, train, train_plainly
 from tests.hf.test_lora import with_lora
@@ -183,3 +186,24 @@ def _misfits(folder):
 
 def test_a_trainer_that_does_not_fit_is_refused_at_the_start(enabled):
     enabled(_misfits)
+
+
+class _RayActor:
+    """As OpenRLHF's actors, of which the policy's has `vllm_engines` by the time that it makes its engine."""
+
+    def __init__(self, model, config, **attributes):
+        vars(self).update(attributes)
+        start(model, config, deepspeed.initialize)
+
+
+def _ray_ppo(_folder):
+    launcher = types.SimpleNamespace(BaseModelActor=_RayActor)
+    with replaced(sys.modules, "openrlhf.trainer.ray.launcher", launcher):
+        with pytest.raises(ValueError, match="OpenRLHF would send vLLM only one rank's experts"):
+            _RayActor(build(), section(2), vllm_engines=["an engine"])
+        _RayActor(build(), section(1), vllm_engines=["an engine"])
+        _RayActor(build(), section(2))  # a critic
+
+
+def test_openrlhf_may_not_send_shards_to_vllm(enabled):
+    enabled(_ray_ppo)
