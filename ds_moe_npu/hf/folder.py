@@ -20,12 +20,14 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ds_moe_npu.checkpoint.writers import safetensors_head
 from ds_moe_npu.utils.atomic_write import flush, flush_all, locked_workspace
+from ds_moe_npu.utils.log import warn_once
 
-_WEIGHT_FILE = re.compile(r"model(-save\d+)?(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+# transformers' names, ours, and those of published models, such as `model.safetensors-00001-of-00014.safetensors`.
+_WEIGHT_FILE = re.compile(r"model(-save\d+)?((\.safetensors)?-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def write_in_pieces(path: Path, tensors: Mapping[str, Tensor], pieces: Iterable[tuple[str, int, Tensor]]) -> None:
@@ -63,6 +65,10 @@ def replacing(folder: Path) -> Iterator[Path]:
 
     Files that are neither weights nor replaced stay.
     """
+    if (folder / ADAPTER_CONFIG_NAME).exists():
+        warn_once(f"{folder} also holds an adapter, which transformers will add to the saved model. Keep them apart.")
+    elif others := sorted(file.name for file in folder.glob("*.safetensors") if not _WEIGHT_FILE.fullmatch(file.name)):
+        warn_once(f"{folder} also holds {others[0]}, which other tools may take for the saved model's weights.")
     with locked_workspace(folder / ".partial", folder) as new:
         yield new
         _switch(folder, new)

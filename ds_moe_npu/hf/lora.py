@@ -4,6 +4,7 @@ PEFT wraps the experts once for each of its `target_parameters`. It makes the fa
 start as in the unconverted model. They then shrink to those of this rank's experts, and stay PEFT's own Parameters.
 """
 
+import contextlib
 import contextvars
 import copy
 import functools
@@ -20,6 +21,7 @@ from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
 from ds_moe_npu.hf.compute import LowRank, matrix_names
+from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import PEFT
 
 _COPIED_EXPERTS = (
@@ -248,6 +250,20 @@ def dense_wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def merged_state(path: str, wrapper: nn.Module) -> dict[str, Tensor]:
     return {f"{path}.{key}": value.cpu() for key, value in merged(wrapper).state_dict().items()}
+
+
+@contextlib.contextmanager
+def without_inactive_copies(model: nn.Module) -> Iterator[None]:
+    """Inside, a module of `modules_to_save` that no active adapter has copied takes the place of its wrapper.
+
+    In PEFT 0.18, such a wrapper raises IndexError for any attribute that it lacks, and transformers asks for some.
+    """
+    with contextlib.ExitStack() as stack:
+        for path, wrapper in list(_outermost_wrappers(model)):
+            if "modules_to_save" in wrapper._modules and not wrapper.active_adapters:
+                parent, _, name = path.rpartition(".")
+                stack.enter_context(replaced(model.get_submodule(parent)._modules, name, wrapper.original_module))
+        yield
 
 
 def _outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,6 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ds_moe_npu.engine.zero3 import gathered, is_partitioned
 from ds_moe_npu.experts.hf_interface import outermost_path
@@ -23,7 +22,6 @@ from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks,
 from ds_moe_npu.hf.folder import replacing, write_in_pieces, write_index
 from ds_moe_npu.hf.layout import StackLayout, batch_size, layouts_for
 from ds_moe_npu.utils.collective_errors import Meet, together
-from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.patching import replaced
 
 # A stack's name, an expert's number, and the weights [n, ...] from that one on. These hold until the next arrival.
@@ -117,7 +115,11 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     for block in blocks(model).values():
         block.join()
     partitioned = is_partitioned(model)
-    with together(f"save the model to {path}") as meet, replaced(model, "_weight_conversions", _naming_rules(model)):
+    with (
+        together(f"save the model to {path}") as meet,
+        replaced(model, "_weight_conversions", _naming_rules(model)),
+        lora.without_inactive_copies(model),
+    ):
         state = _gathered_state(model, meet) if partitioned else None
         with _new_model(model, Path(path), state) if is_rank_0() else contextlib.nullcontext() as staging:
             layout_of = layouts_for(model)
@@ -174,8 +176,6 @@ def _new_model(model: Any, folder: Path, state: dict[str, Tensor] | None) -> Ite
     """A hidden folder that lacks only the converted experts. If the block ends well, it replaces the model."""
     if expert_parallel_blocks(model):
         refuse_ties(model)
-    if (folder / ADAPTER_CONFIG_NAME).exists():
-        warn_once(f"{folder} also holds an adapter, which transformers will add to the saved model. Keep them apart.")
     with replacing(folder) as staging:
         state = state or lora.merged_dense_state(model)
         with replaced(model, "_hf_peft_config_loaded", False):

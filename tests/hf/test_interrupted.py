@@ -11,9 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import PeftModel
+from safetensors.torch import load_file
 
 from ds_moe_npu import convert, hf
-from ds_moe_npu.hf import save as gather
+from ds_moe_npu.hf import lora, save
 from tests.checkpoint.jobs import contents
 from tests.hf.models import build, close, logits, reopen, section
 from tests.hf.test_lora import with_lora
@@ -44,12 +45,12 @@ def _stop_at_every_moment(root, fault, earlier):
         (folder / name).write_text("the user's")
     _save(earlier, folder, 4)()
     shutil.copytree(folder, root / "old")
-    save, save_again, widths = _save("ours", folder, 6), _save("ours", folder, 8), []
+    save_once, save_again, widths = _save("ours", folder, 6), _save("ours", folder, 8), []
     with mock.patch.object(os, "link", side_effect=no_links), mock.patch.object(os, "symlink", side_effect=no_links):
         for moment in itertools.count():
             shutil.rmtree(folder)
             shutil.copytree(root / "old", folder)
-            if not interrupted(fault, moment, folder, save):
+            if not interrupted(fault, moment, folder, save_once):
                 return widths
             widths.append(_width(folder))
             save_again()
@@ -78,6 +79,29 @@ def test_files_that_are_links_are_replaced_and_their_targets_stay(tmp_path):
     assert contents(tmp_path / "blobs") == before
 
 
+@pytest.mark.parametrize(
+    "earlier",
+    ["model.safetensors", "model-00001-of-000163.safetensors", "model.safetensors-00001-of-00014.safetensors"],
+    ids=["one file", "as DeepSeek-V3", "as Qwen3.5"],
+)
+def test_each_save_leaves_only_its_own_weights_for_a_tool_that_reads_every_file(tmp_path, earlier):
+    _save("transformers", tmp_path, 4)()
+    (tmp_path / "model.safetensors").rename(tmp_path / earlier)
+    for width in (6, 8, 10):
+        _save("ours", tmp_path, width)()
+        assert _width(tmp_path) == width
+        index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+        found = [(key, file.name) for file in tmp_path.glob("*.safetensors") for key in load_file(file)]
+        assert sorted(found) == sorted(index["weight_map"].items())
+
+
+def test_weights_under_another_name_stay_and_earn_a_warning(tmp_path):
+    (tmp_path / "consolidated.safetensors").write_text("the user's")
+    with pytest.warns(RuntimeWarning, match=r"also holds consolidated\.safetensors"):
+        _save("ours", tmp_path, 4)()
+    assert (tmp_path / "consolidated.safetensors").read_text() == "the user's"
+
+
 def test_an_adapter_in_the_folder_stays_and_earns_a_warning(tmp_path):
     model = with_lora(convert(build(), section(1)))
     model.save_pretrained(tmp_path)
@@ -102,8 +126,8 @@ def _fail_on_each_rank(folder):
     model, old = convert(build(), section(2)), contents(folder)
     faults = [
         *((rank, _failing(dist, "all_to_all_single", nth)) for rank in (0, 1) for nth in (0, 3, 11)),
-        *((rank, _failing(gather.lora, "pending_updates", 1)) for rank in (0, 1)),
-        (1, _failing(gather, "get_accelerator", 1)),
+        *((rank, _failing(lora, "pending_updates", 1)) for rank in (0, 1)),
+        (1, _failing(save, "get_accelerator", 1)),
         *((0, before_each_change(folder, lambda n, _, nth=nth: n == nth and full_disk())) for nth in (2, 8, 14)),
     ]
     for victim, fault in faults:

@@ -154,3 +154,20 @@ def _half_merged(folder):
 
 def test_an_active_adapter_is_left_out_while_another_is_merged(ranks, tmp_path):
     ranks(1, _half_merged, tmp_path)
+
+
+def _a_copy_of_an_inactive_adapter(folder):
+    ours, plain = convert(_model(), section(1)), _model()
+    for call in (
+        lambda m: get_peft_model(m, _lora(TARGETS[0])),
+        lambda m: m.add_adapter("second", _lora({"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]})),
+        lambda m: m.set_adapter("default"),
+        lambda m: m.enable_adapter_layers(),  # as at the end of `disable_adapter()`
+    ):
+        (ours, _), (plain, _) = _outcome(call, ours), _outcome(call, plain)
+    assert "second" in ours.lm_head.modules_to_save
+    _compare(ours, plain, folder)
+
+
+def test_a_module_that_only_an_inactive_adapter_has_copied_is_saved_as_it_was(ranks, tmp_path):
+    ranks(1, _a_copy_of_an_inactive_adapter, tmp_path)
