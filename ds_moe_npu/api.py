@@ -15,13 +15,13 @@ from torch import nn
 from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig, load_section, read_ds_config
 from ds_moe_npu.engine.attach import confirm_all_stages, take_part
 from ds_moe_npu.engine.optimizer import as_groups, moe_groups
-from ds_moe_npu.engine.shards import sharded_weights
+from ds_moe_npu.engine.shards import moe_layers, sharded_weights
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.layer import NPUMoE
 
 Model = TypeVar("Model", bound=nn.Module)
-_ARGUMENTS = ("deepspeed_config", "deepscale_config")
+_CONFIG_ARGUMENTS = ("deepspeed_config", "deepscale_config")
 
 
 def convert(model: Model, config: ConfigLike) -> Model:
@@ -34,11 +34,7 @@ def convert(model: Model, config: ConfigLike) -> Model:
         model: any module, or a layer itself.
         config: the ds_config, as anything that `MoEConfig.load` takes.
     """
-    layers = {path: m for path, m in model.named_modules() if isinstance(m, MoE) and not is_from_transformers(m)}
-    # One that has been given another `MOELayer` has no settings left.
-    layers = {
-        path: m for path, m in layers.items() if not isinstance(m, NPUMoE) or hasattr(m.deepspeed_moe, "dispatcher")
-    }
+    layers = {path: layer for path, layer in moe_layers(model).items() if _takes_section(layer)}
     section = load_section(config, MOE_ARGUMENTS if layers else ())
     planned = [(path, layer, *_settings(path, layer, section)) for path, layer in layers.items()]
     if any(is_from_transformers(module) for module in model.modules()):
@@ -64,8 +60,18 @@ def convert(model: Model, config: ConfigLike) -> Model:
 
 def is_convertible(model: nn.Module) -> bool:
     """Whether the model has experts, or is a stage of a pipeline, whose other stages may have some."""
-    has_experts = any(isinstance(module, MoE) or is_from_transformers(module) for module in model.modules())
-    return has_experts or hasattr(model, "forward_funcs")
+    return _has_experts(model) or hasattr(model, "forward_funcs")
+
+
+def _has_experts(model: nn.Module) -> bool:
+    return any(isinstance(module, MoE) or is_from_transformers(module) for module in model.modules())
+
+
+def _takes_section(layer: MoE) -> bool:
+    """True for a stock layer, and for an `NPUMoE` unless its `deepspeed_moe`, which has the settings, was replaced."""
+    if isinstance(layer, NPUMoE):
+        return hasattr(layer.deepspeed_moe, "dispatcher")
+    return not is_from_transformers(layer)
 
 
 def _settings(path: str, layer: MoE, section: MoEConfig) -> tuple[MoEConfig, frozenset[str]]:
@@ -119,7 +125,7 @@ def initialize_with(
     if call.get("model") is None:
         raise ValueError("initialize needs a model.")
     args = call.get("args")
-    in_args = {name: value for name in _ARGUMENTS if (value := getattr(args, name, None)) is not None}
+    in_args = {name: value for name in _CONFIG_ARGUMENTS if (value := getattr(args, name, None)) is not None}
     sources = call.get("config"), call.pop("config_params", None), *in_args.values()
     config = call["config"] = amend(_read_one(*sources))
     model = convert(call["model"], config)
@@ -178,7 +184,7 @@ def explain(model: nn.Module) -> str:
 
 
 def _explain_layer(model: nn.Module, path: str, module: nn.Module) -> str | None:
-    """None for a module that is no MoE layer."""
+    """What `explain` says of this module, or None if it is no MoE layer."""
     if isinstance(module, NPUMoE):
         return module.explain()
     if is_from_transformers(module):
@@ -187,8 +193,7 @@ def _explain_layer(model: nn.Module, path: str, module: nn.Module) -> str | None
         return explain_experts(model, module)
     if isinstance(module, MoE):
         return "not on ds_moe_npu: it is DeepSpeed's MoE. Call ds_moe_npu.convert, or use ds_moe_npu.initialize."
-    known = (isinstance(part, MoE) or is_from_transformers(part) for part in module.modules())
-    if "experts" in module._modules and not path.endswith("deepspeed_moe") and not any(known):
+    if "experts" in module._modules and not path.endswith("deepspeed_moe") and not _has_experts(module):
         return (
             f"not on ds_moe_npu: {type(module).__name__} cannot be converted. Build the layer as an NPUMoE, or use a "
             "model class with transformers' experts interface."

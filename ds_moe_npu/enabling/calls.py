@@ -75,7 +75,7 @@ def _refuse_openrlhf_rollouts(model: nn.Module) -> None:
 
 
 def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:
-    """A tool's own ds_config, such as ms-swift's `zero2`, gets the enabled section if it has none."""
+    """A tool's own ds_config, such as ms-swift's `zero2`, with the enabled section added if it has none."""
     return own if own.get(SECTION) is not None else own | {SECTION: read_ds_config(enabled)[SECTION]}
 
 
@@ -85,9 +85,9 @@ def _report(model: nn.Module) -> None:
         return
     _converted = True
     environment.confirm()
-    # The same words whichever wrappers the model has by now, so that they are said once.
-    shares = dict.fromkeys(f"{each.num_experts // each.ep_size} of {each.num_experts}" for each in layers)
-    inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(shares)} experts")
+    # The line does not name the model, so it is logged once, however the model is wrapped later.
+    counts = dict.fromkeys(f"{each.num_experts // each.ep_size} of {each.num_experts}" for each in layers)
+    inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(counts)} experts")
 
 
 def _report_none(model: object) -> None:

@@ -10,7 +10,7 @@ from ds_moe_npu.utils.private import TRANSFORMERS
 
 TRANSFORMERS.refuse_too_old()  # before the imports that it would fail in
 
-from ds_moe_npu.hf.registration import register  # noqa: E402
+from ds_moe_npu.hf import compute, lora  # noqa: E402
 
 if TYPE_CHECKING:
     from ds_moe_npu.enabling.hooks import enable
@@ -31,4 +31,5 @@ __getattr__, __dir__ = lazy_names(
         "save_pretrained": "hf.save:save_pretrained",
     },
 )
-register()
+compute.register()
+lora.watch_for_wrappers()

@@ -12,13 +12,17 @@ from ds_moe_npu.engine import zero3
 from ds_moe_npu.engine.balancing import Balancer, apply_keeping_fp32
 from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.experts.hf_interface import is_from_transformers, outermost_path
+from ds_moe_npu.hf.compute import on_meta
 from ds_moe_npu.kernels.indices import count_ids
 
 _NAMES = ("e_score_correction_bias", "expert_bias")
 
 
 class CorrectionBias(Balancer):
-    """The experts hold it as `balancer`, since they get the router's choices. `block` has them and the router."""
+    """Moves one router's bias. The experts hold it as `balancer`, since they see the router's choices.
+
+    `block` is the module that contains both the router and the experts.
+    """
 
     def __init__(self, block: nn.Module, rules: RouterConfig) -> None:
         self._block, self.rules = block, rules
@@ -31,7 +35,7 @@ class CorrectionBias(Balancer):
         """Make the bias an fp32 buffer. The engine would round a Parameter to 16 bits, and ZeRO-3 partition it."""
         module, name = self._home = _only_bias(self._block)
         if isinstance(bias := getattr(module, name), nn.Parameter):
-            with zero3.gathered(nn.ParameterList([bias])):
+            with zero3.gathered(bias):
                 bias = bias.detach().clone()
         delattr(module, name)
         module.register_buffer(name, bias.float())
@@ -63,7 +67,7 @@ def check_keys(rules: RouterConfig) -> None:
 
 
 def check_model(model: nn.Module, rules: RouterConfig | None, *, alone: bool) -> None:
-    """Some layers may have no bias, as those that route by a hash. With `alone`, the rules are for no other layers."""
+    """Raise if a bias does not fit its experts, or with `alone` if no layer has one. A hash router has none."""
     if rules is None or not rules.balances_by("bias"):
         return
     layers = list(_with_a_bias(model))
@@ -74,7 +78,8 @@ def check_model(model: nn.Module, rules: RouterConfig | None, *, alone: bool) ->
         )
     for experts, block in layers:
         bias = getattr(*_only_bias(block))
-        if (size := getattr(bias, "ds_numel", bias.numel())) != (count := _count(experts)):
+        count = experts.num_experts if is_converted(experts) else len(on_meta(experts.down_proj))
+        if (size := on_meta(bias).numel()) != count:
             raise ValueError(
                 f"moe_npu.router.balance is 'bias', but {type(block).__name__} has {size} biases for {count} experts. "
                 "Remove moe_npu.router."
@@ -82,7 +87,7 @@ def check_model(model: nn.Module, rules: RouterConfig | None, *, alone: bool) ->
 
 
 def apply_rules(model: nn.Module, rules: RouterConfig | None) -> None:
-    """Without rules the model keeps those that it has."""
+    """Give the layers a balancer, update it or remove it. With None, they stay as they are."""
     if rules is None:
         return
     for experts, block in _with_a_bias(model):
@@ -95,7 +100,7 @@ def apply_rules(model: nn.Module, rules: RouterConfig | None) -> None:
 
 
 def _with_a_bias(model: nn.Module) -> Iterator[tuple[Any, nn.Module]]:
-    """Such layers' experts, each with the module that routes for them."""
+    """The experts of each layer that has a correction bias, with the module that contains them and their router."""
     for path, experts in model.named_modules():
         if path and is_from_transformers(experts):
             block = model.get_submodule(outermost_path(path).rpartition(".")[0])
@@ -115,12 +120,6 @@ def _only_bias(block: nn.Module) -> tuple[nn.Module, str]:
         )
     owner, _, name = paths[0].rpartition(".")
     return block.get_submodule(owner), name
-
-
-def _count(experts: Any) -> int:
-    if is_converted(experts):
-        return experts.num_experts
-    return getattr(experts.down_proj, "ds_shape", experts.down_proj.shape)[0]
 
 
 def _apply(module: nn.Module, name: str, *args: Any, **kwargs: Any) -> nn.Module:

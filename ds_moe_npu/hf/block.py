@@ -1,13 +1,11 @@
-"""`ParallelExperts`: a transformers experts module that holds only this rank's experts."""
+"""`ParallelExperts`: a transformers experts module that holds only this rank's experts, and which those are."""
 
-import contextlib
 import copy
 import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
@@ -16,17 +14,56 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu.checkpoint.format import DATA_FIRST, ExpertKey
-from ds_moe_npu.config import MoEConfig
+from ds_moe_npu.config import ConfigLike, MoEConfig, divisors_in_words, read_ds_config
 from ds_moe_npu.dispatch import Dispatcher
-from ds_moe_npu.engine import ownership, save_guards, shards
+from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.engine.attach import attach, join_groups
 from ds_moe_npu.engine.ownership import Guard
-from ds_moe_npu.experts.hf_interface import is_from_transformers
-from ds_moe_npu.hf.compute import LowRank, Share, explain, outline, run, weight_names
-from ds_moe_npu.hf.request import Request, expected_group
-from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.hf.compute import LocalWeights, LoRADelta, explain, on_meta, run, stacked_weights, weight_names
+from ds_moe_npu.utils.private import DEEPSPEED
 
-LOADED = "_is_hf_initialized"  # transformers' mark on a weight that it is not to initialise
+
+class Request(NamedTuple):
+    """What a ds_config asks of a conversion, which comes before the engine has made its process groups."""
+
+    section: MoEConfig
+    zero3: bool
+    data_first: bool
+
+    @property
+    def experts_are_dense(self) -> bool:
+        """Whether ZeRO-3 is to partition the stacks over all ranks and gather them whole, like any dense weight."""
+        return self.zero3 and self.section.ep_size == 1
+
+    @classmethod
+    def read(cls, config: ConfigLike) -> "Request":
+        if isinstance(config, MoEConfig):
+            return cls(config, False, False)
+        whole = read_ds_config(config)
+        if isinstance(autoep := whole.get("expert_parallel"), dict) and autoep.get("enabled"):
+            raise ValueError("AutoEP (expert_parallel.enabled) would shard the experts too. Use moe_npu.ep_size alone.")
+        zero = whole.get("zero_optimization")
+        zero3 = isinstance(zero, dict) and zero.get("stage") in (3, "3")
+        return cls(MoEConfig.load(whole), zero3, bool(whole.get(DATA_FIRST)))
+
+
+def expected_group(size: int, data_first: bool) -> tuple[list[int], int]:
+    """The ranks of the expert-parallel group that DeepSpeed has made or will make, and this one's index among them."""
+    rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    if dist.is_initialized():
+        rank, world = dist.get_rank(), dist.get_world_size()
+    if world % size:
+        raise ValueError(
+            f"moe_npu.ep_size is {size}, which does not divide the {world} ranks of this job. "
+            f"Use {divisors_in_words(world)}."
+        )
+    if (group := DEEPSPEED.get("_get_expert_parallel_group_dict")().get(f"ep_size_{size}")) is not None:
+        ranks = dist.get_process_group_ranks(group)
+    elif data_first:
+        ranks = list(range(rank % (world // size), world, world // size))
+    else:
+        ranks = list(range(rank - rank % size, rank - rank % size + size))
+    return ranks, ranks.index(rank)
 
 
 class ParallelExperts(MoE):
@@ -37,7 +74,7 @@ class ParallelExperts(MoE):
     """
 
     shard: shards.Shard
-    is_in_dummy_pass = False  # which only serves other ranks
+    is_in_dummy_pass = False  # a forward pass that this rank runs only to serve the others
     use_residual = enable_expert_tensor_parallelism = False
     # `MoE` hands its group to this attribute. We take the group from `attach` instead.
     deepspeed_moe: Any = SimpleNamespace(_set_ep_group=lambda _group: None)
@@ -65,17 +102,17 @@ class ParallelExperts(MoE):
 
     def stacks(self) -> dict[str, Tensor]:
         """This rank's weights, each [e, ...]."""
-        return {name: getattr(self, name) for name in weight_names(self)}
+        return stacked_weights(self)
 
-    def outlines(self) -> dict[str, Tensor]:
+    def meta_stacks(self) -> dict[str, Tensor]:
         """The whole weights, each [E, ...], on the meta device."""
-        local = {name: outline(stack) for name, stack in self.stacks().items()}
+        local = {name: on_meta(stack) for name, stack in self.stacks().items()}
         return {name: stack.new_empty(self.num_experts, *stack.shape[1:]) for name, stack in local.items()}
 
     def unconverted(self) -> nn.Module:
-        """A module of the original class, with the outlines as its weights, and any patch that is bound to this one."""
+        """A module of the original class, with whole weights on the meta device, and this one's patched `forward`."""
         module: Any = copy.copy(self)
-        module.__class__, module._parameters = type(self).__bases__[1], self.outlines()
+        module.__class__, module._parameters = type(self).__bases__[1], self.meta_stacks()
         module.__dict__.pop("forward", None)
         if self.is_patched():
             module.forward = MethodType(vars(self)["forward"].__func__, module)
@@ -88,18 +125,18 @@ class ParallelExperts(MoE):
 
     @torch.compiler.disable  # one region, as an `NPUMoE` is
     def forward(
-        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[LowRank] = ()
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, deltas: Sequence[LoRADelta] = ()
     ) -> Tensor:
-        """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `updates` are this rank's."""
+        """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `deltas` are this rank's."""
         self.join()
-        return run(self, self.dispatcher, self._share(updates), hidden_states, top_k_index, top_k_weights)
+        return run(self.dispatcher, self._local_weights(deltas), hidden_states, top_k_index, top_k_weights)
 
-    def explain(self, updates: Sequence[LowRank] = ()) -> str:
+    def explain(self, deltas: Sequence[LoRADelta] = ()) -> str:
         """Which back end, expert path and schedule run, and why no faster one does."""
-        return explain(self.dispatcher, self._share(updates))
+        return explain(self.dispatcher, self._local_weights(deltas))
 
-    def _share(self, updates: Sequence[LowRank]) -> Share:
-        return Share(self, self.stacks(), self.shard.ep_rank * self.num_local_experts, updates)
+    def _local_weights(self, deltas: Sequence[LoRADelta]) -> LocalWeights:
+        return LocalWeights(self, self.stacks(), self.shard.ep_rank * self.num_local_experts, deltas)
 
     def join(self) -> None:
         """Make the process groups, if no engine has. The first call is a collective of all ranks."""
@@ -132,90 +169,28 @@ class ParallelExperts(MoE):
         return _blank, (type(self).__bases__[1],), self.__getstate__()
 
     def extra_repr(self) -> str:
-        """The same on all ranks: lending compares the ranks' activations by their repr, which may contain this."""
+        """Names no rank, since lending compares the ranks' activations by their repr, which may contain this."""
         return f"{self.num_local_experts} of {self.num_experts} experts"
 
 
 def blocks(model: nn.Module) -> dict[str, ParallelExperts]:
-    return {path: module for path, module in model.named_modules() if isinstance(module, ParallelExperts)}
+    """The model's converted experts, by path."""
+    return {path: module for path, module in shards.moe_layers(model).items() if isinstance(module, ParallelExperts)}
 
 
 def expert_parallel_blocks(model: nn.Module) -> dict[str, ParallelExperts]:
-    """Those that are not saved and gathered as dense weights are."""
+    """The converted experts by path, except those that ZeRO-3 treats as dense weights."""
     return {path: block for path, block in blocks(model).items() if not block.is_dense}
 
 
 @functools.cache
 def _deriving_from(original: type) -> Any:
-    """A model's `_init_weights`, like much other code, finds the experts by their class."""
+    """The converted class. It derives from `original`, since `_init_weights` and other code find experts by class."""
     return type(f"Parallel{original.__name__}", (ParallelExperts, original), {})
 
 
 def _blank(original: type) -> ParallelExperts:
-    """For pickle, which cannot find a derived class by its name."""
+    """An empty instance for pickle, which cannot find the converted class by its name."""
     block = object.__new__(_deriving_from(original))
     nn.Module.__init__(block)
     return block
-
-
-def initialise_whole_stacks(model: Any) -> None:
-    """Make the model's `_init_weights` give each expert the values that it would get unconverted.
-
-    Other code fills the shards as they are, and the engine checks the result.
-    """
-    model._init_weights = functools.partial(_init_weights, model)
-    for block in blocks(model).values():
-        ownership.note_sharded(block)
-
-
-def _init_weights(model: Any, module: nn.Module) -> None:
-    with contextlib.ExitStack() as stack:
-        for block in (module, *module.children()):  # Some models initialise the experts from the module around them.
-            if isinstance(block, ParallelExperts) and block.ep_size > 1:
-                for name in block.stacks():
-                    stack.enter_context(_shown_whole(block, name))
-        type(model)._init_weights(model, module)
-
-
-@contextlib.contextmanager
-def _shown_whole(block: ParallelExperts, name: str) -> Iterator[None]:
-    """Inside, the block has a whole stack under this name. What is written to this rank's part of it is kept."""
-    own, rows = block.get_parameter(name), slice(block.held.start, block.held.stop)
-    # transformers does not initialise a loaded weight, and one that ZeRO-3 has partitioned has no values here.
-    if getattr(own, LOADED, False) or not own.numel():
-        yield
-        return
-    whole = nn.Parameter(own.new_zeros(block.num_experts, *own.shape[1:]), own.requires_grad)
-    whole.data[rows] = own.data
-    with replaced(block._parameters, name, whole):
-        yield
-    with torch.no_grad():
-        own.copy_(whole[rows])
-
-
-def refuse_ties(model: nn.Module) -> None:
-    """Raise if the model has experts, or any of their Parameters, under two names."""
-    names: defaultdict[int, list[str]] = defaultdict(list)
-    for name, part in (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)):
-        names[id(part)].append(name)
-    for experts in filter(is_from_transformers, model.modules()):
-        for part in (experts, *experts.parameters()):
-            if len(names[id(part)]) > 1:
-                raise _refusal("{!r} and {!r} are the same".format(*names[id(part)]))
-
-
-def refuse_declared_ties(model: nn.Module) -> None:
-    """The same for a model on the meta device, whose weights transformers will tie once it has read them."""
-    for part in reversed(list(model.modules())):  # so that the error names the model that declares the tie
-        if tied := getattr(part, "all_tied_weights_keys", None):
-            experts = {path for path, module in part.named_modules() if is_from_transformers(module)}
-            for name in itertools.chain(*tied.items()):
-                if name.rpartition(".")[0] in experts:
-                    raise _refusal(f"{type(part).__name__} ties {name!r} to another weight")
-
-
-def _refusal(tie: str) -> ValueError:
-    return ValueError(
-        f"{tie}, but experts that are shared or tied cannot be spread over the ranks. Give each layer its own, or keep "
-        'them whole and run our kernels on them: experts_implementation="ds_moe_npu", or ZeRO-3 with ep_size 1.'
-    )

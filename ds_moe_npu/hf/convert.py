@@ -1,26 +1,32 @@
 """Sharding the experts of a model that uses transformers' experts interface."""
 
+import contextlib
 import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
 from ds_moe_npu.dispatch import Dispatcher
-from ds_moe_npu.engine import shards, zero3
+from ds_moe_npu.engine import ownership, shards, zero3
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.experts.tags import tag_weights
 from ds_moe_npu.hf import balancing, compute, lora
-from ds_moe_npu.hf.block import ParallelExperts, blocks, initialise_whole_stacks, refuse_ties
-from ds_moe_npu.hf.compute import has_own_forward, weight_names
-from ds_moe_npu.hf.generation import keep_in_step
-from ds_moe_npu.hf.request import Request, expected_group
+from ds_moe_npu.hf.block import ParallelExperts, Request, blocks, expected_group
+from ds_moe_npu.hf.generation import sync_forward_passes
+from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import TRANSFORMERS
+
+LOADED = "_is_hf_initialized"  # transformers' mark on a weight that it is not to initialise
 
 
 def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> None:
-    """Everything is checked before anything is changed.
+    """Shard the model's experts, or update the settings of sharded ones. All checks come before any change.
 
     Args:
         alone: the model has no other MoE layers that the section's keys could be meant for.
@@ -49,10 +55,11 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
             module.is_dense |= request.zero3 and module.ep_size == 1
         else:
             _shard(ParallelExperts.adopt(module, settings, request))
-    finish(model, request)
+    finish_conversion(model, request)
 
 
 def check_request(request: Request, *, alone: bool = True) -> None:
+    """Raise if a transformers model cannot have these settings. `alone` is as for `convert_experts`."""
     if request.zero3 and request.section.ep_size > 1:
         zero3.refuse_older()
     keys = ("ep_size", *RUNTIME_KEYS, "router")
@@ -74,16 +81,16 @@ def checked_settings(path: str, module: nn.Module, request: Request) -> MoEConfi
     return settings
 
 
-def finish(model: nn.Module, request: Request) -> None:
-    """What remains once the blocks have their weights."""
+def finish_conversion(model: nn.Module, request: Request) -> None:
+    """Prepare the rest of the model once its experts are sharded: `generate`, initialisation, LoRA and balancing."""
     for path, block in blocks(model).items():
         block.dispatcher.label = f"MoE layer {path!r}"
     for module in model.modules():
         layers = blocks(module).values() if isinstance(module, PreTrainedModel) else ()
         if any(block.ep_size > 1 or block.is_dense for block in layers):
-            keep_in_step(module)
+            sync_forward_passes(module)
         if any(block.ep_size > 1 for block in layers):
-            initialise_whole_stacks(module)
+            _initialise_whole_stacks(module)
             lora.shard_after_loading(module)
     lora.adopt_wrappers(model)
     for weight in shards.sharded_weights(model).values():
@@ -101,7 +108,7 @@ def _shard(block: ParallelExperts) -> None:
 
 
 def _settings(path: str, module: Any, section: MoEConfig) -> MoEConfig:
-    shape = getattr(module.down_proj, "ds_shape", module.down_proj.shape)
+    shape = compute.on_meta(module.down_proj).shape
     if shape[0] % section.ep_size:
         raise ValueError(
             f"moe_npu.ep_size is {section.ep_size}, which does not divide the {shape[0]} experts of {path!r}. "
@@ -128,14 +135,14 @@ def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:
 
 
 def _check_forward(path: str, module: Any) -> None:
-    if missing := [name for name in weight_names(module) if not hasattr(module, name)]:
+    if missing := [name for name in compute.weight_names(module) if not hasattr(module, name)]:
         raise _refusal(path, module, f"they have no {missing[0]}")
-    if objection := compute.objection(module):
-        raise _refusal(path, module, objection)
+    if problem := compute.patch_problem(module):
+        raise _refusal(path, module, problem)
 
 
 def _check_weights(path: str, module: Any, request: Request) -> None:
-    refuse, names = functools.partial(_refusal, path, module), weight_names(module)
+    refuse, names = functools.partial(_refusal, path, module), compute.weight_names(module)
     others = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in names]
     if others and not request.experts_are_dense:
         raise refuse(f"besides their projections they have {others[0]}")
@@ -150,10 +157,74 @@ def _check_weights(path: str, module: Any, request: Request) -> None:
         raise refuse("their weights have several dtypes")
 
 
+def _initialise_whole_stacks(model: Any) -> None:
+    """Make the model's `_init_weights` give each expert the values that it would get unconverted.
+
+    Any other initialisation fills the shards directly. The engine then checks that they differ between the ranks.
+    """
+    model._init_weights = functools.partial(_init_weights, model)
+    for block in blocks(model).values():
+        ownership.note_sharded(block)
+
+
+def _init_weights(model: Any, module: nn.Module) -> None:
+    with contextlib.ExitStack() as stack:
+        for block in (module, *module.children()):  # Some models initialise the experts from the module around them.
+            if isinstance(block, ParallelExperts) and block.ep_size > 1:
+                for name in block.stacks():
+                    stack.enter_context(_shown_whole(block, name))
+        type(model)._init_weights(model, module)
+
+
+@contextlib.contextmanager
+def _shown_whole(block: ParallelExperts, name: str) -> Iterator[None]:
+    """Inside, the block has a whole stack under this name. What is written to this rank's part of it is kept."""
+    own, rows = block.get_parameter(name), slice(block.held.start, block.held.stop)
+    # transformers does not initialise a loaded weight, and one that ZeRO-3 has partitioned has no values here.
+    if getattr(own, LOADED, False) or not own.numel():
+        yield
+        return
+    whole = nn.Parameter(own.new_zeros(block.num_experts, *own.shape[1:]), own.requires_grad)
+    whole.data[rows] = own.data
+    with replaced(block._parameters, name, whole):
+        yield
+    with torch.no_grad():
+        own.copy_(whole[rows])
+
+
+def refuse_ties(model: nn.Module) -> None:
+    """Raise if the model has experts, or any of their Parameters, under two names."""
+    names: defaultdict[int, list[str]] = defaultdict(list)
+    for name, part in (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)):
+        names[id(part)].append(name)
+    for experts in filter(is_from_transformers, model.modules()):
+        for part in (experts, *experts.parameters()):
+            if len(names[id(part)]) > 1:
+                raise _tie_refusal("{!r} and {!r} are the same".format(*names[id(part)]))
+
+
+def refuse_declared_ties(model: nn.Module) -> None:
+    """Raise if transformers will tie experts' weights once it has read this model's files."""
+    for part in reversed(list(model.modules())):  # so that the error names the model that declares the tie
+        if tied := getattr(part, "all_tied_weights_keys", None):
+            experts = {path for path, module in part.named_modules() if is_from_transformers(module)}
+            for name in itertools.chain(*tied.items()):
+                if name.rpartition(".")[0] in experts:
+                    raise _tie_refusal(f"{type(part).__name__} ties {name!r} to another weight")
+
+
+def _tie_refusal(tie: str) -> ValueError:
+    return ValueError(
+        f"{tie}, but experts that are shared or tied cannot be spread over the ranks. Give each layer its own, or keep "
+        'them whole and run our kernels on them: experts_implementation="ds_moe_npu", or ZeRO-3 with ep_size 1.'
+    )
+
+
 def explain_experts(model: nn.Module, experts: Any) -> str:
+    """What `ds_moe_npu.explain` says of this experts module, converted or not."""
     if isinstance(experts, ParallelExperts):
-        return experts.explain(lora.pending_outlines(model, experts))
-    if has_own_forward(experts):
+        return experts.explain(lora.pending_deltas_on_meta(model, experts))
+    if compute.has_own_forward(experts):
         return "not on ds_moe_npu: the experts' forward has been replaced. If the patch changes no result, convert."
     implementation = TRANSFORMERS.get("_experts_implementation", experts.config)
     if implementation != compute.IMPLEMENTATION:
@@ -162,5 +233,4 @@ def explain_experts(model: nn.Module, experts: Any) -> str:
             f'model with ds_moe_npu.hf.from_pretrained or with experts_implementation="{compute.IMPLEMENTATION}".'
         )
     dispatcher = Dispatcher.over(None, type(experts).__name__)
-    weights = {name: getattr(experts, name) for name in compute.weight_names(experts)}
-    return compute.explain(dispatcher, compute.Share(experts, weights))
+    return compute.explain(dispatcher, compute.LocalWeights(experts, compute.stacked_weights(experts)))

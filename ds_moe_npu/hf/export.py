@@ -17,7 +17,7 @@ from ds_moe_npu.checkpoint.export import Weight, whole_weights
 from ds_moe_npu.checkpoint.model import find_tag
 from ds_moe_npu.experts.hf_interface import is_from_transformers
 from ds_moe_npu.hf.compute import weight_names
-from ds_moe_npu.hf.folder import write_in_pieces, write_index
+from ds_moe_npu.hf.folder import write_in_chunks, write_index
 from ds_moe_npu.hf.layout import batch_size, layouts_for
 from ds_moe_npu.utils.atomic_write import check_output, staged
 
@@ -30,18 +30,18 @@ _COMPANIONS = (
 
 
 def export_folder(source: Path, output: Path, original: str, tag: str | None = None) -> str:
-    """Returns a line that says what was written.
+    """Write the checkpoint as a folder that transformers opens. Returns a line that says what was written.
 
     Args:
         original: a folder, a config file, or a model's name on the Hugging Face Hub. Its weights are not read.
     """
     check_output(output, source)
     folder, tag = find_tag(source, tag)
-    weights, *other_slices = whole_weights(folder, tag, masters=False)
-    if other_slices:
+    weights, *other_tp_ranks = whole_weights(folder, tag, masters=False)
+    if other_tp_ranks:
         raise ValueError(f"{folder} was saved with tensor parallelism, whose slices --hf cannot join. Leave --hf out.")
     shapes = {name: weight.values.shape for name, weight in weights.items()}
-    model, companions = _outline(original, shapes), _companions(original)
+    model, companions = _meta_model(original, shapes), _companions(original)
     experts = ((at, module) for at, module in model.named_modules() if is_from_transformers(module))
     stacks = {name: weights.pop(name) for at, each in experts for name in map(f"{at}.".__add__, weight_names(each))}
     model.to(next(iter((stacks or weights).values())).dtype)  # which the config records
@@ -51,8 +51,8 @@ def export_folder(source: Path, output: Path, original: str, tag: str | None = N
         model.save_pretrained(str(root), state_dict=_dense_state(model, weights), max_shard_size="5GB")
         for number, (name, stack) in enumerate(tqdm(stacks.items(), desc="export", unit="stack")):
             layout = layout_of(name, torch.empty(shapes[name], dtype=stack.dtype, device="meta"))
-            pieces = (piece for batch in _batches(stack) for piece in layout.pieces(*batch))
-            write_in_pieces(root / f"routed-{number:05}.safetensors", layout.tensors, pieces)
+            chunks = (chunk for batch in _batches(stack) for chunk in layout.chunks(*batch))
+            write_in_chunks(root / f"routed-{number:05}.safetensors", layout.tensors, chunks)
         write_index(root)
         for name, path in companions.items():
             (root / name).parent.mkdir(exist_ok=True)
@@ -61,7 +61,7 @@ def export_folder(source: Path, output: Path, original: str, tag: str | None = N
     return f"Wrote {tag} to {output}, as a {type(model).__name__}. {copied}"
 
 
-def _outline(original: str, shapes: Shapes) -> Any:
+def _meta_model(original: str, shapes: Shapes) -> Any:
     """The model on the meta device: of the class that the config names, or the causal model that is part of that."""
     config = AutoConfig.from_pretrained(original, trust_remote_code=False)
     vars(config).pop("quantization_config", None)  # What has been trained is not quantized.
@@ -69,14 +69,14 @@ def _outline(original: str, shapes: Shapes) -> Any:
     builders = [own] if own else []
     if own is None or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         builders.append(AutoModelForCausalLM.from_config)
-    misfits = []
+    mismatches = []
     for build in builders:
         with torch.device("meta"):
             model = build(copy.deepcopy(config))
         if not (differences := _differences(model, shapes)):
             return model
-        misfits.append((len(differences), type(model).__name__, differences[0]))
-    count, kind, first = min(misfits)
+        mismatches.append((len(differences), type(model).__name__, differences[0]))
+    count, kind, first = min(mismatches)
     raise ValueError(
         f"The checkpoint is not of the {kind} that {original} describes. {count} weights differ: {first}. Give --hf "
         "the config that was trained. For adapters, load the checkpoint and call hf.save_pretrained."
@@ -93,11 +93,11 @@ def _differences(model: Any, shapes: Shapes) -> list[str]:
 
 
 def _dense_state(model: Any, dense: dict[str, Weight]) -> dict[str, Tensor]:
-    """Weights that the model ties are one tensor, so that transformers writes them once."""
-    outlines, state = model.state_dict(keep_vars=True), {}
+    """Load the dense weights. Those that the model ties become one tensor, so that transformers writes them once."""
+    weights, state = model.state_dict(keep_vars=True), {}
     firsts: dict[Tensor, str] = {}
     for name, weight in dense.items():
-        state[name], first = _load(weight), firsts.setdefault(outlines[name], name)
+        state[name], first = _load(weight), firsts.setdefault(weights[name], name)
         if first != name and not torch.equal(state[name], state[first]):
             raise ValueError(
                 f"The config ties {name} to {first}, but they differ. Give --hf the config that was trained."

@@ -30,16 +30,16 @@ from ds_moe_npu.utils.log import warn_once
 _WEIGHT_FILE = re.compile(r"model(-save\d+)?((\.safetensors)?-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def write_in_pieces(path: Path, tensors: Mapping[str, Tensor], pieces: Iterable[tuple[str, int, Tensor]]) -> None:
-    """A safetensors file of `tensors`, which are on the meta device. The library needs them all in memory at once.
+def write_in_chunks(path: Path, tensors: Mapping[str, Tensor], chunks: Iterable[tuple[str, int, Tensor]]) -> None:
+    """Write a safetensors file of `tensors`, which are on the meta device. The library would need them all in memory.
 
     Args:
-        pieces: the values, each with its tensor's name and its offset in elements.
+        chunks: the values, each with its tensor's name and its offset in elements.
     """
     head, starts = safetensors_head(tensors, {"format": "pt"})
     with path.open("wb") as file:
         file.write(head)
-        for name, offset, values in pieces:
+        for name, offset, values in chunks:
             file.seek(starts[name] + offset * values.element_size())
             file.write(values.contiguous().view(torch.uint8).numpy().data)
 
@@ -75,6 +75,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 def _switch(folder: Path, new: Path) -> None:
+    """Move the files of `new` into `folder`, in the three steps at the top of this file."""
     old = set(filter(_WEIGHT_FILE.fullmatch, os.listdir(folder)))
     index, config = (json.loads((new / name).read_text()) for name in (SAFE_WEIGHTS_INDEX_NAME, CONFIG_NAME))
     stems = (f"model-save{number}" for number in itertools.count(2))

@@ -1,4 +1,4 @@
-"""Where the ranks take turns: in `generate`, and in a forward pass of a model with experts that only images reach.
+"""Where the ranks run in lockstep: in `generate`, and in any pass of a model with experts that only images reach.
 
 transformers' `synced_gpus` is not enough. Trainers turn it off, it takes each step for one pass of one model, and it
 goes on with the finished sequences, which lengthens their cache and fails without one.
@@ -19,7 +19,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from ds_moe_npu.engine.zero3 import is_partitioned
 from ds_moe_npu.hf.block import blocks
-from ds_moe_npu.hf.turns import Turns, has_media_experts
+from ds_moe_npu.hf.lockstep import Lockstep, has_media_experts
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import TORCH
 
@@ -27,14 +27,14 @@ _stock_generate: Any = GenerationMixin.generate
 _stock_generate_batch: Any = GenerationMixin.generate_batch
 _PARAMETERS = list(inspect.signature(_stock_generate).parameters)[1:]
 _SYNCED = _PARAMETERS.index("synced_gpus")
-_active: list[Turns] = []  # at most one
+_active: list[Lockstep] = []  # at most one
 
 
-def keep_in_step(model: Any) -> None:
-    """Make the model's passes wait for their turn."""
-    takes_turns_alone = model.base_model is model and has_media_experts(model)
-    TORCH.set("_call_impl", model, functools.partial(_call, model, takes_turns_alone))
-    if own := vars(model).get("generate"):  # A tool's, which may hold the method from before it was wrapped.
+def sync_forward_passes(model: Any) -> None:
+    """Make each call of the model join a running lockstep. If only images reach some experts, a call starts one."""
+    starts_lockstep = model.base_model is model and has_media_experts(model)
+    TORCH.set("_call_impl", model, functools.partial(_call, model, starts_lockstep))
+    if own := vars(model).get("generate"):  # A tool has set it, and may call the method as it was before our import.
         model.generate = functools.update_wrapper(functools.partial(_generate, own, model), own)
 
 
@@ -45,21 +45,21 @@ def _generate_of_class(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.wraps(_stock_generate_batch)
 def _generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-    with _in_step([self], synced=None):
+    with _in_lockstep([self], synced=None):
         return _stock_generate_batch(self, *args, **kwargs)
 
 
 def _generate(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `stock`, with our turns in place of `synced_gpus`."""
+    """Call `stock`, with the ranks in lockstep in place of `synced_gpus`."""
     args, kwargs = args[:_SYNCED], kwargs | dict(zip(_PARAMETERS[_SYNCED:], args[_SYNCED:], strict=False))
     models = [each for each in (model, kwargs.get("assistant_model")) if isinstance(each, nn.Module)]
-    with _in_step(models, kwargs.get("synced_gpus")):
+    with _in_lockstep(models, kwargs.get("synced_gpus")):
         return stock(*args, **(kwargs | {"synced_gpus": False} if _active else kwargs))
 
 
 @contextlib.contextmanager
-def _in_step(models: list[nn.Module], synced: bool | None) -> Iterator[None]:
-    """Inside, the ranks take turns, if these models need that. Within an assistant's call they do so already."""
+def _in_lockstep(models: list[nn.Module], synced: bool | None) -> Iterator[None]:
+    """Inside, the ranks are in lockstep, if these models need that. Within an assistant's call they already are."""
     layers = (block for model in models for block in blocks(model).values())
     with contextlib.ExitStack() as stack:
         if not _active and any(each.ep_size > 1 or (is_partitioned(each) and synced is not False) for each in layers):
@@ -68,7 +68,7 @@ def _in_step(models: list[nn.Module], synced: bool | None) -> Iterator[None]:
                 if "_call_impl" not in vars(module):
                     stack.enter_context(replaced(module, "_call_impl", functools.partial(_call, module, False)))
             stack.enter_context(torch.no_grad())
-            stack.enter_context(_taking(Turns(modules, "generate", whole_job=bool(synced))))
+            stack.enter_context(_activated(Lockstep(modules, "generate", whole_job=bool(synced))))
         yield
 
 
@@ -80,35 +80,37 @@ def _callable_parts(models: list[nn.Module]) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def _taking(turns: Turns) -> Iterator[Turns]:
-    _active.append(turns)
+def _activated(lockstep: Lockstep) -> Iterator[None]:
+    _active.append(lockstep)
     try:
-        with turns.taken():
-            yield turns
+        with lockstep.session():
+            yield
     finally:
         _active.clear()
 
 
-def _call(module: Any, takes_turns_alone: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """Every call of the module. It encloses the module's hooks, since those of ZeRO-3 are collectives."""
+def _call(module: Any, starts_lockstep: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the module, once the ranks have chosen it. This encloses its hooks, since ZeRO-3's are collectives."""
     stock = TORCH.get("_call_impl", type(module))
-    if _active[0].is_in_pass if _active else not takes_turns_alone:
+    must_agree = not _active[0].is_in_pass if _active else starts_lockstep
+    if not must_agree:
         return stock(module, *args, **kwargs)
     with contextlib.ExitStack() as stack:
-        turns = _wait_for_turn(stack, module, args, kwargs)
+        lockstep = _enter_pass(stack, module, args, kwargs)
         output = stock(module, *args, **kwargs)
-    if not turns.dummy_outputs:
+    if not lockstep.dummy_outputs:
         return output
     # The dummy passes get a gradient of zero, so that all ranks run the same backward passes.
-    zero = sum(each[:0].sum() for each in turns.dummy_outputs)
+    zero = sum(each[:0].sum() for each in lockstep.dummy_outputs)
     return TORCH.get("tree_map_only")(Tensor, lambda each: each + zero if each.requires_grad else each, output)
 
 
 @torch.compiler.disable
-def _wait_for_turn(stack: contextlib.ExitStack, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Turns:
-    if not _active:  # ZeRO pairs the gradients of all ranks by their order.
+def _enter_pass(stack: contextlib.ExitStack, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Lockstep:
+    if not _active:
+        # ZeRO reduces gradients in the order of their arrival, so in training all ranks must run the same passes.
         whole_job = module.training and torch.is_grad_enabled()
-        stack.enter_context(_taking(Turns([module], type(module).__name__, whole_job=whole_job)))
+        stack.enter_context(_activated(Lockstep([module], type(module).__name__, whole_job=whole_job)))
     stack.enter_context(_active[0].own_pass(module, args, kwargs))
     return _active[0]
 

@@ -1,4 +1,4 @@
-"""Between one expert's weight in memory and its tensors in a Hugging Face folder.
+"""Converting between one expert's weight in memory and its tensors in a Hugging Face folder.
 
 Some families store a tensor for each expert and projection, others one stack for each layer. transformers has the
 rules for both; they are applied here to one expert or a few, so that no whole stack is ever needed.
@@ -21,8 +21,8 @@ from ds_moe_npu.utils.private import TRANSFORMERS
 BATCH_BYTES = 2**20
 
 
-def _expecting(model: Any, stack: Tensor) -> Any:
-    """The model as the rules see it: some of them ask for the shape that a weight should have."""
+def _with_weight(model: Any, stack: Tensor) -> Any:
+    """A view of the model whose every weight is `stack`, for the rules that ask what shape a weight should have."""
     view = copy.copy(model)
     view.get_parameter = lambda _name: stack
     return view
@@ -41,8 +41,8 @@ class ExpertReader:
     """Reads single experts of a converted model, from the files and by the rules that transformers has chosen."""
 
     def __init__(self, model: Any, files: list[str], load_config: Any) -> None:
-        named = ((path, block.outlines()) for path, block in blocks(model).items())
-        stacks = {f"{path}.{name}": stack for path, outlines in named for name, stack in outlines.items()}
+        layers = blocks(model).items()
+        stacks = {f"{path}.{name}": stack for path, block in layers for name, stack in block.meta_stacks().items()}
         self._model, self._stacks, rules = model, stacks, copy.deepcopy(load_config.weight_mapping)
         renamings = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightRenaming"))]
         converters = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightConverter"))]
@@ -66,11 +66,11 @@ class ExpertReader:
             if name in stacks:
                 self._sources[name][pattern].append(key)
         for name, stack in stacks.items():
-            self._share_out(name, len(stack))
+            self._split_joint_list(name, len(stack))
             self._check_complete(name, len(stack))
 
-    def _share_out(self, name: str, count: int) -> None:
-        """The first of the stacks that are stored together has been given the tensors of them all."""
+    def _split_joint_list(self, name: str, count: int) -> None:
+        """Give each of the stacks that are stored in one list its own tensors. Renaming gave them all to the first."""
         for pattern, keys in self._sources[name].items():
             first, *others = _stored_together(name, [self._converters[pattern]] if pattern else [])
             for other in reversed(others) if name == first else ():
@@ -87,7 +87,7 @@ class ExpertReader:
                 )
 
     def read(self, name: str, number: int) -> Tensor:
-        """In the stored dtype, and perhaps a view of the file."""
+        """One expert of the stack `name`, in the stored dtype. It may be a view of the file."""
         stack, sources = self._stacks[name], self._sources[name]
         parts = {pattern: self._part(pattern, keys, number, len(stack)) for pattern, keys in sources.items()}
         if None in parts:
@@ -97,7 +97,7 @@ class ExpertReader:
             for _ in _stored_together(name, [rule]):  # The rule divides what it gets among these.
                 for pattern, part in parts.items():
                     rule.add_tensor(name, sources[pattern][0], pattern, part)
-            result = rule.convert(name, model=_expecting(self._model, stack[:1]), config=self._model.config)[name]
+            result = rule.convert(name, model=_with_weight(self._model, stack[:1]), config=self._model.config)[name]
         if result.shape != stack[:1].shape:
             raise ValueError(
                 f"An expert's {name} should have shape {list(stack.shape[1:])}, but in the files of "
@@ -129,9 +129,9 @@ class StackLayout(NamedTuple):
     """How one stacked weight is stored."""
 
     tensors: dict[str, Tensor]  # on the meta device
-    # From an expert's number, and the weights [n, ...] from that one on, to pieces of those: the name, the offset in
-    # elements, and the values.
-    pieces: Callable[[int, Tensor], list[tuple[str, int, Tensor]]]
+    # Takes an expert's id and the weights [n, ...] from that expert on. Gives what to write: for each chunk, the
+    # name of its tensor, its offset in elements, and its values.
+    chunks: Callable[[int, Tensor], list[tuple[str, int, Tensor]]]
 
 
 def layouts_for(model: Any) -> Callable[[str, Tensor], StackLayout]:
@@ -145,13 +145,13 @@ def layouts_for(model: Any) -> Callable[[str, Tensor], StackLayout]:
 
 
 def _layout_of(model: Any, rules: list[Any], name: str, stack: Tensor) -> StackLayout:
-    """As transformers would store the stack; or as it is in memory, which transformers opens too."""
+    """The layout in which transformers would store the stack, or else the one in memory, which it opens too."""
     together = _stored_together(name, rules)
     first = together.index(name) * len(stack)
 
     def revert(weights: Tensor) -> dict[str, Tensor]:
         state = dict.fromkeys(together, weights[:0]) | {name: weights}
-        return TRANSFORMERS.get("revert_weight_conversion")(_expecting(model, weights), state)
+        return TRANSFORMERS.get("revert_weight_conversion")(_with_weight(model, weights), state)
 
     def numbered(key: str, number: int) -> str:
         before, found, after = key.rpartition(".0.")

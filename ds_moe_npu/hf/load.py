@@ -20,12 +20,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ds_moe_npu.config import ConfigLike
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.experts.hf_interface import is_from_transformers
-from ds_moe_npu.hf import balancing
-from ds_moe_npu.hf.block import LOADED, ParallelExperts, blocks, refuse_declared_ties, refuse_ties
-from ds_moe_npu.hf.compute import outline
-from ds_moe_npu.hf.convert import check_request, checked_settings, convert_experts, finish
+from ds_moe_npu.hf import balancing, convert
+from ds_moe_npu.hf.block import ParallelExperts, Request, blocks
+from ds_moe_npu.hf.compute import on_meta
 from ds_moe_npu.hf.layout import ExpertReader
-from ds_moe_npu.hf.request import Request
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import TRANSFORMERS
@@ -45,7 +43,7 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_c
             otherwise the class that the folder names.
         kwargs: for that class's `from_pretrained`, such as `dtype`.
     """
-    check_request(Request.read(config))
+    convert.check_request(Request.read(config))
     own = None
     if model_class is None:
         model_class, own = _classes(path, kwargs)
@@ -72,7 +70,7 @@ def _classes(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> tuple[A
 
 def load(stock: functools.partial[Any], config: ConfigLike) -> Any:
     """The result of `stock`, a call of transformers' `from_pretrained`, with its experts converted if it has any."""
-    if _loading.get():  # `hf.from_pretrained` under `hf.enable`, whose own config counts
+    if _loading.get():  # Under `hf.enable`, `hf.from_pretrained` gets here twice. Its own config wins.
         return stock()
     loader = _Loader(config, stock.keywords)
     try:
@@ -81,7 +79,7 @@ def load(stock: functools.partial[Any], config: ConfigLike) -> Any:
     except _StartAgain:
         result = None
     if result is None:
-        # Load as if there were no ZeRO-3, and partition afterwards. Its dtype overrules the caller's, as without us.
+        # Load as if there were no ZeRO-3, and partition afterwards. ZeRO's dtype wins, as in plain transformers.
         loader.zero_init = deepspeed.zero.Init(config_dict_or_path=deepspeed_config())
         TRANSFORMERS.get("_hf_deepspeed_config_weak_ref")
         with loader.watching(), replaced(transformers.integrations.deepspeed, "_hf_deepspeed_config_weak_ref", None):
@@ -91,11 +89,11 @@ def load(stock: functools.partial[Any], config: ConfigLike) -> Any:
 
 
 class _StartAgain(Exception):
-    """Under ZeRO-3, transformers would read all experts on every rank. Only by now is the model known to have any."""
+    """Stops a load under ZeRO-3 when the first experts are built, since transformers would read them all."""
 
 
 class _Loader:
-    """Our part in one call of `from_pretrained`.
+    """Converts the experts during one call of transformers' `from_pretrained`.
 
     transformers finds the files, builds the model on the meta device, and reads the weights for which the model then
     has a Parameter. We take the experts' Parameters away before that, and afterwards read this rank's from those files.
@@ -109,8 +107,8 @@ class _Loader:
 
     @functools.cached_property
     def _request(self) -> Request:
-        """Checked once there are experts, so that no other model is refused."""
-        check_request(request := Request.read(self._config))
+        """The checked settings. Only a model with experts asks for them, so no other model is refused."""
+        convert.check_request(request := Request.read(self._config))
         if refused := [key for key in _REFUSED if self._kwargs.get(key)]:
             raise ValueError(
                 f"Experts cannot be sharded while loading with {refused[0]}. Leave it out; or load without "
@@ -122,7 +120,7 @@ class _Loader:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Inside, we see each module as it is built. Once there are experts, we also see the weights being read."""
+        """Inside, once an experts module has been built, `_read_dense` reads the weights in place of transformers."""
 
         def notice(_parent: nn.Module, _name: str, child: nn.Module | None) -> None:
             if child is None or not is_from_transformers(child) or self._request.experts_are_dense:
@@ -130,8 +128,8 @@ class _Loader:
             if is_deepspeed_zero3_enabled():
                 raise _StartAgain
             if not self._has_seen_experts:
-                self._has_seen_experts, read = True, PreTrainedModel._load_pretrained_model
-                install = functools.partial(setattr, PreTrainedModel, "_load_pretrained_model")
+                self._has_seen_experts, read = True, TRANSFORMERS.get("_load_pretrained_model")
+                install = functools.partial(TRANSFORMERS.set, "_load_pretrained_model", PreTrainedModel)
                 install(staticmethod(functools.partial(self._read_dense, read)))
                 stack.callback(install, staticmethod(read))
 
@@ -142,7 +140,7 @@ class _Loader:
     def _read_dense(
         self, read: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **more: Any
     ) -> Any:
-        """Stands in for `read`, by which transformers fills a model from its files, and leaves the experts out."""
+        """Call `read`, by which transformers fills a model from its files, with the experts left out."""
         if blocks(model):  # the second call, which reads an adapter
             raise ValueError(
                 f"This folder holds an adapter for {model.name_or_path}. Load that model, then call "
@@ -154,7 +152,7 @@ class _Loader:
         self._leave_experts_out(model, checkpoint_files, load_config)
         dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
         result = read(model, state_dict, checkpoint_files, load_config, **more)
-        for name, dtype in dtypes.items():  # transformers keeps more in fp32 than ZeRO-3 always can
+        for name, dtype in dtypes.items():  # transformers may have kept weights in fp32 that ZeRO-3 cannot
             weight = model.get_parameter(name)
             weight.data = weight.data.to(dtype)
         return result
@@ -172,17 +170,17 @@ class _Loader:
 
     def _leave_experts_out(self, model: Any, files: list[str], load_config: Any) -> None:
         """Convert the experts, and turn their Parameters into plain meta tensors, which transformers does not load."""
-        refuse_ties(model)
-        refuse_declared_ties(model)
+        convert.refuse_ties(model)
+        convert.refuse_declared_ties(model)
         for path, module in model.named_modules():
             if is_from_transformers(module):
-                ParallelExperts.adopt(module, checked_settings(path, module, self._request), self._request)
+                ParallelExperts.adopt(module, convert.checked_settings(path, module, self._request), self._request)
         balancing.check_model(model, self._request.section.router, alone=True)
         self._reader = ExpertReader(model, files, load_config)
         for block in blocks(model).values():
             for name in list(block._parameters):
-                stack = block.__dict__[name] = outline(block.get_parameter(name))
-                setattr(stack, LOADED, True)
+                stack = block.__dict__[name] = on_meta(block.get_parameter(name))
+                setattr(stack, convert.LOADED, True)
                 del block._parameters[name]
         # transformers would report their tensors in the files as unused.
         ignored = TRANSFORMERS.get("_keys_to_ignore_on_load_unexpected", model)
@@ -191,12 +189,12 @@ class _Loader:
         model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *paths])
 
     def complete(self, model: nn.Module) -> None:
-        """What remains once transformers has returned the model. Under ZeRO-3 it is a collective."""
+        """Read this rank's experts into the loaded model. Under ZeRO-3, also partition it, which is a collective."""
         if self._reader is not None:
             _read_experts(model, self._reader)
-            finish(model, self._request)
+            convert.finish_conversion(model, self._request)
         elif any(map(is_from_transformers, model.modules())):  # transformers has loaded them whole
-            convert_experts(model, self._config, alone=True)
+            convert.convert_experts(model, self._config, alone=True)
         if self.zero_init is not None:
             for block in blocks(model).values():
                 block.join()
@@ -210,7 +208,7 @@ class _Loader:
 
 def _read_experts(model: nn.Module, reader: ExpertReader) -> None:
     """Give each block this rank's shards, as Parameters."""
-    # All the room first: between the temporaries of reading, it would leave the heap a quarter holes.
+    # Allocate all shards before reading any. Mixed with the reader's temporaries, they would fragment the heap.
     for path, block in blocks(model).items():
         device = next(model.get_submodule(path.rpartition(".")[0]).parameters(), model).device
         if device.type == "meta":
@@ -218,7 +216,7 @@ def _read_experts(model: nn.Module, reader: ExpertReader) -> None:
         for name in [name for name in vars(block) if name in block.stacks()]:
             whole = block.__dict__.pop(name)
             shard = nn.Parameter(whole.new_empty(len(block.held), *whole.shape[1:], device=device))
-            setattr(shard, LOADED, True)
+            setattr(shard, convert.LOADED, True)
             block.register_parameter(name, shard)
     for path, block in blocks(model).items():
         for name, stack in block.stacks().items():

@@ -1,4 +1,4 @@
-"""All that we know of PEFT: LoRA on converted experts, and merging adapters. It imports where PEFT is not installed.
+"""PEFT's LoRA on converted experts, and merging adapters into copies. This file imports without PEFT too.
 
 PEFT wraps the experts once for each of its `target_parameters`. It makes the factors for all E experts, so that they
 start as in the unconverted model. They then shrink to those of this rank's experts, and stay PEFT's own Parameters.
@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.experts.tags import tag
 from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
-from ds_moe_npu.hf.compute import LowRank, matrix_names
+from ds_moe_npu.hf.compute import LoRADelta, matrix_names
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import PEFT
 
@@ -28,18 +29,18 @@ _COPIED_EXPERTS = (
     "PEFT's modules_to_save covers routed experts, of which its adapter file would hold one rank's only. "
     "Name them in target_parameters instead."
 )
-_loading_whole = contextvars.ContextVar("loading_whole", default=False)
+_keep_factors_whole = contextvars.ContextVar("keep_factors_whole", default=False)
 
 
-class _OnBlock:
+class _ShardedParamWrapper:
     """Overrides those methods of PEFT's `ParamWrapper` that need the whole stack."""
 
     def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
-        """Adds an adapter. Only by now does every release's wrapper know its weight."""
+        """Add an adapter. The wrapper is checked here, since in some releases it does not know its weight earlier."""
         _check_wrapper(self, next(iter(blocks(self).values())))
         self.num_experts = self.get_base_layer().num_experts
         PEFT.get("ParamWrapper").update_layer(self, *args, **kwargs)
-        if not _loading_whole.get():
+        if not _keep_factors_whole.get():
             self.shard_factors(are_new=not _is_loading_adapter())
 
     def shard_factors(self: Any, *, are_new: bool = False) -> None:
@@ -58,20 +59,20 @@ class _OnBlock:
         save_guards.guard()
 
     def get_param(self: Any) -> Tensor:
-        """Older releases take the stack's shape from this, which a weight that ZeRO-3 has partitioned lacks."""
+        """The stack, or under ZeRO-3 a tensor of its shape. Older releases of PEFT read the shape from it."""
         stack = getattr(self.get_base_layer(), self.parameter_name)
         return stack.new_empty(()).expand(stack.ds_shape) if hasattr(stack, "ds_shape") and not stack.numel() else stack
 
-    def forward(self: Any, x: Tensor, *args: Any, updates: Sequence[LowRank] = (), **kwargs: Any) -> Tensor:
+    def forward(self: Any, x: Tensor, *args: Any, deltas: Sequence[LoRADelta] = (), **kwargs: Any) -> Tensor:
         PEFT.get("_check_forward_args", self)(x, *args, **kwargs)
         kwargs.pop("adapter_names", None)
         if self.disable_adapters and self.merged:
             self.unmerge()
-        return self.base_layer(x, *args, updates=(*updates, *self.pending()), **kwargs)
+        return self.base_layer(x, *args, deltas=(*deltas, *self.pending()), **kwargs)
 
-    def pending(self: Any) -> list[LowRank]:
+    def pending(self: Any) -> list[LoRADelta]:
         """What a forward pass adds to the weights as they are now."""
-        return [self._update(name, sign) for name, sign in self.pending_adapters()]
+        return [self._delta(name, sign) for name, sign in self.pending_adapters()]
 
     def pending_adapters(self: Any) -> list[tuple[str, int]]:
         return [(name, sign) for name, sign in _pending_adapters(self) if name in self.lora_A]
@@ -79,36 +80,36 @@ class _OnBlock:
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         for name in PEFT.get("check_adapters_to_merge")(self, adapter_names):
             if name in self.lora_A:
-                update = self._update(name, 1)
-                if safe_merge and not (update.left.isfinite().all() and update.right.isfinite().all()):
+                delta = self._delta(name, 1)
+                if safe_merge and not (delta.left.isfinite().all() and delta.right.isfinite().all()):
                     raise ValueError(f"The adapter {name!r} is not finite, so it cannot be merged.")
-                self._add(update)
+                self._add(delta)
                 self.merged_adapters.append(name)
 
     def unmerge(self: Any) -> None:
         while self.merged_adapters:
             if (name := self.merged_adapters.pop()) in self.lora_A:
-                self._add(self._update(name, -1))
+                self._add(self._delta(name, -1))
 
-    def _update(self: Any, adapter: str, sign: int) -> LowRank:
+    def _delta(self: Any, adapter: str, sign: int) -> LoRADelta:
         """Factors [e, rows, r] and [e, r, columns]. A's rows go expert by expert, and B's columns rank by rank."""
         dtype, count = self.get_param().dtype, self.num_experts
         a = self.lora_A[adapter].weight.to(dtype).unflatten(0, (count, -1))
         b = self.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, count)).permute(2, 0, 1)
         # 0.18 takes every stack for [experts, in, out].
         left, right = (b, a) if getattr(self, "_did_swap_in_out_features", False) else (a.mT, b.mT)
-        return LowRank(self.parameter_name, left, right, sign * self.scaling[adapter])
+        return LoRADelta(self.parameter_name, left, right, sign * self.scaling[adapter])
 
     @torch.no_grad()
-    def _add(self: Any, update: LowRank) -> None:
-        stack = getattr(self.get_base_layer(), update.name)
-        stack.baddbmm_(update.left, update.right, alpha=update.scale)
+    def _add(self: Any, delta: LoRADelta) -> None:
+        stack = getattr(self.get_base_layer(), delta.name)
+        stack.baddbmm_(delta.left, delta.right, alpha=delta.scale)
 
 
 def _pending_adapters(layer: Any) -> list[tuple[str, int]]:
     """The adapters that PEFT's forward pass adds to this layer's weights (1), or takes out of them (-1).
 
-    Once any adapter is merged, no other is added. Both exports follow this rule, for dense layers and experts alike.
+    Once any adapter is merged, no other is added. `save_pretrained` and `named_weights` follow this rule too.
     """
     if layer.disable_adapters:
         return [(name, -1) for name in layer.merged_adapters]
@@ -116,14 +117,14 @@ def _pending_adapters(layer: Any) -> list[tuple[str, int]]:
 
 
 def _is_loading_adapter() -> bool:
-    """Loaded factors need no common start, and scripts often load on one rank after another."""
+    """Whether PEFT is loading an adapter. That must need no collective, since ranks often load one after another."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     loaders = (frame for frame in frames if frame.f_code.co_name in ("from_pretrained", "load_adapter"))
     return any("peft" in frame.f_globals.get("__name__", "").split(".") for frame in loaders)
 
 
 def _copy_from_rank_0(weight: Tensor) -> None:
-    """Unconverted, the engine would give all ranks rank 0's factors. ms-swift, for one, seeds each rank differently."""
+    """Broadcast a new factor, as the engine would if it were not sharded. ms-swift seeds each rank differently."""
     if dist.is_initialized() and not weight.is_meta and not hasattr(weight, "ds_id"):
         values = weight.detach().to(get_accelerator().current_device_name())
         dist.broadcast(values, 0)
@@ -132,8 +133,8 @@ def _copy_from_rank_0(weight: Tensor) -> None:
 
 @functools.cache
 def _wrapper_class() -> type:
-    """PEFT recognises its wrapper by this name."""
-    return type("ParamWrapper", (_OnBlock, PEFT.get("ParamWrapper")), {"__module__": __name__})
+    """Our subclass of PEFT's wrapper. It keeps the name, by which PEFT recognises it."""
+    return type("ParamWrapper", (_ShardedParamWrapper, PEFT.get("ParamWrapper")), {"__module__": __name__})
 
 
 def __getattr__(name: str) -> type:
@@ -142,8 +143,12 @@ def __getattr__(name: str) -> type:
     return _wrapper_class()
 
 
-def on_registration(parent: Any, name: str, child: nn.Module | None) -> None:
-    """Torch's hook for all modules. It shows when PEFT wraps a part of a converted model."""
+def watch_for_wrappers() -> None:
+    """From now on, take over or refuse each wrapper that PEFT puts around converted experts."""
+    register_module_module_registration_hook(_on_new_submodule)
+
+
+def _on_new_submodule(parent: Any, name: str, child: nn.Module | None) -> None:
     if child is None or not any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__):
         return
     if name == "original_module" and blocks(child):
@@ -155,16 +160,16 @@ def on_registration(parent: Any, name: str, child: nn.Module | None) -> None:
 
 
 def shard_after_loading(model: Any) -> None:
-    """transformers' `load_adapter` bypasses `load_state_dict`. So it gets whole factors to fill."""
+    """Make transformers' `load_adapter`, which bypasses `load_state_dict`, fill whole factors and then shard them."""
     model.load_adapter = functools.partial(_load_adapter, model)
 
 
 def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
-    token = _loading_whole.set(True)
+    token = _keep_factors_whole.set(True)
     try:
         return type(model).load_adapter(model, *args, **kwargs)
     finally:
-        _loading_whole.reset(token)
+        _keep_factors_whole.reset(token)
         adopt_wrappers(model)
 
 
@@ -192,10 +197,6 @@ def adopt_wrappers(model: nn.Module) -> None:
             wrapper = wrapper.base_layer
 
 
-def has_adapters(model: nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
-
-
 def base_model(model: Any) -> nn.Module:
     """The model inside a `PeftModel` whose adapters can be merged into it. Any other model is returned as it is."""
     if not hasattr(type(model), "get_base_model"):
@@ -214,28 +215,21 @@ def plain_path(path: str) -> str:
     return path.replace(".base_layer", "")
 
 
-def pending_updates(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
-    return [update for wrapper in _wrappers_on(model, block) for update in wrapper.pending()]
+def pending_deltas(model: nn.Module, block: ParallelExperts) -> list[LoRADelta]:
+    """What a forward pass would add to the block's weights, by the wrappers that `model` has around it."""
+    return [delta for wrapper in _wrappers_on(model, block) for delta in wrapper.pending()]
 
 
-def pending_outlines(model: nn.Module, block: ParallelExperts) -> list[LowRank]:
-    """The same without the factors, which ZeRO-3 may not have gathered."""
+def pending_deltas_on_meta(model: nn.Module, block: ParallelExperts) -> list[LoRADelta]:
+    """`pending_deltas` with empty factors, since ZeRO-3 may not have gathered the real ones."""
     factor = torch.empty(block.num_local_experts, 0, 0, device="meta")
     names = (wrapper.parameter_name for wrapper in _wrappers_on(model, block) for _ in wrapper.pending_adapters())
-    return [LowRank(name, factor, factor, 1) for name in names]
+    return [LoRADelta(name, factor, factor, 1) for name in names]
 
 
 def _wrappers_on(model: nn.Module, block: ParallelExperts) -> list[Any]:
-    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _OnBlock)]
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _ShardedParamWrapper)]
     return [wrapper for wrapper in wrappers if wrapper.get_base_layer() is block]
-
-
-def merged_dense_state(model: nn.Module) -> dict[str, Tensor]:
-    """The weights outside converted experts as plain transformers knows them. The model stays as it is."""
-    state = {key: value.detach() for key, value in plain_state(model).items()}
-    for path, wrapper in dense_wrappers(model):
-        state |= merged_state(path, wrapper)
-    return state
 
 
 def plain_state(model: nn.Module) -> dict[str, Tensor]:
@@ -246,10 +240,6 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
 
 def dense_wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not expert_parallel_blocks(wrapper)]
-
-
-def merged_state(path: str, wrapper: nn.Module) -> dict[str, Tensor]:
-    return {f"{path}.{key}": value.cpu() for key, value in merged(wrapper).state_dict().items()}
 
 
 @contextlib.contextmanager

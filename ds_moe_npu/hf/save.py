@@ -11,95 +11,22 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ds_moe_npu.engine.shards import moe_layers
 from ds_moe_npu.engine.zero3 import gathered, is_partitioned
 from ds_moe_npu.experts.hf_interface import outermost_path
 from ds_moe_npu.hf import lora
-from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks, refuse_ties
-from ds_moe_npu.hf.folder import replacing, write_in_pieces, write_index
+from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
+from ds_moe_npu.hf.convert import refuse_ties
+from ds_moe_npu.hf.folder import replacing, write_in_chunks, write_index
 from ds_moe_npu.hf.layout import StackLayout, batch_size, layouts_for
 from ds_moe_npu.utils.collective_errors import Meet, together
 from ds_moe_npu.utils.patching import replaced
 
-# A stack's name, an expert's number, and the weights [n, ...] from that one on. These hold until the next arrival.
-Arrival = tuple[str, int, Tensor]
-ADVICE = "Call ds_moe_npu.hf.save_pretrained(model, path) on all ranks"
-
-
-@contextlib.contextmanager
-def experts_on_rank_0(model: nn.Module, block: ParallelExperts, meet: Meet) -> Iterator[Iterator[Arrival]]:
-    """Gives all experts on rank 0, and none elsewhere. All ranks enter, and run what they get to its end.
-
-    A rank that raises still sends or receives the rest of the layer, so that none is left waiting. That needs no
-    more memory, since the buffers exist before the ranks set out.
-    """
-    ranks = block.group_ranks
-    if ranks[0] != 0 or len(ranks) == 1:
-        meet()
-        yield own_experts(model, block) if is_rank_0() else iter(())
-        return
-    device = get_accelerator().current_device_name()
-    batches = {name: _batches(stack) for name, stack in block.stacks().items()}
-    buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in batches.items()}
-    ep_rank, senders = block.shard.ep_rank, range(1, len(ranks))
-    pending = deque((buffers[name], sender) for name, own in batches.items() for _ in own for sender in senders)
-
-    def move_next() -> None:
-        _move_to_rank_0(*pending[0], block.dispatcher.group)
-        pending.popleft()
-
-    def arrivals() -> Iterator[Arrival]:
-        for name, number, weight in own_experts(model, block):
-            if ep_rank == 0:
-                yield name, number, weight
-            else:
-                buffers[name].copy_(weight)
-            for sender in senders:
-                move_next()
-                if ep_rank == 0:
-                    yield name, number + sender * block.num_local_experts, buffers[name]
-
-    meet()
-    try:
-        yield arrivals()
-    except Exception:
-        for buffer, sender in pending:
-            with contextlib.suppress(RuntimeError):  # that rank is gone
-                _move_to_rank_0(buffer, sender, block.dispatcher.group)
-        raise
-
-
-def _move_to_rank_0(buffer: Tensor, sender: int, group: Any) -> None:
-    """Copy the sender's buffer to rank 0's by an all-to-all, since `send` would make a communicator for each peer."""
-    rank, peers = group.rank(), range(group.size())
-    sent = [len(buffer) if (rank, peer) == (sender, 0) else 0 for peer in peers]
-    received = [len(buffer) if (rank, peer) == (0, sender) else 0 for peer in peers]
-    into, rows = (buffer if any(counts) else buffer.new_empty(0, *buffer.shape[1:]) for counts in (received, sent))
-    dist.all_to_all_single(into, rows, received, sent, group)
-
-
-def is_rank_0() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
-
-
-def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[Arrival]:
-    """This rank's experts, with the adapters that `model` has around the block merged in."""
-    updates = lora.pending_updates(model, block)
-    for name, stack in block.stacks().items():
-        for index, weights in enumerate(_batches(stack)):
-            rows = slice(index * len(weights), (index + 1) * len(weights))
-            for update in updates:
-                if update.name == name:
-                    with torch.autocast(weights.device.type, enabled=False):
-                        weights = weights.baddbmm(update.left[rows], update.right[rows], alpha=update.scale)
-            yield name, block.held[rows.start], weights.detach()
-
-
-def _batches(stack: Tensor) -> tuple[Tensor, ...]:
-    return stack.detach().split(batch_size(len(stack), stack.nbytes // len(stack)))
+# A stack's name, a global expert id, and the weights [n, ...] from that expert on. The next batch may overwrite them.
+ExpertBatch = tuple[str, int, Tensor]
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -116,32 +43,33 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
         block.join()
     partitioned = is_partitioned(model)
     with (
-        together(f"save the model to {path}") as meet,
+        together(f"save the model to {path}") as barrier,
         replaced(model, "_weight_conversions", _naming_rules(model)),
         lora.without_inactive_copies(model),
     ):
-        state = _gathered_state(model, meet) if partitioned else None
-        with _new_model(model, Path(path), state) if is_rank_0() else contextlib.nullcontext() as staging:
+        state = _dense_state(model, barrier)
+        with _staged_model(model, Path(path), state) if _is_rank_0() else contextlib.nullcontext() as staging:
             layout_of = layouts_for(model)
             for number, (at, block) in enumerate(expert_parallel_blocks(model).items()):
                 if partitioned:
-                    meet()
+                    barrier()
                 wrapped = model.get_submodule(outermost_path(at))
-                with gathered(wrapped), experts_on_rank_0(wrapped, block, meet) as arrivals:
+                with gathered(wrapped), _experts_on_rank_0(wrapped, block, barrier) as received:
                     if staging:
-                        _write_layer(layout_of, at, block, arrivals, staging / f"routed-{number:05}.safetensors")
-                    for _ in arrivals:  # the other ranks send here
+                        _write_layer(layout_of, at, block, received, staging / f"routed-{number:05}.safetensors")
+                    for _ in received:  # the other ranks send here
                         pass
-            meet()
+            barrier()
 
 
 def unwrap(model: Any, caller: str) -> PreTrainedModel:
+    """The transformers model inside an engine, `torch.compile`'s wrapper or a `PeftModel`."""
     if isinstance(model, deepspeed.DeepSpeedEngine):
         model = model.module
     model = lora.base_model(getattr(model, "_orig_mod", model))
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"hf.{caller} takes a transformers model, not {type(model).__name__}.")
-    if any(isinstance(module, MoE) and not isinstance(module, ParallelExperts) for module in model.modules()):
+    if moe_layers(model) != blocks(model):
         raise ValueError("transformers cannot open MoE or NPUMoE layers. Save a checkpoint and run ds_moe_npu export.")
     return model
 
@@ -155,43 +83,116 @@ def _naming_rules(model: nn.Module) -> list[Any] | None:
     return None if any(rule.source_patterns[0].startswith("base_model") for rule in rules or ()) else rules
 
 
-def _gathered_state(model: nn.Module, meet: Meet) -> dict[str, Tensor]:
-    """The dense weights under ZeRO-3, where all ranks call this. Only rank 0 gets the parameters."""
-    state = lora.plain_state(model)
-    whole: dict[Tensor, Tensor] = {}
-    for parameter in dict.fromkeys(value for value in state.values() if isinstance(value, nn.Parameter)):
-        meet()
+def _dense_state(model: nn.Module, barrier: Meet) -> dict[str, Tensor]:
+    """On rank 0, the weights outside sharded experts, with adapters merged. Under ZeRO-3 this is a collective."""
+    state, whole = lora.plain_state(model), {}
+    for parameter in dict.fromkeys(value for value in state.values() if hasattr(value, "ds_id")):
+        barrier()
         with gathered(parameter):
-            if is_rank_0():
+            if _is_rank_0():
                 whole[parameter] = parameter.detach().to("cpu", copy=True)
     for path, wrapper in lora.dense_wrappers(model):
-        meet()
+        if is_partitioned(wrapper):
+            barrier()
         with gathered(wrapper):
-            state |= lora.merged_state(path, wrapper) if is_rank_0() else {}
-    return {key: whole.get(value, value) for key, value in state.items()}
+            if _is_rank_0():
+                state |= {f"{path}.{key}": value.cpu() for key, value in lora.merged(wrapper).state_dict().items()}
+    return {key: whole.get(value, value).detach() for key, value in state.items()}
 
 
 @contextlib.contextmanager
-def _new_model(model: Any, folder: Path, state: dict[str, Tensor] | None) -> Iterator[Path]:
-    """A hidden folder that lacks only the converted experts. If the block ends well, it replaces the model."""
+def _staged_model(model: Any, folder: Path, dense_state: dict[str, Tensor]) -> Iterator[Path]:
+    """A hidden folder that lacks only the sharded experts. If the block ends well, it replaces the folder's model."""
     if expert_parallel_blocks(model):
         refuse_ties(model)
     with replacing(folder) as staging:
-        state = state or lora.merged_dense_state(model)
         with replaced(model, "_hf_peft_config_loaded", False):
-            model.save_pretrained(str(staging), state_dict=state, max_shard_size="5GB")
+            model.save_pretrained(str(staging), state_dict=dense_state, max_shard_size="5GB")
         yield staging
         write_index(staging)
+
+
+@contextlib.contextmanager
+def _experts_on_rank_0(model: nn.Module, block: ParallelExperts, barrier: Meet) -> Iterator[Iterator[ExpertBatch]]:
+    """Gives an iterator over all experts on rank 0, and over none elsewhere. All ranks must run it to its end.
+
+    A rank that raises still sends or receives the rest of the layer, so that none is left waiting. That needs no
+    more memory, since the buffers are allocated before the first message.
+    """
+    ranks = block.group_ranks
+    if ranks[0] != 0 or len(ranks) == 1:
+        barrier()
+        yield own_experts(model, block) if _is_rank_0() else iter(())
+        return
+    device = get_accelerator().current_device_name()
+    batches = {name: _batches(stack) for name, stack in block.stacks().items()}
+    buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in batches.items()}
+    ep_rank, senders = block.shard.ep_rank, range(1, len(ranks))
+    pending = deque((buffers[name], sender) for name, own in batches.items() for _ in own for sender in senders)
+
+    def move_next() -> None:
+        _move_to_rank_0(*pending[0], block.dispatcher.group)
+        pending.popleft()
+
+    def received() -> Iterator[ExpertBatch]:
+        for name, number, weight in own_experts(model, block):
+            if ep_rank == 0:
+                yield name, number, weight
+            else:
+                buffers[name].copy_(weight)
+            for sender in senders:
+                move_next()
+                if ep_rank == 0:
+                    yield name, number + sender * block.num_local_experts, buffers[name]
+
+    barrier()
+    try:
+        yield received()
+    except Exception:
+        for buffer, sender in pending:
+            with contextlib.suppress(RuntimeError):  # that rank is gone
+                _move_to_rank_0(buffer, sender, block.dispatcher.group)
+        raise
+
+
+def _move_to_rank_0(buffer: Tensor, sender: int, group: Any) -> None:
+    """Copy the sender's buffer to rank 0's by an all-to-all, since `send` would make a communicator for each peer."""
+    rank, peers = group.rank(), range(group.size())
+    sent = [len(buffer) if (rank, peer) == (sender, 0) else 0 for peer in peers]
+    received = [len(buffer) if (rank, peer) == (0, sender) else 0 for peer in peers]
+    into, rows = (buffer if any(counts) else buffer.new_empty(0, *buffer.shape[1:]) for counts in (received, sent))
+    dist.all_to_all_single(into, rows, received, sent, group)
+
+
+def _is_rank_0() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[ExpertBatch]:
+    """This rank's experts, with the adapters that `model` has around the block merged in."""
+    deltas = lora.pending_deltas(model, block)
+    for name, stack in block.stacks().items():
+        for index, weights in enumerate(_batches(stack)):
+            rows = slice(index * len(weights), (index + 1) * len(weights))
+            for delta in deltas:
+                if delta.name == name:
+                    with torch.autocast(weights.device.type, enabled=False):
+                        weights = weights.baddbmm(delta.left[rows], delta.right[rows], alpha=delta.scale)
+            yield name, block.held[rows.start], weights.detach()
+
+
+def _batches(stack: Tensor) -> tuple[Tensor, ...]:
+    return stack.detach().split(batch_size(len(stack), stack.nbytes // len(stack)))
 
 
 def _write_layer(
     layout_of: Callable[[str, Tensor], StackLayout],
     at: str,
     block: ParallelExperts,
-    arrivals: Iterator[Arrival],
+    received: Iterator[ExpertBatch],
     file: Path,
 ) -> None:
-    layouts = {name: layout_of(f"{lora.plain_path(at)}.{name}", stack) for name, stack in block.outlines().items()}
+    layouts = {name: layout_of(f"{lora.plain_path(at)}.{name}", stack) for name, stack in block.meta_stacks().items()}
     tensors = {key: tensor for layout in layouts.values() for key, tensor in layout.tensors.items()}
-    pieces = (piece for name, expert, weight in arrivals for piece in layouts[name].pieces(expert, weight.cpu()))
-    write_in_pieces(file, tensors, pieces)
+    chunks = (chunk for name, expert, weight in received for chunk in layouts[name].chunks(expert, weight.cpu()))
+    write_in_chunks(file, tensors, chunks)

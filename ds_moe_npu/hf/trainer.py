@@ -1,10 +1,9 @@
-"""`MoECallback`: our part in transformers' Trainer."""
+"""`MoECallback`, which makes transformers' Trainer convert, step and save a model with sharded experts."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from deepspeed.moe.layer import MoE
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
@@ -13,11 +12,10 @@ from ds_moe_npu.config import read_ds_config
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine.attach import report_every
 from ds_moe_npu.engine.save_guards import roll_call
-from ds_moe_npu.engine.shards import sharded_by_key
+from ds_moe_npu.engine.shards import moe_layers, sharded_by_key
 from ds_moe_npu.engine.zero3 import is_partitioned
-from ds_moe_npu.hf import lora
-from ds_moe_npu.hf.block import ParallelExperts, expert_parallel_blocks
-from ds_moe_npu.hf.save import ADVICE, save_pretrained
+from ds_moe_npu.hf.block import blocks, expert_parallel_blocks
+from ds_moe_npu.hf.save import save_pretrained
 from ds_moe_npu.utils.patching import calling, replaced
 
 # TRL's and ms-swift's. The self-distillation trainers add one without `sync_ref_model`.
@@ -45,11 +43,11 @@ class MoECallback(TrainerCallback):
                 "model_init or add_callback, call ds_moe_npu.convert or hf.from_pretrained yourself."
             )
         convert(model, config)
-        refuse_reference_sync(trainer, model)
+        _refuse_reference_sync(trainer, model)
         # accelerate has overwritten the engine's steps_per_print with infinity.
         interval = read_ds_config(args.deepspeed or {}).get("steps_per_print") or state.logging_steps
         report_every(trainer.model_wrapped, interval)
-        replace_save_model(trainer, model)
+        _stream_saves(trainer, model)
 
 
 def ds_config_of(args: Any) -> dict[str, Any]:
@@ -58,20 +56,17 @@ def ds_config_of(args: Any) -> dict[str, Any]:
     return args.deepspeed_plugin.deepspeed_config
 
 
-def replace_save_model(trainer: Any, model: nn.Module) -> None:
-    """Trainer's own `save_model`, which its checkpoints call too, would gather all experts in host memory."""
-    layers = [module for module in model.modules() if isinstance(module, MoE)]
-    if layers and all(isinstance(layer, ParallelExperts) for layer in layers):
-        if _writes_no_experts(model) or not expert_parallel_blocks(model):
-            return
-        if isinstance(model, PreTrainedModel):
-            stock = functools.partial(type(trainer).save_model, trainer)
-            vars(trainer)["save_model"] = functools.partial(_save_whole_model, trainer, stock)
+def _stream_saves(trainer: Any, model: nn.Module) -> None:
+    """Make `save_model`, which checkpoints call too, stream the experts. Trainer would gather them in host memory."""
+    is_converted = isinstance(model, PreTrainedModel) and moe_layers(model) == blocks(model)
+    if is_converted and _trainer_saves_experts(model):
+        stock = functools.partial(type(trainer).save_model, trainer)
+        vars(trainer)["save_model"] = functools.partial(_save_whole_model, trainer, stock)
 
 
 def refuse_unsavable(model: nn.Module) -> None:
-    """For a program that cannot be told to save in another way, and would fail only once it has trained."""
-    if expert_parallel_blocks(model) and not isinstance(model, PreTrainedModel) and not _writes_no_experts(model):
+    """Raise now if Trainer would fail to save the model once it has trained it."""
+    if not isinstance(model, PreTrainedModel) and _trainer_saves_experts(model):
         raise ValueError(
             f"Trainer could not save this {type(model).__name__}, which wraps a converted model. Tune adapters, or "
             "use one of transformers' own classes, such as AutoModelForSequenceClassification for a reward model."
@@ -79,14 +74,14 @@ def refuse_unsavable(model: nn.Module) -> None:
 
 
 def refuse_vllm(model: nn.Module, args: Any) -> None:
-    if getattr(args, "use_vllm", False) and any(block.ep_size > 1 for block in expert_parallel_blocks(model).values()):
+    if getattr(args, "use_vllm", False) and _ep_sizes(model):
         raise ValueError(
             "With use_vllm, the trainer would send vLLM only one rank's experts. Turn "
             "use_vllm off, or hand over ds_moe_npu.hf.named_weights(model) in a loop of your own."
         )
 
 
-def refuse_reference_sync(trainer: Any, model: nn.Module) -> None:
+def _refuse_reference_sync(trainer: Any, model: nn.Module) -> None:
     """Raise if the trainer would move a reference model towards `model`, and miss some of its experts."""
     causes = ["sync_ref_model"] if getattr(trainer.args, "sync_ref_model", False) else []
     for callback in trainer.callback_handler.callbacks:
@@ -107,20 +102,22 @@ def refuse_reference_sync(trainer: Any, model: nn.Module) -> None:
 
 
 def _ep_sizes(model: nn.Module) -> list[int]:
-    """Those of the layers whose experts are sharded."""
-    return [module.ep_size for module in model.modules() if isinstance(module, MoE) and module.ep_size > 1]
+    """The `ep_size` of each layer whose experts are sharded."""
+    return [layer.ep_size for layer in moe_layers(model).values() if layer.ep_size > 1]
 
 
-def _writes_no_experts(model: nn.Module) -> bool:
-    """With adapters, Trainer writes only those, which `savers` gathers. A value head may write only itself."""
-    return lora.has_adapters(model) or sharded_by_key(model).keys().isdisjoint(model.state_dict())
+def _trainer_saves_experts(model: nn.Module) -> bool:
+    """Whether Trainer would write converted experts. It writes only the adapters, or a value head, if there are any."""
+    if not expert_parallel_blocks(model) or getattr(model, "peft_config", None):
+        return False
+    return not sharded_by_key(model).keys().isdisjoint(model.state_dict())
 
 
 def _save_whole_model(
     trainer: Any, stock: Callable[..., None], output_dir: str | None = None, _internal_call: bool = False
 ) -> None:
     if not _internal_call:
-        roll_call("trainer.save_model", f"{ADVICE}, or trainer.save_model on all ranks")
+        roll_call("trainer.save_model", "Call it, or ds_moe_npu.hf.save_pretrained, on all ranks")
     save_pretrained(trainer.model, trainer.args.output_dir if output_dir is None else output_dir)
     # Trainer still writes the tokenizer and its arguments.
     with (

@@ -15,14 +15,14 @@ from ds_moe_npu.hf.block import ParallelExperts, expert_parallel_blocks
 from ds_moe_npu.hf.save import own_experts, unwrap
 from ds_moe_npu.utils.log import warn_once
 
-Named = Iterator[tuple[str, Tensor]]
+NamedWeights = Iterator[tuple[str, Tensor]]
 
 
-def named_weights(model: nn.Module) -> Named:
+def named_weights(model: nn.Module) -> NamedWeights:
     """What the unconverted model's `named_parameters()` would give, detached, and with PEFT adapters merged.
 
-    All ranks call this, and run it to its end. Each weight is gathered when its turn comes. One that needs neither
-    gathering nor merging shares the model's memory. The routers' biases follow, if `moe_npu.router.balance` moves them.
+    All ranks call this, and run it to its end. Each weight is gathered just before it is yielded. One that needs
+    neither gathering nor merging shares the model's memory. The routers' biases come last, if the engine moves them.
 
     Args:
         model: a transformers model, or the engine or the `PeftModel` around one.
@@ -34,12 +34,12 @@ def named_weights(model: nn.Module) -> Named:
     return itertools.chain(_walk(plain, "", set()), _moved_biases(plain))
 
 
-def _moved_biases(model: nn.Module) -> Named:
+def _moved_biases(model: nn.Module) -> NamedWeights:
     moved = {balancer.current_bias() for balancer in balancers(model)}
     return ((lora.plain_path(name), bias) for name, bias in model.named_buffers() if bias in moved)
 
 
-def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> Named:
+def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> NamedWeights:
     if (isinstance(module, ParallelExperts) and not module.is_dense) or lora.is_wrapper(module):
         held = list(expert_parallel_blocks(module).values())
         for name, weight in _stacks(module, held[0]) if held else _merged(module):
@@ -54,23 +54,21 @@ def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> Named:
 
 
 def _whole(parameter: Tensor) -> Tensor:
-    if not hasattr(parameter, "ds_id"):
-        return parameter.detach()
     with gathered(parameter):
-        return parameter.detach().clone()
+        return parameter.detach().clone() if hasattr(parameter, "ds_id") else parameter.detach()
 
 
-def _merged(wrapper: nn.Module) -> Named:
+def _merged(wrapper: nn.Module) -> NamedWeights:
     with gathered(wrapper):
         merged = lora.merged(wrapper)
     return ((name, parameter.detach()) for name, parameter in merged.named_parameters())
 
 
 @torch.no_grad()
-def _stacks(wrapped: nn.Module, block: ParallelExperts) -> Named:
+def _stacks(wrapped: nn.Module, block: ParallelExperts) -> NamedWeights:
     block.join()
     with gathered(wrapped):
-        by_name = itertools.groupby(own_experts(wrapped, block), lambda arrival: arrival[0])
+        by_name = itertools.groupby(own_experts(wrapped, block), lambda batch: batch[0])
         stacks = {name: torch.cat([weight for _, _, weight in experts]) for name, experts in by_name}
     for name, weight in sharded_weights(block).items():
         yield name, weight.gather(stacks.pop(name))

@@ -83,7 +83,7 @@ def _saving(folder):
         hf.save_pretrained(model, folder / "config.json")
     for parameter in model.parameters():
         parameter.data *= 2
-    full_disk = mock.patch("ds_moe_npu.hf.save.write_in_pieces", side_effect=OSError("No space left"))
+    full_disk = mock.patch("ds_moe_npu.hf.save.write_in_chunks", side_effect=OSError("No space left"))
     with full_disk, pytest.raises((OSError, RuntimeError), match="No space left"):
         hf.save_pretrained(model, folder)
     assert sorted(folder.iterdir()) == before

@@ -3,14 +3,16 @@
 import contextlib
 import copy
 import functools
+import itertools
 from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import GatheredParameters
 from peft import LoraConfig, get_peft_model
-from transformers import ContinuousBatchingConfig, GenerationMixin
+from transformers import BertConfig, BertLMHeadModel, ContinuousBatchingConfig, EncoderDecoderModel, GenerationMixin
 
 from ds_moe_npu import convert, decoding, explain, recording_routes
 from tests.hf.models import batch, build, restoring_linear, section
@@ -156,6 +158,35 @@ def _only_the_assistant_converted():
 
 def test_an_unconverted_model_may_have_a_converted_assistant(ranks):
     ranks(2, _only_the_assistant_converted)
+
+
+def _encoder_decoder():
+    """No encoder-decoder type of transformers has the experts interface, but any model may be an encoder."""
+    encoder, rank = build(output_router_logits=False).model, dist.get_rank()
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    decoder = BertLMHeadModel(BertConfig(**sizes, initializer_range=0.5, is_decoder=True, add_cross_attention=True))
+    plain = EncoderDecoderModel(encoder=encoder, decoder=decoder).to(accelerator.device()).eval()
+    options = {**_padded(rank), "max_new_tokens": 2 + 3 * rank, "decoder_start_token_id": 1}
+    for decode, way in itertools.product((None, {}), ({}, {"num_beams": 1 + rank})):
+        assert torch.equal(_converted(plain, decode).generate(**options, **way), plain.generate(**options, **way))
+
+
+def test_an_encoder_decoder_model_may_finish_at_different_steps(ranks):
+    ranks(2, _encoder_decoder)
+
+
+def _without_agreeing():
+    models = build(output_router_logits=False), convert(build(output_router_logits=False), section(1))
+    sharded = _converted(build(), None).train()
+    with mock.patch("ds_moe_npu.hf.generation.Lockstep", side_effect=AssertionError):
+        for model in models:
+            model.generate(**_padded(0), max_new_tokens=2)
+            assert "_call_impl" not in vars(model)
+        sharded(**batch(0, dist.get_rank())).loss.backward()
+
+
+def test_training_and_models_without_sharded_experts_send_no_message_to_choose_a_pass(ranks):
+    ranks(2, _without_agreeing)
 
 
 def _continuous_batching():

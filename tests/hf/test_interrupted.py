@@ -126,7 +126,7 @@ def _fail_on_each_rank(folder):
     model, old = convert(build(), section(2)), contents(folder)
     faults = [
         *((rank, _failing(dist, "all_to_all_single", nth)) for rank in (0, 1) for nth in (0, 3, 11)),
-        *((rank, _failing(lora, "pending_updates", 1)) for rank in (0, 1)),
+        *((rank, _failing(lora, "pending_deltas", 1)) for rank in (0, 1)),
         (1, _failing(save, "get_accelerator", 1)),
         *((0, before_each_change(folder, lambda n, _, nth=nth: n == nth and full_disk())) for nth in (2, 8, 14)),
     ]

@@ -53,7 +53,7 @@ def _lazily():
     close(dict(weights), dict(plain.named_parameters()), atol=0, rtol=0)
 
 
-def test_nothing_is_gathered_before_its_turn_and_no_engine_is_needed(ranks):
+def test_nothing_is_gathered_before_it_is_yielded_and_no_engine_is_needed(ranks):
     ranks(2, _lazily)
 
 

@@ -1,4 +1,4 @@
-"""Keeping ranks in step when they need different forward passes, or different numbers of them.
+"""Keeping ranks in lockstep when they need different forward passes, or different numbers of them.
 
 1. Before each pass, every rank says which one it needs: the module, how many layers, and which kinds of input.
 2. All ranks choose the same one of these. Those that need it run it on their own inputs.
@@ -35,25 +35,28 @@ _MEDIA_INPUT = re.compile(r"pixel_values|input_features|(^|_)mm_")
 _MEDIA_MODULE = re.compile(r"vision|visual|audio")
 _TOKEN_INPUTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _HEADER = Header(operator=OPERATORS.index("the choice of the next forward pass"))
-_NEW, _FINISHED = -1, -2  # in place of a module's index
+_NEW, _FINISHED = -1, -2  # in place of a module's index: one that has none yet, and no more passes
 _non_reentrant = functools.partial(checkpoint, use_reentrant=False)
 
 
-class Pass(NamedTuple):
-    """What a rank needs next. The greatest runs first: towers, drafts and images, before the pass that all share."""
+class ForwardPass(NamedTuple):
+    """The forward pass that a rank needs next. The ranks choose the greatest in tuple order.
+
+    So towers, drafts and passes with images run before the plain pass over text, which the ranks can then share.
+    """
 
     module: int  # an index into the known modules
-    minus_layers: int = 0
-    inputs: int = 0  # a checksum of their names, or 0 for token ids alone
+    minus_layers: int = 0  # negated, so that a draft with fewer layers is greater
+    inputs: int = 0  # a checksum of the inputs' names, or 0 for token ids alone
 
 
-class Turns:
-    """One rank's side of the agreement, for one call of `generate` or of a model."""
+class Lockstep:
+    """Runs the steps above on this rank, for one call of `generate` or of a model."""
 
     def __init__(self, modules: Sequence[nn.Module], label: str, *, whole_job: bool) -> None:
         """`modules` are those that may be called, in the same order on all ranks. The first contains or calls all."""
         self.is_in_pass = False
-        self.dummy_outputs: list[Tensor] = []  # of those that need a backward pass
+        self.dummy_outputs: list[Tensor] = []  # one from each dummy pass that needs a backward pass
         self._blocks = {module: list(blocks(module).values()) for module in modules}
         self._padding: dict[nn.Module, Tensor] = {}
         self._have_run: set[nn.Module] = set()
@@ -74,28 +77,28 @@ class Turns:
         self._group = ExpertGroup(group, label)
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Around all of this rank's own passes. Afterwards it serves the others', or tells them of its error."""
+    def session(self) -> Iterator[None]:
+        """Enclose all of this rank's own passes. Afterwards, serve the other ranks, or tell them of an error."""
         try:
             yield
-            self._serve_until(Pass(_FINISHED), None)
+            self._serve_until(ForwardPass(_FINISHED), None)
         except Exception:
             self._share_failure()
             raise
 
     @contextlib.contextmanager
     def own_pass(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
-        """Around a call of the module. It starts once the ranks have chosen it."""
+        """Enclose one call of the module, which starts once the ranks have chosen it."""
         names = self._input_names(module, args, kwargs)
         inputs = 0 if names == ["input_ids"] else zlib.crc32(repr(names).encode()) >> 1 | 1
         if module not in self._blocks:
-            self._serve_until(Pass(_NEW), None)
+            self._serve_until(ForwardPass(_NEW), None)
             self._blocks[module] = list(blocks(module).values())
-        self._serve_until(Pass(list(self._blocks).index(module), -_depth(module), inputs), (args, kwargs))
+        self._serve_until(ForwardPass(list(self._blocks).index(module), -_depth(module), inputs), (args, kwargs))
         with self._running(module, names, args, kwargs):
             yield
 
-    def _serve_until(self, needed: Pass, own_inputs: Any) -> None:
+    def _serve_until(self, needed: ForwardPass, own_inputs: Any) -> None:
         """Run dummy passes until the ranks choose `needed`."""
         while True:
             passes = self._gather(needed)
@@ -107,10 +110,10 @@ class Turns:
                 return
             self._dummy_pass(chosen, inputs)
 
-    def _gather(self, needed: Pass) -> list[Pass]:
-        """Every rank's need. It travels as a count message, so a rank that is in a layer by mistake raises too."""
+    def _gather(self, needed: ForwardPass) -> list[ForwardPass]:
+        """Gather the pass that each rank needs. That is a count message, so a rank that waits in a layer raises too."""
         message = to_device(np.array([len(self._blocks), *needed], np.int32), self._device)
-        self._failure_is_known = True  # All ranks raise whatever follows.
+        self._failure_is_known = True  # If the next lines raise, they do so on all ranks.
         headers, table = gather_counts(self._group, _HEADER, message)
         agree(self._group, headers)
         known, modules = table[:, 0], table[:, 1]
@@ -120,10 +123,10 @@ class Turns:
                 "serve its experts. Pass assistant_model, or a logits processor that calls a model, on all ranks."
             )
         self._failure_is_known = False
-        return [Pass(*row) for row in table[:, 1:].tolist()]
+        return [ForwardPass(*row) for row in table[:, 1:].tolist()]
 
     def _broadcast(self, inputs: Any, source: int) -> Any:
-        """That rank's arguments, without its cache and the mask that goes with it."""
+        """Give all ranks the arguments of rank `source`, without its cache and the mask that goes with that."""
         message = [None]
         if self._group.rank == source:
             args, kwargs = inputs
@@ -134,11 +137,11 @@ class Turns:
         dist.broadcast_object_list(message, self._group.global_rank(source), self._group.process_group, self._device)
         return TORCH.get("tree_map_only")(Tensor, lambda tensor: tensor.to(self._device), message[0])
 
-    def _dummy_pass(self, chosen: Pass, inputs: Any) -> None:
+    def _dummy_pass(self, chosen: ForwardPass, inputs: Any) -> None:
         """Run the chosen pass on a peer's inputs, or on one token of padding. It leaves no trace in the model."""
         module: Any = list(self._blocks)[chosen.module]
         if module not in self._padding:
-            self._padding[module] = torch.zeros(_fewest_sequences(module), 1, dtype=torch.long, device=self._device)
+            self._padding[module] = torch.zeros(_dummy_batch_size(module), 1, dtype=torch.long, device=self._device)
         args, kwargs = inputs or ((), {"input_ids": self._padding[module], "use_cache": False})
         with contextlib.ExitStack() as stack:
             for each in self._blocks:  # Multimodal models keep a prompt's positions in an attribute.
@@ -156,7 +159,7 @@ class Turns:
 
     @contextlib.contextmanager
     def _running(self, module: nn.Module, names: list[str], args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
-        """Around any pass. Except for its first, a generating model's passes over text go through the decode buffer."""
+        """Enclose a real or a dummy pass. After the prefill, passes over text use the decode buffer, if it is on."""
         layers, self.is_in_pass = self._blocks[module], True
         is_text = bool(names) and names[0] in _TOKEN_INPUTS
         is_step = is_text and module in self._have_run and isinstance(module, GenerationMixin)
@@ -175,9 +178,9 @@ class Turns:
         self.is_in_pass = False  # After an error it stays set, and tells where that happened.
 
     def _input_names(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
-        """Those that decide which parts of the module run: first the media, and then the tokens."""
+        """The names of the inputs that decide which parts of the module run: first the media, then the tokens."""
         given = kwargs | ({"input_ids": args[0]} if args and isinstance(module, GenerationMixin) else {})
-        media = [name for name in given if self._media_matters and _MEDIA_INPUT.search(name) and _is_used(given[name])]
+        media = [name for name in given if self._media_matters and _is_media(name, given[name])]
         kinds = sorted(name.removesuffix("_videos") for name in media)  # Videos and images take the same path.
         return kinds + [name for name in _TOKEN_INPUTS if given.get(name) is not None]
 
@@ -203,13 +206,15 @@ def _depth(module: Any) -> int:
     return getattr(module.base_model.config, "num_hidden_layers", 0) if issubclass(type(module), GenerationMixin) else 0
 
 
-def _fewest_sequences(model: nn.Module) -> int:
-    """One, unless PEFT's hooks name an adapter for each sequence of this rank's batch."""
+def _dummy_batch_size(model: nn.Module) -> int:
+    """A dummy pass's batch size: 1, unless PEFT's hooks name an adapter for each sequence of this rank's batch."""
     hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
     return max((len(getattr(hook, "keywords", {}).get("adapter_names", ())) for hook in hooks), default=0) or 1
 
 
-def _is_used(value: Any) -> bool:
-    """Token types that are all 0 mark only text."""
+def _is_media(name: str, value: Any) -> bool:
+    """Whether this input brings any image or audio. Token types that are all 0 mark only text."""
+    if not _MEDIA_INPUT.search(name):
+        return False
     tensors = [each for each in TORCH.get("tree_leaves")(value) if isinstance(each, Tensor)]
     return any(each.is_floating_point() or each.any() for each in tensors)
