@@ -81,7 +81,7 @@ def _loading(folder):
         type(model).from_pretrained(None, config=model.config, state_dict=build().state_dict())
 
 
-def test_every_class_loads_its_share_and_our_own_call_keeps_its_config(enabled):
+def test_every_class_loads_its_shard_and_our_own_call_keeps_its_config(enabled):
     enabled(_loading)
 
 

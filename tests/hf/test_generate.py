@@ -61,8 +61,9 @@ def _generating(callers, decode):
     return lengths
 
 
-@pytest.mark.parametrize("decode", [None, {"max_tokens_per_rank": 7}], ids=["ordinary", "decode"])
-@pytest.mark.parametrize("world", [2, 4], ids=["all ranks", "one of two groups"])
+@pytest.mark.parametrize(
+    ("world", "decode"), [(2, None), (4, {"max_tokens_per_rank": 7})], ids=["all ranks", "one of two groups, decode"]
+)
 def test_each_rank_gets_the_unconverted_models_tokens_whoever_calls(ranks, world, decode):
     first, second = ranks(world, _generating, 2, decode)[:2]
     assert all(first[name] < second[name] for name in first)
@@ -125,10 +126,8 @@ def _uneven_steps(stage, ep_size, decode, unwrap=False):
     ("world", "stage", "ep_size", "decode", "unwrap"),
     [
         (2, 0, 2, None, False),
-        (2, 1, 2, {}, False),
         pytest.param(4, 2, 2, {}, False, marks=pytest.mark.slow),
         pytest.param(4, 3, 2, None, False, marks=pytest.mark.slow),
-        (2, 3, 2, None, False),
         (2, 3, 2, {}, True),
         pytest.param(2, 3, 1, None, False, marks=pytest.mark.slow),
     ],

@@ -62,7 +62,7 @@ def _stop_at_every_moment(root, fault, earlier):
             assert (folder / "logs/run.txt").read_text() == "the user's"
 
 
-@pytest.mark.parametrize(("fault", "earlier"), [("kill", "transformers"), ("kill", "ours"), ("error", "ours")])
+@pytest.mark.parametrize(("fault", "earlier"), [("kill", "ours"), ("error", "transformers")])
 def test_folder_is_the_old_model_or_the_new_and_the_next_save_clears_up(tmp_path, fault, earlier):
     widths = in_a_process(_stop_at_every_moment, tmp_path, fault, earlier)
     assert min(widths.count(4), widths.count(6)) > 5

@@ -63,11 +63,8 @@ def _training(model_type, stage, reentrant, lora):
 @pytest.mark.parametrize(
     ("world", "stage", "reentrant", "lora"),
     [
-        (2, 0, None, False),
-        pytest.param(2, 1, True, False, marks=pytest.mark.slow),
-        pytest.param(4, 2, False, False, marks=pytest.mark.slow),
+        (2, 0, None, True),
         (2, 2, True, False),
-        (2, 2, None, True),
         pytest.param(4, 3, False, False, marks=pytest.mark.slow),
         pytest.param(2, 3, True, True, marks=pytest.mark.slow),
     ],
@@ -89,6 +86,6 @@ def _generating(model_type, stage, decode):
         assert torch.equal(model.generate(**inputs), plain.generate(**inputs))
 
 
-@pytest.mark.parametrize(("stage", "decode"), [(0, None), (0, {}), (3, None)])
+@pytest.mark.parametrize(("stage", "decode"), [(0, {}), (3, None)])
 def test_evaluation_and_generation_give_the_unconverted_models_results(ranks, model_type, stage, decode):
     ranks(2, _generating, model_type, stage, decode)

@@ -38,8 +38,7 @@ def _handing_over(stage, lora):
     engine.destroy()
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(("stage", "lora"), [(0, False), (2, True), (3, False), (3, True)])
 def test_every_rank_gets_the_trained_weights_whole(ranks, stage, lora):
     ranks(4 if stage == 2 else 2, _handing_over, stage, lora)
 

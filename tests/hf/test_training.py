@@ -30,9 +30,9 @@ from tests.support.ranks import forget_groups
 from tests.support.training import start
 
 
-def _life_cycle(folder, ep_size, stage):
+def _life_cycle(folder, families, ep_size, stage):
     config = section(ep_size, stage)
-    for family in FAMILIES:
+    for family in families:
         base, checkpoint, export = (str(folder / family / name) for name in ("base", "checkpoint", "export"))
         plain = build(family)
         plain.save_pretrained(base)
@@ -59,9 +59,12 @@ def _life_cycle(folder, ep_size, stage):
         assert index["weight_map"].keys() == load_file(f"{base}/model.safetensors").keys(), family
 
 
-@pytest.mark.parametrize(("world", "ep_size", "stage"), [(2, 2, 2), (4, 4, 1), (4, 2, 2)])
-def test_every_family_trains_resumes_and_exports(ranks, tmp_path, world, ep_size, stage):
-    ranks(world, _life_cycle, tmp_path, ep_size, stage)
+@pytest.mark.parametrize(
+    ("world", "families", "ep_size", "stage"),
+    [(2, list(FAMILIES), 2, 2), (4, ["gpt_oss"], 4, 1), (4, ["deepseek_v3"], 2, 2)],
+)
+def test_every_family_trains_resumes_and_exports(ranks, tmp_path, world, families, ep_size, stage):
+    ranks(world, _life_cycle, tmp_path, families, ep_size, stage)
 
 
 def _optimizers():

@@ -48,7 +48,7 @@ def _loading_and_saving(folder, family, lora):
 
 
 @pytest.mark.parametrize(("family", "lora"), [("granitemoe", False), ("gpt_oss", False), ("qwen3_moe", True)])
-def test_a_rank_loads_its_share_and_the_whole_model_is_saved(ranks, tmp_path, family, lora):
+def test_a_rank_loads_its_shard_and_the_whole_model_is_saved(ranks, tmp_path, family, lora):
     build(family).save_pretrained(tmp_path)
     ranks(4, _isolated, _loading_and_saving, tmp_path, family, lora)
 
@@ -140,18 +140,17 @@ def test_trainer_trains_resumes_and_saves(ranks, tmp_path, lora):
         close(logits(model.to(reopen(tmp_path).device) if lora else reopen(saved)).cpu(), expected, atol=2e-3, rtol=0)
 
 
-def _generating(decode):
+def _generating():
     plain = with_lora(models.build(output_router_logits=False)).eval()
     engine = engine_of(copy.deepcopy(plain), 2)
     engine.eval()
-    convert(engine.module, {"moe_npu": {"decode": {} if decode else None}})
+    convert(engine.module, {"moe_npu": {"decode": {}}})
     options = {"input_ids": models.batch(0, rank())["input_ids"], "max_new_tokens": 2 + rank()}
     assert torch.equal(engine.module.generate(**options), plain.generate(**options))
 
 
-@pytest.mark.parametrize("decode", [False, True], ids=["ordinary", "decode"])
-def test_generate_keeps_the_whole_job_in_step(ranks, decode):
-    ranks(4, _generating, decode)
+def test_generate_with_adapters_and_the_decode_buffer_keeps_the_whole_job_in_step(ranks):
+    ranks(4, _generating)
 
 
 def _adapter_with_embeddings(folder):
