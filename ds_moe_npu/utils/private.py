@@ -248,6 +248,7 @@ TRANSFORMERS = PrivateNames(
     {
         "transformers:PreTrainedConfig": {"_experts_implementation": "explain"},
         "transformers:PreTrainedModel": {
+            "_gradient_checkpointing_func": "training when only some ranks have images",
             "_hf_peft_config_loaded": "loading and saving converted models",
             "_init_weights": "initialising a converted model",
             "_is_hf_initialized": "keeping loaded experts from being initialised again",
@@ -258,6 +259,7 @@ TRANSFORMERS = PrivateNames(
         "transformers.core_model_loading": {
             "WeightConverter": "hf.from_pretrained",
             "WeightRenaming": "hf.from_pretrained",
+            "_weight_conversions": "saving converted models",
             "dot_natural_key": "hf.from_pretrained",
             "rename_source_key": "hf.from_pretrained",
             "revert_weight_conversion": "saving converted models",
