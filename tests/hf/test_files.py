@@ -78,7 +78,7 @@ def _saving(folder):
     model = hf.from_pretrained(folder, section(2), attn_implementation="eager").to(build().device)
     close(logits(model), logits(build()))
 
-    before = sorted(folder.iterdir())
+    before, names = sorted(folder.iterdir()), set(load_file(folder / "model.safetensors"))
     with pytest.raises((OSError, RuntimeError), match=r"config\.json"):
         hf.save_pretrained(model, folder / "config.json")
     for parameter in model.parameters():
@@ -92,6 +92,7 @@ def _saving(folder):
     dist.barrier()
     hf.save_pretrained(model, folder)
     close(reopen(folder).state_dict(), {key: 2 * value for key, value in build().state_dict().items()}, atol=0, rtol=0)
+    assert {name for file in folder.glob("*.safetensors") for name in load_file(file)} == names
     first = [model.state_dict()]
     dist.broadcast_object_list(first)
     with pytest.raises(RuntimeError, match="from rank 0 of ep_size 2") if dist.get_rank() else nullcontext():
