@@ -6,6 +6,7 @@ transformers is imported only by the calls that come from it.
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,10 @@ from ds_moe_npu.api import convert, initialize_with, is_convertible
 from ds_moe_npu.config import SECTION, read_ds_config
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.enabling import environment
+from ds_moe_npu.engine.shards import moe_layers
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.utils.log import inform_once, warn_once
+from ds_moe_npu.utils.patching import calling
 
 _converted = False
 
@@ -58,12 +61,21 @@ def initialize(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: 
         _report_none(model)
         return stock(*args, **kwargs)
     results = initialize_with(stock, args, kwargs, lambda own: _with_section(config, own))
+    _refuse_openrlhf_rollouts(model)
     _report(model)
     return results
 
 
+def _refuse_openrlhf_rollouts(model: nn.Module) -> None:
+    """Raise if one of OpenRLHF's Ray actors is making this engine, and will send its `named_parameters()` to vLLM."""
+    launcher = sys.modules.get("openrlhf.trainer.ray.launcher")
+    actor = launcher and calling(launcher.BaseModelActor)
+    if getattr(actor, "vllm_engines", None) and any(layer.ep_size > 1 for layer in moe_layers(model).values()):
+        raise ValueError("OpenRLHF would send vLLM only one rank's experts. Set moe_npu.ep_size to 1 for its PPO.")
+
+
 def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:
-    """A tool's own ds_config, such as ms-swift's `zero2`, gets the enabled section if it has none."""
+    """A tool's own ds_config, such as ms-swift's `zero2`, with the enabled section added if it has none."""
     return own if own.get(SECTION) is not None else own | {SECTION: read_ds_config(enabled)[SECTION]}
 
 
@@ -73,9 +85,9 @@ def _report(model: nn.Module) -> None:
         return
     _converted = True
     environment.confirm()
-    # The same words whichever wrappers the model has by now, so that they are said once.
-    shares = dict.fromkeys(f"{each.num_experts // each.ep_size} of {each.num_experts}" for each in layers)
-    inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(shares)} experts")
+    # The line does not name the model, so it is logged once, however the model is wrapped later.
+    counts = dict.fromkeys(f"{each.num_experts // each.ep_size} of {each.num_experts}" for each in layers)
+    inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(counts)} experts")
 
 
 def _report_none(model: object) -> None:

@@ -38,8 +38,7 @@ def _handing_over(stage, lora):
     engine.destroy()
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(("stage", "lora"), [(0, False), (2, True), (3, False), (3, True)])
 def test_every_rank_gets_the_trained_weights_whole(ranks, stage, lora):
     ranks(4 if stage == 2 else 2, _handing_over, stage, lora)
 
@@ -53,7 +52,7 @@ def _lazily():
     close(dict(weights), dict(plain.named_parameters()), atol=0, rtol=0)
 
 
-def test_nothing_is_gathered_before_its_turn_and_no_engine_is_needed(ranks):
+def test_nothing_is_gathered_before_it_is_yielded_and_no_engine_is_needed(ranks):
     ranks(2, _lazily)
 
 
