@@ -15,7 +15,7 @@ OLDEST_PYTHON := CONDA_PREFIX='$(abspath $(OLDEST))' DS_ACCELERATOR=cpu $(OLDEST
 OLDEST_TESTS := tests/layer/test_parity.py tests/layer/test_experts.py tests/layer/test_routing_edges.py tests/engine \
 	tests/layer/test_schedules.py tests/layer/test_lockstep.py tests/layer/test_replay.py \
 	tests/layer/test_recomputation.py tests/kernels tests/ops
-ORDINARY := "not builds and not matrix and not tools"
+ORDINARY := not builds and not matrix and not tools
 TORCH27 := .venv-torch27
 TORCH27_PYTHON := CONDA_PREFIX='$(abspath $(TORCH27))' $(TORCH27)/bin/python
 # Each tool brings its own pins. LLaMA-Factory keeps that of DeepSpeed outside its metadata, and TRL has none.
@@ -32,7 +32,7 @@ TWO_CPU_RANKS = DS_ACCELERATOR=cpu $(BIN)/deepspeed --num_accelerators 2 --maste
 # uv installs no bytecode. Where Python may not write it either, every rank of every test compiles its libraries anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo finetune grpo test test-ascend test-ascend-oldest test-builds test-matrix test-oldest test-tools quick lint tools torch
+.PHONY: demo finetune grpo test test-ascend test-ascend-oldest test-builds test-matrix test-oldest test-slow test-tools quick lint tools torch
 
 # Train a small language model on two CPU ranks. ARGS goes to the script: make demo ARGS=--stock
 demo: $(VENV)/.demo-installed
@@ -47,10 +47,14 @@ grpo: BIN := .venv-trl/bin
 grpo: .venv-trl/.installed
 	CONDA_PREFIX='$(abspath .venv-trl)' $(TWO_CPU_RANKS) examples/grpo.py $(ARGS)
 
-# ARGS goes to pytest: make test ARGS="-k checkpoint"
+# The quick tests, and the Ascend back end's. ARGS goes to pytest, and may choose slow tests too: make test ARGS="-k resume"
 test: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest -m $(ORDINARY) $(ARGS)
+	$(BIN)/python -m pytest -m "$(ORDINARY)$(if $(ARGS),, and not slow)" $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-ascend)
+
+# The long sweeps, and the tests that compile, install or start the launcher.
+test-slow: $(VENV)/.dev-installed
+	$(BIN)/python -m pytest -m "$(ORDINARY) and slow" $(ARGS)
 
 # The Ascend back end against the real torch_npu wheel, which goes into .cache/: make test-ascend ARGS="level1 -k matmul"
 test-ascend: $(VENV)/.dev-installed
@@ -67,7 +71,7 @@ test-matrix: $(VENV)/.dev-installed
 # Python 3.10, torch 2.7.1 and DeepSpeed 0.16.9; needs micromamba. ARGS goes to pytest: make test-oldest ARGS="-k resume"
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST_PYTHON) -m ds_moe_npu build
-	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m $(ORDINARY) -rsfE $(OLDEST_TESTS) $(ARGS)
+	$(OLDEST_PYTHON) -m pytest -p tests.oldest.plugin -m "$(ORDINARY)" -rsfE $(OLDEST_TESTS) $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-ascend-oldest)
 
 # Levels 2 and 3 on torch and torch_npu 2.7.1; needs micromamba. ARGS goes to pytest.
@@ -79,7 +83,7 @@ test-tools: $(VENV)/.dev-installed tools
 	$(BIN)/python -m pytest -m tools --durations=12 tests/tools $(ARGS)
 
 quick: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -m "$(ORDINARY) and not slow" $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

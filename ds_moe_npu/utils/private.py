@@ -10,6 +10,8 @@ import re
 from importlib import metadata
 from typing import Any
 
+from packaging.version import Version
+
 from ds_moe_npu.utils.log import warn_once
 
 _home = functools.cache(pkgutil.resolve_name)
@@ -108,7 +110,7 @@ class PrivateNames:
 
 @functools.cache
 def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)))
+    return Version(version).release
 
 
 def _defines(home: str, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The long sweeps, which count as `slow`. Most of them leave a case or two to `make quick`."""
+"""The long sweeps, which count as `slow`. Most of them leave a case or two to `make test`."""
 
 from tests.support.accelerator import backend_names
 
