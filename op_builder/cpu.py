@@ -1,4 +1,4 @@
-"""The builder of the `cpu` back end's extension."""
+"""The builders of the `cpu` back end's extension, and of the decode buffer's for shared memory."""
 
 import functools
 import platform
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from deepspeed.ops.op_builder.cpu.builder import CPUOpBuilder
 
-from ds_moe_npu.op_builder.jit import CachedBuilder
+from ds_moe_npu.op_builder.jit import CSRC, CachedBuilder
 from ds_moe_npu.utils.log import warn_once
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -25,6 +25,19 @@ class CpuBuilder(CachedBuilder, CPUOpBuilder):
         # Without -fopenmp, at::parallel_for compiles to a serial loop.
         common = ["-O2", "-fopenmp", "-ffp-contract=fast", "-fvisibility=hidden"]
         return [*common, *instruction_flags(torch.backends.cpu.get_cpu_capability(), _processor_features())]
+
+
+class WindowBuilder(CpuBuilder):
+    NAME = "ds_moe_npu_window"
+    FOLDER = "window"
+
+    def cxx_args(self) -> list[str]:
+        # Without fused multiply-adds, the sums are those of the torch.distributed route, bit for bit.
+        return [*super().cxx_args(), "-ffp-contract=off"]
+
+    def identity(self) -> list[str]:
+        borrowed = [CSRC / "cpu" / "types.h", *sorted((CSRC / "cpu" / "simd").glob("*.h"))]
+        return [*super().identity(), *(path.read_text() for path in borrowed)]
 
 
 def warn_of_scalar_adam() -> None:

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     builder.load(verbose=args.verbose)
     print(f"The {accelerator} extension is ready: {builder.cached_library()}")
     if accelerator == "cpu":
-        from ds_moe_npu.op_builder.window import WindowBuilder
+        from ds_moe_npu.op_builder.cpu import WindowBuilder
 
         WindowBuilder().load(verbose=args.verbose)
         print(f"The decode buffer's window extension is ready: {WindowBuilder().cached_library()}")

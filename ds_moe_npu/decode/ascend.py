@@ -1,8 +1,13 @@
-"""The decode exchange on Ascend: torch_npu's dispatch and combine v2, on a communicator of their own."""
+"""The decode exchange on Ascend: torch_npu's dispatch and combine v2, on a communicator of their own.
+
+First come their limits: what they accept on each chip, under each algorithm and CANN release.
+"""
 
 import contextlib
+import functools
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +16,119 @@ from torch import Tensor
 from torch.nn import functional
 
 from ds_moe_npu.decode import arithmetic
-from ds_moe_npu.decode.ascend_limits import Limits, checked_limits, refusal
 from ds_moe_npu.decode.call import Call, Dispatched, Results, Tokens
 from ds_moe_npu.decode.exchange import Exchange, Kind, Unavailable, digest, notice
-from ds_moe_npu.decode.hccl_buffer import MIB
-from ds_moe_npu.decode.host import Collectives
-from ds_moe_npu.dispatch.group import inherit_timeout
+from ds_moe_npu.decode.hccl_buffer import MIB, required_mib
+from ds_moe_npu.dispatch.group import ExpertGroup, inherit_timeout
 from ds_moe_npu.kernels.ascend import hardware
 from ds_moe_npu.kernels.ascend.fused import communicator_name
+from ds_moe_npu.kernels.ascend.hardware import RELEASES, Release
 from ds_moe_npu.utils.private import TORCH
 
 _DEFAULT_BUFFER_MIB = 200
+_A3_HIDDEN, _A3_RANKS = range(1024, 8193), range(2, 769)
+_A3_MAX_TARGETS = 2048
+
+
+class Limits(NamedTuple):
+    chip: str
+    algorithm: str
+    ranks: Sequence[int]
+    tokens: int
+    hidden: range
+    k: int = 16
+    experts: int = 1024
+    per_rank: int = 1024
+    mask_dims: int = 0  # the most that a mask may have
+    shared: bool = False
+    copy: bool = False  # and zero
+    const: bool = False
+    unequal_batches: bool = True
+    release: str = ""  # if another would have other limits
+
+    def __str__(self) -> str:
+        where = f" with CANN {self.release}" if self.release else ""
+        return f"the {self.algorithm!r} algorithm on an Ascend {self.chip}{where}"
+
+
+def _offered(chip: str, cann: Release) -> list[Limits]:
+    """The chip's algorithms, its default first."""
+    if chip == "A2":
+        sizes = 256, range(32, 7169, 32), 16, cann.a2_experts, cann.a2_experts_per_rank, cann.a2_mask_dims
+        return [
+            Limits(chip, "fullmesh", cann.a2_ranks, *sizes, copy=True, release=cann.name),
+            Limits(chip, "hierarchy", (16, 32, 64), 512, range(32, 10241, 32), experts=512),
+        ]
+    meshes = [
+        Limits(chip, "fullmesh_v1", _A3_RANKS, 512, _A3_HIDDEN, mask_dims=2, shared=True, copy=True, const=True),
+        Limits(chip, "fullmesh_v2", _A3_RANKS, 256, _A3_HIDDEN, k=12, shared=True, unequal_batches=False),
+    ]
+    ranks = range(16, 257, 16)
+    hierarchy = Limits(chip, "hierarchy", ranks, 256, _A3_HIDDEN, experts=512, mask_dims=1, unequal_batches=False)
+    return [*meshes, hierarchy] if chip == "A3" else meshes
+
+
+def refusal(chip: str, release: int, call: Call, buffer_mib: int) -> str:
+    """Why a layer, which has a mask per slot, cannot make this call, or "". Names a later CANN that could."""
+    reason = ""
+    for later in range(release, len(RELEASES)):
+        try:
+            checked_limits(chip, later, call, 2, buffer_mib)
+        except ValueError as error:
+            reason = reason or str(error).rstrip(".")
+        else:
+            return reason and f"{reason}; CANN {RELEASES[later].name} or later on all ranks would serve it"
+    return reason
+
+
+@functools.lru_cache(maxsize=1024)
+def checked_limits(chip: str, release: int, call: Call, mask_dims: int, buffer_mib: int) -> Limits:
+    """The limits that apply to this call. Raises `ValueError`, naming the limit, if it is beyond one."""
+    limits, roles = _find(_offered(chip, RELEASES[release]), call.algorithm), call.roles
+    if call.dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"Ascend's dispatch and combine take bfloat16 or float16, not {call.dtype}.")
+    for what, value, allowed in [
+        ("number of ranks", roles.ranks, limits.ranks),
+        ("largest batch", call.max_tokens, range(1, limits.tokens + 1)),
+        ("hidden size", call.hidden, limits.hidden),
+        ("number of choices per token", call.k, range(1, limits.k + 1)),
+        ("number of experts", roles.experts, range(1, limits.experts + 1)),
+        ("number of experts per rank", roles.per_rank, range(1, limits.per_rank + 1)),
+    ]:
+        if value not in allowed:
+            raise ValueError(f"The {what} is {value}, but {limits} takes {_in_words(allowed)}.")
+    if chip != "A2" and roles.targets.experts > _A3_MAX_TARGETS:
+        raise ValueError(f"Experts per rank times ranks is above {_A3_MAX_TARGETS}, the limit of {limits}.")
+    for what, refused in [
+        ("shared-expert ranks", roles.shared and not limits.shared),
+        (f"{mask_dims}-D x_active_mask", mask_dims > limits.mask_dims),
+        ("zero or copy experts", (call.zero or call.copy) and not limits.copy),
+        ("constant experts", call.const and not limits.const),
+    ]:
+        if refused:
+            raise ValueError(f"There is no support for {what} in {limits}.")
+    if (needed := required_mib(call._replace(algorithm=limits.algorithm), chip)) > buffer_mib:
+        raise ValueError(
+            f"The HCCL buffer has {buffer_mib} MiB, too little for {call.max_tokens} tokens per rank. Set "
+            f"HCCL_BUFFSIZE={needed} or more on all ranks, before the job starts."
+        )
+    return limits
+
+
+def _find(offered: list[Limits], algorithm: str) -> Limits:
+    if algorithm in ("", "fullmesh", "fullmesh_v1"):
+        return offered[0]
+    for limits in offered:
+        if limits.algorithm == algorithm:
+            return limits
+    names = " and ".join(repr(limits.algorithm) for limits in offered)
+    raise ValueError(f"comm_alg is {algorithm!r}, but an Ascend {offered[0].chip} has only {names}.")
+
+
+def _in_words(allowed: Sequence[int]) -> str:
+    if not isinstance(allowed, range):
+        return ", ".join(map(str, allowed))
+    return f"{allowed[0]} to {allowed[-1]}" + (f" in steps of {allowed.step}" if allowed.step > 1 else "")
 
 
 class _Communicator(NamedTuple):
@@ -30,21 +137,21 @@ class _Communicator(NamedTuple):
     buffer_mib: int  # the least among the members
 
 
-# A communicator holds twice HCCL_BUFFSIZE of device memory, so it serves one owner after another. Destroying it would
-# make torch give its name, and so its stale keys in the store, to a later group.
+# A communicator holds twice HCCL_BUFFSIZE of device memory, so it serves one exchange after another. Destroying it
+# would make torch give its name, and so its stale keys in the store, to a later group.
 _idle: "weakref.WeakKeyDictionary[dist.ProcessGroup | None, list[_Communicator]]" = weakref.WeakKeyDictionary()
 
 
-def _reserve_communicator(collectives: Collectives, owner: object) -> _Communicator:
-    """Reserve a communicator of these ranks until `owner` is freed. Only the group's members call this."""
-    group = collectives.ep_group.process_group
+def _reserve_communicator(exchange: Exchange) -> _Communicator:
+    """Reserve a communicator of these ranks until `exchange` is freed. Only the group's members call this."""
+    group = exchange.ep_group.process_group
     members, idle = dist.get_process_group_ranks(group), _idle.setdefault(dist.group.WORLD, [])
     if members != sorted(members):
         raise ValueError(f"The decode buffer needs a group whose ranks ascend, not {members}.")
-    _, buffers, joined, *_ = zip(*collectives.share(notice(Kind.STEP, _buffer_mib(), _groups_joined())), strict=True)
+    _, buffers, joined, *_ = zip(*exchange.share(notice(Kind.STEP, _buffer_mib(), _groups_joined())), strict=True)
     found = next((each for each in reversed(idle) if each[1:] == (members, min(buffers))), None)
-    # An owner may live longer on one rank than on another.
-    offers = {each[1] for each in collectives.share(notice(Kind.STEP, digest(found)))}
+    # An exchange may live longer on one rank than on another.
+    offers = {each[1] for each in exchange.share(notice(Kind.STEP, digest(found)))}
     if found is not None and len(offers) == 1:
         idle.remove(found)
     else:
@@ -55,7 +162,7 @@ def _reserve_communicator(collectives: Collectives, owner: object) -> _Communica
         own = dist.new_group(members, backend=backend, use_local_synchronization=True)
         inherit_timeout(own, group)
         found = _Communicator(communicator_name(own), members, min(buffers))
-    weakref.finalize(owner, idle.append, found)
+    weakref.finalize(exchange, idle.append, found)
     return found
 
 
@@ -75,9 +182,9 @@ class AscendExchange(Exchange):
     name = "Ascend's dispatch and combine v2"
     counts_on_device = True
 
-    def __init__(self, collectives: Collectives, obstacle: str) -> None:
+    def __init__(self, ep_group: ExpertGroup, device: torch.device, obstacle: str) -> None:
         """`obstacle` says why this rank cannot use the operators, if it cannot."""
-        super().__init__(collectives, collectives.device)
+        super().__init__(ep_group, device)
         self._chip = "" if obstacle else hardware.family() or ""
         mine = notice(Kind.STEP, digest(self._chip), hardware.release_index())
         _, chips, releases, *_ = zip(*self.share(mine), strict=True)
@@ -86,7 +193,7 @@ class AscendExchange(Exchange):
         if len(set(chips)) > 1:
             raise Unavailable("another rank has another chip, or cannot use dispatch and combine v2")
         self._release = min(releases)
-        self.group_name, _, self._buffer_mib = _reserve_communicator(collectives, self)
+        self.group_name, _, self._buffer_mib = _reserve_communicator(self)
         self.window_bytes = 2 * self._buffer_mib * MIB
 
     def errors_shared(self) -> contextlib.AbstractContextManager[None]:

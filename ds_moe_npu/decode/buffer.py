@@ -5,11 +5,20 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from ds_moe_npu.decode import arguments, hccl_buffer
-from ds_moe_npu.decode.arguments import Options
-from ds_moe_npu.decode.call import Dispatched, LocalTerms, Results, Tokens, check_choice
+from ds_moe_npu.decode import hccl_buffer
+from ds_moe_npu.decode.call import (
+    Dispatched,
+    LocalTerms,
+    Results,
+    Tokens,
+    check_choice,
+    check_local_terms,
+    check_typed,
+    read_call,
+    read_floats,
+    read_smoothing,
+)
 from ds_moe_npu.decode.exchange import Exchange, Unavailable
-from ds_moe_npu.decode.host import Collectives, HostExchange
 from ds_moe_npu.decode.shared_memory import SharedMemory
 from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.kernels import choose
@@ -75,9 +84,8 @@ class MoeDistributeBuffer:
         torch_npu's operators, which this buffer calls, need about twice as much. Use `required_hccl_buffsize`.
         """
         shape = world_size, num_max_dispatch_tokens_per_rank, hidden, num_moe_expert, topk
-        return hccl_buffer.reference_mib(
-            hccl_buffer.Volume.checked(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
-        )
+        call = hccl_buffer.largest_call(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
+        return hccl_buffer.reference_mib(call)
 
     @staticmethod
     def required_hccl_buffsize(
@@ -98,8 +106,8 @@ class MoeDistributeBuffer:
         """
         check_choice("chip", chip, (*hccl_buffer.CHIPS, None))
         shape = world_size, num_max_dispatch_tokens_per_rank, hidden, num_moe_expert, topk
-        volume = hccl_buffer.Volume.checked(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
-        return hccl_buffer.required_mib(volume, chip or hccl_buffer.default_chip())
+        call = hccl_buffer.largest_call(*shape, num_shared_expert, num_shared_expert_ranks, comm_alg)
+        return hccl_buffer.required_mib(call, chip or hccl_buffer.default_chip())
 
     def npu_moe_distribute_dispatch_v2(
         self,
@@ -151,27 +159,12 @@ class MoeDistributeBuffer:
             expand_scales: opaque; combine's `expand_scales`.
         """
         with self.exchange.errors_shared():
-            arguments.check_tensors(
-                self.exchange.device.type,
-                x=x,
-                expert_ids=expert_ids,
-                scales=scales,
-                x_active_mask=x_active_mask,
-                expert_scales=expert_scales,
-                performance_info=performance_info,
-            )
-            check_shape("x", x, "B", "H")
+            call = read_call(locals(), self.world_size, self.exchange.device.type, "x", "quant_mode")
             check_shape("expert_ids", expert_ids, x.shape[0], "K")
-            check_choice("quant_mode", quant_mode, (0, 2))
             check_choice("expert_token_nums_type", expert_token_nums_type, (0, 1))
-            shared = expert_shard_type, shared_expert_num, shared_expert_rank_num
-            special = zero_expert_num, copy_expert_num, const_expert_num
-            options = Options(moe_expert_num, *shared, global_bs, comm_alg, *special)
-            call = arguments.read_call(self.world_size, "x", x, expert_ids, quant_mode == 2, options)
-            arguments.check_mask_and_waits(call, expert_ids, x_active_mask, performance_info)
             if expert_scales is not None:
-                expert_scales = arguments.read_floats("expert_scales", expert_scales, *expert_ids.shape)
-            smoothing, totals = arguments.read_smoothing(call, scales), expert_token_nums_type == 0
+                expert_scales = read_floats("expert_scales", expert_scales, *expert_ids.shape)
+            smoothing, totals = read_smoothing(call, scales), expert_token_nums_type == 0
         tokens = Tokens(x, expert_ids, x_active_mask, expert_scales, smoothing, performance_info, totals)
         return self.exchange.dispatch(call, tokens)
 
@@ -220,35 +213,13 @@ class MoeDistributeBuffer:
             [B, H] in the dtype of `expand_x`. A token without an active choice gets zeros.
         """
         with self.exchange.errors_shared():
-            arguments.check_tensors(
-                self.exchange.device.type,
-                expand_x=expand_x,
-                expert_ids=expert_ids,
-                assist_info_for_combine=assist_info_for_combine,
-                ep_send_counts=ep_send_counts,
-                expert_scales=expert_scales,
-                expand_scales=expand_scales,
-                x_active_mask=x_active_mask,
-                shared_expert_x=shared_expert_x,
-                ori_x=ori_x,
-                const_expert_alpha_1=const_expert_alpha_1,
-                const_expert_alpha_2=const_expert_alpha_2,
-                const_expert_v=const_expert_v,
-                performance_info=performance_info,
-            )
-            check_shape("expand_x", expand_x, "A", "H")
-            check_choice("comm_quant_mode", comm_quant_mode, (0, 2))
-            shared = expert_shard_type, shared_expert_num, shared_expert_rank_num
-            special = zero_expert_num, copy_expert_num, const_expert_num
-            options = Options(moe_expert_num, *shared, global_bs, comm_alg, *special)
-            call = arguments.read_call(self.world_size, "expand_x", expand_x, expert_ids, comm_quant_mode == 2, options)
+            call = read_call(locals(), self.world_size, self.exchange.device.type, "expand_x", "comm_quant_mode")
             check_shape("expand_x", expand_x, call.capacity(self.rank_id), "H")
-            arguments.check_typed("assist_info_for_combine", assist_info_for_combine, torch.int32, "n")
-            arguments.check_typed("ep_send_counts", ep_send_counts, torch.int32, "n")
-            arguments.check_mask_and_waits(call, expert_ids, x_active_mask, performance_info)
-            weights = arguments.read_floats("expert_scales", expert_scales, *expert_ids.shape)
+            check_typed("assist_info_for_combine", assist_info_for_combine, torch.int32, "n")
+            check_typed("ep_send_counts", ep_send_counts, torch.int32, "n")
+            weights = read_floats("expert_scales", expert_scales, *expert_ids.shape)
             local = LocalTerms(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
-            arguments.check_local_terms(call, expert_ids.shape[0], local)
+            check_local_terms(call, expert_ids.shape[0], local)
         opaque = assist_info_for_combine, ep_send_counts, expand_scales
         return self.exchange.combine(
             call, Results(expand_x, expert_ids, x_active_mask, weights, *opaque, performance_info, local)
@@ -260,17 +231,16 @@ def open_exchange(ep_group: ExpertGroup, plain: bool = False) -> Exchange:
     accelerator = get_accelerator()
     on_cpu = dist.get_backend(ep_group.process_group) == "gloo" or accelerator.device_name() == "cpu"
     device = torch.device("cpu" if on_cpu else accelerator.current_device_name())
-    collectives = Collectives(ep_group, device)
     if plain:
-        return HostExchange(collectives, collectives, "moe_npu.backend is 'torch'")
+        return Exchange(ep_group, device, "moe_npu.backend is 'torch'")
     backend, reason = choose(device.type)
     if device.type != "npu" and backend.name != "ascend":
-        return HostExchange(collectives, SharedMemory(ep_group) if on_cpu else collectives)
+        return (SharedMemory if on_cpu else Exchange)(ep_group, device)
 
     from ds_moe_npu.decode.ascend import AscendExchange
 
     try:
-        return AscendExchange(collectives, "" if backend.name == "ascend" else reason)
+        return AscendExchange(ep_group, device, "" if backend.name == "ascend" else reason)
     except Unavailable as error:
         warn_once(f"the decode buffer runs over torch.distributed, which is slower: {error}.")
-        return HostExchange(collectives, collectives, str(error))
+        return Exchange(ep_group, device, str(error))

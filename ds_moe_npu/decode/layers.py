@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_moe_npu.config.section import DecodeConfig
-from ds_moe_npu.decode.arguments import check_tensors
 from ds_moe_npu.decode.buffer import open_exchange
-from ds_moe_npu.decode.call import Call, RankRoles, Results, read_size
+from ds_moe_npu.decode.call import Call, RankRoles, Results, check_tensors, read_size
 from ds_moe_npu.decode.exchange import Exchange, Kind, check_kinds, digest, failure_shared, notice
 from ds_moe_npu.dispatch import Batch, Dispatcher, DispatchInfo, ExpertGroup, Plan, choose_plan, dispatchers
 from ds_moe_npu.dispatch.plan import OverlapFn

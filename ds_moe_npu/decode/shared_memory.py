@@ -1,4 +1,4 @@
-"""The transport between CPU ranks of one host: the extension writes rows straight into the peers' windows.
+"""The exchange between CPU ranks of one host: the extension writes rows straight into the peers' windows.
 
 A window is a file without a name, which the peers open through /proc. So only its owner's user can reach it, and the
 kernel frees it when the last rank ends, however that happens.
@@ -21,14 +21,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_moe_npu.decode.call import Call, Inbound, Outbound
-from ds_moe_npu.decode.exchange import Kind, Notice, Transport, Unavailable, check_calls, notice_of
+from ds_moe_npu.decode.call import Call
+from ds_moe_npu.decode.exchange import (
+    Exchange,
+    Inbound,
+    Kind,
+    Notice,
+    Outbound,
+    Unavailable,
+    check_calls,
+    check_kinds,
+    notice,
+    notice_of,
+)
 from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.dispatch.agreement import OPERATORS, Header, agree, gather_counts
 from ds_moe_npu.dispatch.group import timeout_of
 from ds_moe_npu.kernels import DTYPES
+from ds_moe_npu.op_builder.cpu import WindowBuilder
 from ds_moe_npu.op_builder.jit import BuildError
-from ds_moe_npu.op_builder.window import WindowBuilder
 from ds_moe_npu.utils.log import inform_once, warn_once
 
 FOLDER = "/dev/shm"
@@ -136,46 +147,74 @@ def _open(process: int, number: int, inode: int, closing: contextlib.ExitStack) 
     return file
 
 
-class SharedMemory(Transport):
-    """The extension takes bare addresses, of tensors that `HostExchange` has checked with `in_memory`."""
+def _or_over_distributed(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Run this method until shared memory turns out to be unavailable, and that of `Exchange` from then on."""
+
+    def call(exchange: "SharedMemory", *arguments: Any) -> Any:
+        if exchange.name != Exchange.name:
+            try:
+                return method(exchange, *arguments)
+            except Unavailable as error:
+                exchange.name, exchange.reason = Exchange.name, str(error)
+        return getattr(Exchange, method.__name__)(exchange, *arguments)
+
+    return call
+
+
+class SharedMemory(Exchange):
+    """The extension takes bare addresses, of tensors that `dispatch` and `combine` have checked with `in_memory`."""
 
     name = "shared memory"
+    _windows: Any = None
+    _capacity = -1  # bytes of one message
+    _close: Callable[[], object] | None = None
+    _broken = ""
 
-    def __init__(self, ep_group: ExpertGroup) -> None:
-        self.ep_group = ep_group
-        self._windows: Any = None
-        self._capacity = -1  # bytes of one message
-        self._close: Callable[[], object] = lambda: None
-        self._broken = ""
-
+    @_or_over_distributed
     def share(self, notice: Notice) -> list[Notice]:
+        return self._announce(notice)
+
+    @_or_over_distributed
+    def enter_step(self, notice: Notice) -> list[Notice]:
+        if self._broken:
+            self.abandon_step()
+        try:
+            return self._announce_twice(notice)
+        except RuntimeError as error:
+            if not isinstance(error.__cause__, ProcessLookupError):
+                raise
+        self.abandon_step()  # that peer has left the step. If it has died, opening new windows raises
+        return self._announce_twice(notice)
+
+    @_or_over_distributed
+    def abandon_step(self) -> None:
+        """Peers that wait for this rank raise, and all open new windows for their next step."""
+        if self._close:
+            self._close()
+        self._windows, self._capacity, self.window_bytes, self._broken = None, -1, 0, ""
+
+    @_or_over_distributed
+    def announce_ordinary(self) -> None:
+        """Peers that wait in a window would not see the count message. Raises if there are any."""
+        check_kinds(self.ep_group, self.share(notice(Kind.ORDINARY)))
+
+    @_or_over_distributed
+    def refusal(self, call: Call) -> str:
+        return ""
+
+    def _announce(self, notice: Notice) -> list[Notice]:
         if self._windows is None:
             self._open(0)
         self._exchange(self._windows.announce, notice)
         return self._windows.headers()
 
-    def enter_step(self, notice: Notice) -> list[Notice]:
-        if self._broken:
-            self.abandon_step()
-        try:
-            return self._share_twice(notice)
-        except RuntimeError as error:
-            if not isinstance(error.__cause__, ProcessLookupError):
-                raise
-        self.abandon_step()  # that peer has left the step. If it has died, opening new windows raises
-        return self._share_twice(notice)
+    def _announce_twice(self, notice: Notice) -> list[Notice]:
+        """Announce twice, to skip the one stale notice of a rank that was interrupted as it waited here."""
+        notices = self._announce(notice)
+        return self._announce(notice) if all(each[0] == Kind.STEP for each in notices) else notices
 
-    def _share_twice(self, notice: Notice) -> list[Notice]:
-        """Share twice, to skip the one stale notice of a rank that was interrupted as it waited here."""
-        notices = self.share(notice)
-        return self.share(notice) if all(each[0] == Kind.STEP for each in notices) else notices
-
-    def abandon_step(self) -> None:
-        """Peers that wait for this rank raise, and all open new windows for their next step."""
-        self._close()
-        self._windows, self._capacity, self.window_bytes, self._broken = None, -1, 0, ""
-
-    def dispatch(self, call: Call, outbound: Outbound) -> None:
+    @_or_over_distributed
+    def _send(self, call: Call, outbound: Outbound) -> None:
         notice = self._make_room(Kind.DISPATCH, call)
         arrived = self._exchange(
             self._windows.dispatch,
@@ -191,7 +230,8 @@ class SharedMemory(Transport):
         )
         self._finish(arrived, outbound.waits)
 
-    def combine(self, call: Call, inbound: Inbound) -> Tensor:
+    @_or_over_distributed
+    def _bring_back(self, call: Call, inbound: Inbound) -> Tensor:
         notice = self._make_room(Kind.COMBINE, call)
         output = inbound.weights.new_empty(len(inbound.targets), call.hidden, dtype=call.dtype)
         arrived = self._exchange(
@@ -217,7 +257,7 @@ class SharedMemory(Transport):
         notice = notice_of(kind, call)
         if _message_bytes(call, call.max_tokens) > self._capacity:
             # Ranks that make the same call all come here. One that makes another sees this notice, and raises too.
-            check_calls(self.ep_group, self.share(notice))
+            check_calls(self.ep_group, self._announce(notice))
             self._open(_message_bytes(call, 1 << max(call.max_tokens - 1, 0).bit_length()))
         return notice
 
@@ -249,7 +289,7 @@ class SharedMemory(Transport):
     def _finish(self, arrived: bool, waits: Tensor | None) -> None:
         if not arrived:
             check_calls(self.ep_group, self._windows.headers())
-            raise self.mismatch()
+            raise self._mismatch()
         if waits is not None:
             waits += torch.tensor(self._windows.microseconds_waited(), device=waits.device)
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import decoding
 from ds_moe_npu.decode import layers as step
-from ds_moe_npu.decode.host import HostExchange
+from ds_moe_npu.decode.exchange import Exchange
 from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.utils import log
 from tests.decode.cases import DISTRIBUTED, SHARED_MEMORY, on_transport
@@ -25,7 +25,7 @@ SECTION = {"decode": {"max_tokens_per_rank": 8}}
 def generating(transport):
     """Layers use torch.distributed's transport too, as the one does in which shared memory fails."""
     step._exchanges.clear()
-    with on_transport(transport), mock.patch.object(HostExchange, "refusal", return_value=""), torch.no_grad():
+    with on_transport(transport), mock.patch.object(Exchange, "refusal", return_value=""), torch.no_grad():
         yield
 
 

@@ -147,7 +147,7 @@ def _silent_peer():
     with mock.patch.object(shared_memory, "timeout_s", return_value=0.2):
         buffer = MoeDistributeBuffer(group)
         if dist.get_rank() == 1:
-            buffer.exchange._transport._open(0)
+            buffer.exchange._open(0)
         else:
             with pytest.raises(RuntimeError, match="rank 1 did not answer within the group's timeout"):
                 round_trip(buffer, Case())

@@ -14,7 +14,7 @@ from ds_moe_npu import MoeDistributeBuffer, decoding
 from ds_moe_npu.cli.doctor import check
 from ds_moe_npu.cli.doctor.checks import low_latency
 from ds_moe_npu.decode import layers as step
-from ds_moe_npu.decode.ascend_limits import checked_limits
+from ds_moe_npu.decode.ascend import checked_limits
 from ds_moe_npu.decode.call import Call, RankRoles
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.kernels import choose

@@ -15,7 +15,7 @@ import torch_npu
 from ds_moe_npu import MoeDistributeBuffer
 from ds_moe_npu.cli.doctor import examine
 from ds_moe_npu.cli.doctor.report import Findings, Problem, Report
-from ds_moe_npu.decode import ascend_limits, layers
+from ds_moe_npu.decode import ascend, layers
 from ds_moe_npu.decode.call import Call, RankRoles
 from ds_moe_npu.kernels.ascend import hardware
 from tests.ascend.level1.test_decode import launches
@@ -80,11 +80,9 @@ def test_a2_limits_are_the_models_on_more_ranks_than_run_here(monkeypatch, relea
     for world, per_rank, mask_dims in itertools.product((8, 12, 16, 32), (16, 17, 24, 25, 32, 33), (0, 1, 2)):
         call = Call(RankRoles(world, world * per_rank), 1, 32, 2, torch.float16)
         wanted = accepts(distribute.check_a2_sizes, world, 1, world * per_rank, mask_dims)
-        assert accepts(ascend_limits.checked_limits, "A2", hardware.release_index(), call, mask_dims, 200) == wanted, (
-            call
-        )
+        assert accepts(ascend.checked_limits, "A2", hardware.release_index(), call, mask_dims, 200) == wanted, call
         if mask_dims == 2:
-            assert (ascend_limits.refusal("A2", hardware.release_index(), call, 200) == "") == wanted, call
+            assert (ascend.refusal("A2", hardware.release_index(), call, 200) == "") == wanted, call
 
 
 def _hierarchy():
