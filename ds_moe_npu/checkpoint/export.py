@@ -11,13 +11,13 @@ import torch
 from tqdm import tqdm
 
 from ds_moe_npu.checkpoint.format import FORMAT, FORMAT_KEY, TIED, ExpertKey
-from ds_moe_npu.checkpoint.layouts import open_optimizer
-from ds_moe_npu.checkpoint.model import SavedModel, find_tag
-from ds_moe_npu.checkpoint.mp_ranks import open_mp_ranks
+from ds_moe_npu.checkpoint.model import SavedModel, find_tag, open_mp_ranks
 from ds_moe_npu.checkpoint.reader import Opaque
 from ds_moe_npu.checkpoint.restack import Restacked
 from ds_moe_npu.checkpoint.stored import Stored
+from ds_moe_npu.checkpoint.unpartitioned import open_unpartitioned
 from ds_moe_npu.checkpoint.writers import write_safetensors
+from ds_moe_npu.checkpoint.zero import open_partitioned
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
 from ds_moe_npu.utils.atomic_write import check_output, staged
 
@@ -107,7 +107,7 @@ def _shared_experts(model: SavedModel) -> dict[str, Stored]:
 
 def _masters(model: SavedModel) -> dict[str, Stored]:
     """The master copy of each weight that has one, under every name of a tied weight."""
-    optimizer = open_optimizer(model, masters_only=True)
+    optimizer = open_partitioned(model) or open_unpartitioned(model, masters_only=True)
     parameters = {} if optimizer is None else optimizer.parameters
     masters = {name: own.master for name, own in parameters.items() if own.master is not None and name in model.weights}
     by_kind = defaultdict(list)

@@ -1,8 +1,14 @@
-"""Finding a checkpoint, and listing the weights that one model-parallel rank has saved in it."""
+"""Finding a checkpoint, and listing the weights that its model-parallel ranks have saved.
+
+Each tensor-parallel rank of each pipeline stage has its own files.
+"""
 
 import functools
+import itertools
+import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +18,9 @@ from ds_moe_npu.checkpoint.format import (
     COMPLETE,
     FORMAT,
     FORMAT_KEY,
+    MODEL_FILE,
     STAGING,
+    TIED,
     ExpertKey,
     MismatchError,
     Stack,
@@ -28,6 +36,9 @@ from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.dispatch import ExpertPlacement
 
+State = dict[str, Any]
+ZERO_TO_FP32_ADVICE = "DeepSpeed's zero_to_fp32 gives its weights, which a converted model loads to start a new run."
+_LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 # A weight is told from others by this many of its first values.
 SAMPLE = 256
 
@@ -59,7 +70,7 @@ class SavedModel:
 
     folder: Path
     tag: str
-    state: dict[str, Any]  # what the model file holds
+    state: State  # what the model file holds
     weights: dict[str, Stored]  # every expert under its global number, and every shard under its `shard_name`
     num_experts: dict[str, int]  # by the layer's prefix, in module order
     expert_files: list[Path]
@@ -94,7 +105,7 @@ class SavedModel:
     def find(self, pattern: str) -> list[Path]:
         return list(self.folder.glob(of_mp_rank(pattern, self.mp_rank)))
 
-    def read(self, name: str, *keys: str) -> dict[str, Any]:
+    def read(self, name: str, *keys: str) -> State:
         """Read another file of the checkpoint, which must be of the same save."""
         return _read_own(self.path(name), self.state, *keys)
 
@@ -160,9 +171,119 @@ def find_tag(root: Path, tag: str | None) -> tuple[Path, str]:
     return folder, tag
 
 
-def open_model(
-    folder: Path, tag: str, state: dict[str, Any], mp_rank: int, tp: TpRank, dense: dict[str, Any] | None
-) -> SavedModel:
+def open_mp_ranks(folder: Path, tag: str) -> list[list[SavedModel]]:
+    """For each tensor-parallel rank, its stages in order. Checks every file that holds weights."""
+    states = _read_states(folder)
+    tp_size = _tp_size(folder, states)
+    if len(states) % tp_size:
+        raise MismatchError(f"{folder} has files of {tp_size} tensor-parallel ranks, but {len(states)} model files.")
+    result = []
+    for tp_rank in range(tp_size):
+        own = {mp_rank: states[mp_rank] for mp_rank in range(tp_rank, len(states), tp_size)}
+        dense = _read_dense_stages(folder, tp_rank, own)
+        stages = []
+        for mp_rank, state in own.items():
+            is_spread = _experts_are_spread(folder, range(mp_rank - tp_rank, mp_rank - tp_rank + tp_size))
+            tp = TpRank(tp_rank, tp_size) if is_spread else UNSPREAD
+            stages.append(_open_model(folder, tag, state, mp_rank, tp, dense.get(mp_rank)))
+        result.append(_with_tied_layers(stages))
+    return result
+
+
+def _with_tied_layers(stages: list[SavedModel]) -> list[SavedModel]:
+    """A stage without experts writes no file for a tied layer that has a `forward_fn`. Take another stage's copy."""
+    tied = {name: value for model in stages for name, value in model.weights.items() if name.startswith(TIED)}
+    return [replace(model, weights=tied | model.weights) if model.is_by_layer else model for model in stages]
+
+
+def _read_states(folder: Path) -> list[State]:
+    first = read(folder / MODEL_FILE, "module", "dp_world_size")
+    check_format(folder, first)
+    if first.get("ds_autoep_layers") or first.get("autoep_layers"):
+        raise ValueError(f"{folder} was saved with AutoEP, which is not supported. Use DeepSpeed's ds_to_universal.")
+    states = [first]
+    for mp_rank in range(1, first.get("mp_world_size", 1)):
+        path = folder / of_mp_rank(MODEL_FILE, mp_rank)
+        states.append(state := _read_own(path, first, "module", "dp_world_size"))
+        if any(state.get(key) != first.get(key) for key in ("global_steps", "dp_world_size", "mp_world_size")):
+            raise MismatchError(f"{path} is of another step or job than {MODEL_FILE}. Restore it, or use another tag.")
+    if not any(state.get("num_experts") and isinstance(state["num_experts"], list) for state in states):
+        raise ValueError(f"{folder} has no MoE layer, or is from a run without ds_moe_npu. {ZERO_TO_FP32_ADVICE}")
+    return states
+
+
+def _tp_size(folder: Path, states: list[State]) -> int:
+    """The tensor-parallel size. Where it is not recorded: a stage's ranks are adjacent, and name weights alike."""
+    if dimensions := states[0].get("checkpoint_parallel_dimensions"):
+        return dimensions["tp_degree"]
+    if any(state["module"] is None for state in states):
+        return 1 + max((tp_rank for _, tp_rank in layer_files(folder)), default=0)
+    return len(list(itertools.takewhile(lambda state: list(state["module"]) == list(states[0]["module"]), states)))
+
+
+def _experts_are_spread(folder: Path, mp_ranks: range) -> bool:
+    """Whether each expert is whole in the files of one tensor-parallel rank, as without expert tensor parallelism."""
+    pattern = f"layer_*_{MODEL_FILE}"  # the files of experts and of shards
+    held = [
+        {path.name.partition("_mp_")[0] for path in folder.glob(of_mp_rank(pattern, mp_rank))} for mp_rank in mp_ranks
+    ]
+    return all(held) and sum(map(len, held)) == len(set().union(*held))
+
+
+def layer_files(folder: Path) -> dict[tuple[int, int], Path]:
+    """The files of the stages without experts, by layer number and tensor-parallel rank."""
+    matches = filter(None, (_LAYER_FILE.fullmatch(path.name) for path in folder.iterdir()))
+    return dict(sorted(((int(match[1]), int(match[2] or 0)), folder / match[0]) for match in matches))
+
+
+def _read_dense_stages(folder: Path, tp_rank: int, stages: dict[int, State]) -> dict[int, State]:
+    """The weights of those `stages` of this tensor-parallel rank whose model files hold none."""
+    dense = {mp_rank: state for mp_rank, state in stages.items() if state["module"] is None}
+    listed = {mp_rank: (record := record_of(state)) and record.layer_files for mp_rank, state in dense.items()}
+    if any(files is None for files in listed.values()):
+        return _read_unlisted(folder, tp_rank, dense)
+    weights: dict[int, State] = {mp_rank: {} for mp_rank in dense}
+    for mp_rank, files in listed.items():
+        for file, prefix in (files or {}).items():
+            layer = _read_own(folder / file, dense[mp_rank])
+            weights[mp_rank] |= {prefix + name: value for name, value in layer.items()}
+    return weights
+
+
+def _read_unlisted(folder: Path, tp_rank: int, stages: dict[int, State]) -> dict[int, State]:
+    """Read layer files that no record assigns to a stage. Each stage gets all but the other stages' tied layers."""
+    trained = {mp_rank: _trained_layers(state) for mp_rank, state in stages.items()}
+    layers = {f"{number}.": read(path) for (number, owner), path in layer_files(folder).items() if owner == tp_rank}
+    # The optimizer knows a tied layer by its key, and so by no number.
+    unknown = [prefix for prefix in layers if not any(prefix in own for own in trained.values())]
+    tied: dict[int, State] = defaultdict(dict)
+    for mp_rank, own in trained.items():
+        for prefix, shapes in own.items():
+            fitting = (number for number in unknown if _fits(layers[number], shapes))
+            if prefix.startswith(TIED) and (number := next(fitting, None)):
+                unknown.remove(number)
+                tied[mp_rank] |= {prefix + name: value for name, value in layers.pop(number).items()}
+            elif not prefix.startswith(TIED) and prefix not in layers:
+                raise FileNotFoundError(f"The file of layer {prefix.rstrip('.')} is missing from {folder}.")
+    numbered = {prefix + name: value for prefix, layer in layers.items() for name, value in layer.items()}
+    return {mp_rank: tied[mp_rank] | numbered for mp_rank in trained}
+
+
+def _trained_layers(state: State) -> dict[str, State]:
+    """For each layer's prefix, the shapes of its weights in the optimizer. Only ZeRO lists them."""
+    layers: dict[str, State] = defaultdict(dict)
+    for shapes in state.get("param_shapes") or ():
+        for name, shape in shapes.items():
+            if match := re.fullmatch(rf"((?:{re.escape(TIED)}[^.]+|\d+)\.)(.+)", name):
+                layers[match[1]][match[2]] = tuple(shape)
+    return layers
+
+
+def _fits(layer: State, shapes: State) -> bool:
+    return all(getattr(layer.get(name), "shape", None) == shape for name, shape in shapes.items())
+
+
+def _open_model(folder: Path, tag: str, state: State, mp_rank: int, tp: TpRank, dense: State | None) -> SavedModel:
     """Open one mp_rank, given its model file. `dense` has the weights of a stage that saves them by layer."""
     if dense is None:
         dense = _flat_module(state)
@@ -190,13 +311,13 @@ def open_model(
     return SavedModel(folder, tag, state, weights, num_experts, files, mp_rank, tp, stacks)
 
 
-def _flat_module(state: dict[str, Any]) -> dict[str, Any]:
+def _flat_module(state: State) -> State:
     """The dense weights, by flat names. Megatron-DeepSpeed nests its state dict, and adds rank 0's experts to it."""
 
     def is_nested(name: str, value: Any) -> bool:
         return isinstance(value, dict) and not name.endswith("_extra_state")
 
-    def leaves(prefix: str, tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    def leaves(prefix: str, tree: State) -> Iterator[tuple[str, Any]]:
         for name, value in tree.items():
             yield from leaves(f"{prefix}{name}.", value) if is_nested(name, value) else [(prefix + name, value)]
 
@@ -215,18 +336,18 @@ def _expert_path(folder: Path, name: str, mp_rank: int, tp: TpRank) -> Path:
     return found[0]
 
 
-def _read_own(path: Path, model_state: dict[str, Any], *keys: str) -> dict[str, Any]:
+def _read_own(path: Path, model_state: State, *keys: str) -> State:
     state = read(path, *keys)
     check_belongs(path, state, model_state)
     return state
 
 
-def _read_shards(path: Path, ep_rank: int, stacks: dict[str, Stack], model_state: dict[str, Any]) -> dict[str, Stored]:
+def _read_shards(path: Path, ep_rank: int, stacks: dict[str, Stack], model_state: State) -> dict[str, Stored]:
     shards = _read_own(path, model_state, *stacks)
     return {shard_name(name, ep_rank): shards[name] for name in stacks}
 
 
-def _read_layer(paths: list[Path], model_state: dict[str, Any]) -> tuple[str | None, dict[str, Stored]]:
+def _read_layer(paths: list[Path], model_state: State) -> tuple[str | None, dict[str, Stored]]:
     """A layer's prefix and its experts' weights. It has none if they were frozen and left out of the checkpoint."""
     # DeepSpeed puts a dot before the keys of a layer that is the whole model.
     states = (_read_own(path, model_state) for path in paths)
@@ -259,7 +380,7 @@ def _locate(root: Path, tag: str | None) -> tuple[Path, str]:
     raise FileNotFoundError(f"{root} {problem}. {advice}")
 
 
-def check_format(folder: Path, state: dict[str, Any]) -> None:
+def check_format(folder: Path, state: State) -> None:
     if state.get(FORMAT_KEY, FORMAT) > FORMAT:
         raise ValueError(f"{folder} has format {state[FORMAT_KEY]}, but this release reads up to {FORMAT}. Upgrade.")
 

@@ -2,15 +2,13 @@
 
 import abc
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ds_moe_npu.checkpoint.format import NAMES_KEY
-from ds_moe_npu.checkpoint.model import SavedModel
+from ds_moe_npu.checkpoint.model import SavedModel, State
 from ds_moe_npu.checkpoint.stored import Stored
-
-State = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -21,6 +19,24 @@ class SavedGroup:
     @property
     def ep_size(self) -> int:
         return len(self.names)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Which of a job's ranks hold the same experts."""
+
+    ep_size: int
+    world_size: int
+    data_first: bool  # use_data_before_expert_parallelism
+
+    def ep_rank(self, rank: int) -> int:
+        return rank * self.ep_size // self.world_size if self.data_first else rank % self.ep_size
+
+    def replicas(self, ep_rank: int) -> range:
+        """The ranks with this expert-parallel rank, in the order of their partitions."""
+        if self.data_first:
+            return range(ep_rank * self.world_size // self.ep_size, (ep_rank + 1) * self.world_size // self.ep_size)
+        return range(ep_rank, self.world_size, self.ep_size)
 
 
 class Parameter(NamedTuple):
@@ -42,11 +58,8 @@ class SavedOptimizer(abc.ABC):
     parameters: dict[str, Parameter]  # by global name
 
     @abc.abstractmethod
-    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
+    def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterable[SavedFile]:
         """The files that a job with these groups and sizes would have saved."""
-
-    @abc.abstractmethod
-    def file_count(self, ep_size: int, world_size: int) -> int: ...
 
     def param_shapes(self, groups: list[SavedGroup], world_size: int) -> list[dict[str, Any]] | None:
         """The entry of that name in the model file of such a job."""

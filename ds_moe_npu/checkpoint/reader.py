@@ -11,7 +11,7 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -45,13 +45,31 @@ class Opaque:
 
 
 class RestrictedUnpickler(pickle._Unpickler):
-    """Calls only its `builders`, which stand for some names. If one returns `NotImplemented`, the object is opaque."""
+    """Calls only `_BUILDERS`. If one of those returns `NotImplemented`, the object is opaque."""
 
     stack: list[Any]
 
-    def __init__(self, file: IO[bytes], builders: Mapping[str, Callable[..., Any]]) -> None:
-        super().__init__(file)
-        self._builders = builders
+    def __init__(self, path: Path, file: IO[bytes], open_archive: Callable[[IO[bytes]], Any]) -> None:
+        with zipfile.ZipFile(file) as archive:
+            self._records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        file.seek(0)
+        self._path, self._archive = path, open_archive(file)
+        self._storages: dict[str, Storage] = {}
+        pickled = self._archive.get_record("data.pkl")
+        if pickled[1] > 3:  # Later protocols have names and instructions that torch's own cannot express.
+            raise ValueError(f"it has pickle protocol {pickled[1]}, but DeepSpeed writes 2")
+        super().__init__(io.BytesIO(pickled))
+
+    def persistent_load(self, identity: Any) -> Storage:
+        _, kind, key, _, numel = identity
+        if key not in self._storages:
+            name, record = kind.name.rpartition(".")[2], self._records[f"data/{key}"]
+            dtype = torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
+            if record.compress_type != zipfile.ZIP_STORED or record.file_size < numel * dtype.itemsize:
+                raise ValueError(f"its record {key} is compressed or too short")
+            span = Span(self._path, self._archive.get_record_offset(f"data/{key}"), numel * dtype.itemsize)
+            self._storages[key] = Storage(kind, Stored(dtype, (numel,), (span,)))
+        return self._storages[key]
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
@@ -60,7 +78,7 @@ class RestrictedUnpickler(pickle._Unpickler):
 
     def _make(self, instruction: bytes) -> None:
         arguments, maker = self.stack.pop(), self.stack.pop()
-        build = self._builders.get(maker.name)
+        build = _BUILDERS.get(maker.name)
         made = build(*arguments) if build else NotImplemented
         is_opaque = made is NotImplemented
         self.stack.append(Opaque(f"{maker.name}()", Step((maker, arguments), instruction)) if is_opaque else made)
@@ -81,33 +99,6 @@ class RestrictedUnpickler(pickle._Unpickler):
     }
 
 
-class OpaquePickler(pickle._Pickler):
-    """Writes each `Opaque` as the instructions that it was read from."""
-
-    write: Callable[[bytes], object]
-    memo: dict[int, Any]
-
-    def save(self, value: Any, save_persistent_id: bool = True) -> None:
-        base: Any = super()
-        if not isinstance(value, Opaque) or id(value) in self.memo:
-            base.save(value, save_persistent_id)
-            return
-        first, *others = value.steps
-        self._write_step(first)
-        if id(value) in self.memo:  # Its own arguments lead back to it, so it has been written among them.
-            self.write(pickle.POP)
-            base.save(value)
-            return
-        base.memoize(value)
-        for step in others:
-            self._write_step(step)
-
-    def _write_step(self, step: Step) -> None:
-        for operand in step.operands:
-            self.save(operand)
-        self.write(step.instruction)
-
-
 def read(path: Path, *keys: str) -> dict[str, Any]:
     """The dict that was saved, which must have `keys`. Tensors are `Stored`, and objects of most classes `Opaque`."""
     if not path.is_file():
@@ -121,36 +112,12 @@ def read(path: Path, *keys: str) -> dict[str, Any]:
             )
         open_archive = TORCH.get("PyTorchFileReader")
         try:
-            state = _Unpickler(path, file, open_archive).load()
+            state = RestrictedUnpickler(path, file, open_archive).load()
         except Exception as error:
             raise ValueError(f"{path} is truncated or damaged: {type(error).__name__}: {error}") from error
     if not isinstance(state, dict) or any(key not in state for key in keys):
         raise ValueError(f"{path} does not hold what DeepSpeed saves under that name.")
     return state
-
-
-class _Unpickler(RestrictedUnpickler):
-    def __init__(self, path: Path, file: IO[bytes], open_archive: Callable[[IO[bytes]], Any]) -> None:
-        with zipfile.ZipFile(file) as archive:
-            self._records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        file.seek(0)
-        self._path, self._archive = path, open_archive(file)
-        self._storages: dict[str, Storage] = {}
-        pickled = self._archive.get_record("data.pkl")
-        if pickled[1] > 3:  # Later protocols have names and instructions that torch's own cannot express.
-            raise ValueError(f"it has pickle protocol {pickled[1]}, but DeepSpeed writes 2")
-        super().__init__(io.BytesIO(pickled), _BUILDERS)
-
-    def persistent_load(self, identity: Any) -> Storage:
-        _, kind, key, _, numel = identity
-        if key not in self._storages:
-            name, record = kind.name.rpartition(".")[2], self._records[f"data/{key}"]
-            dtype = torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
-            if record.compress_type != zipfile.ZIP_STORED or record.file_size < numel * dtype.itemsize:
-                raise ValueError(f"its record {key} is compressed or too short")
-            span = Span(self._path, self._archive.get_record_offset(f"data/{key}"), numel * dtype.itemsize)
-            self._storages[key] = Storage(kind, Stored(dtype, (numel,), (span,)))
-        return self._storages[key]
 
 
 def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *more: Any) -> Any:

@@ -3,7 +3,7 @@
 import itertools
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +11,13 @@ from tqdm import tqdm
 
 from ds_moe_npu.checkpoint.format import FORMAT_KEY, MODEL_FILE, of_mp_rank, record_of, shard_file, shard_name
 from ds_moe_npu.checkpoint.groups import groups_at
-from ds_moe_npu.checkpoint.layouts import open_optimizer
-from ds_moe_npu.checkpoint.model import SavedModel, find_tag
-from ds_moe_npu.checkpoint.mp_ranks import layer_files, open_mp_ranks
-from ds_moe_npu.checkpoint.optimizer import SavedFile, State
+from ds_moe_npu.checkpoint.model import SavedModel, State, find_tag, layer_files, open_mp_ranks
+from ds_moe_npu.checkpoint.optimizer import SavedFile
 from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.restack import Restacked
+from ds_moe_npu.checkpoint.unpartitioned import open_unpartitioned
 from ds_moe_npu.checkpoint.writers import write_torch
+from ds_moe_npu.checkpoint.zero import open_partitioned
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
 from ds_moe_npu.utils.atomic_write import check_output, staged
 from ds_moe_npu.utils.schedulers import follow_groups
@@ -29,7 +29,7 @@ _TRAINER_STATE, _TRAINER_SCHEDULER = "trainer_state.json", "scheduler.pt"
 class _Plan(NamedTuple):
     """The files to write for one pipeline stage."""
 
-    files: Iterator[SavedFile]
+    files: Iterable[SavedFile]
     length: int
     groups_before: int = 0
     origins: Sequence[int] = ()  # for each new parameter group, the old one that it comes from
@@ -97,8 +97,8 @@ def _check_sizes(stages: list[SavedModel], ep_size: int, world_size: int) -> Non
 def _files(model: SavedModel, target: Restacked, ep_size: int, world_size: int) -> _Plan:
     """Plan the files that change for one pipeline stage on `world_size` ranks, up to ZeRO stage 2."""
     if not model.num_experts and model.state.get("optimizer"):
-        return _Plan(iter([SavedFile(MODEL_FILE, 0, {FORMAT_KEY: 1} | model.state | {"dp_world_size": world_size})]), 1)
-    optimizer = open_optimizer(model)
+        return _Plan([SavedFile(MODEL_FILE, 0, {FORMAT_KEY: 1} | model.state | {"dp_world_size": world_size})], 1)
+    optimizer = open_partitioned(model) or open_unpartitioned(model)
     if optimizer is None:
         raise ValueError(
             f"{model.folder} has no optimizer state to reshard. Its weights load at any ep_size with "
@@ -107,7 +107,7 @@ def _files(model: SavedModel, target: Restacked, ep_size: int, world_size: int) 
     origins, groups = map(list, zip(*groups_at(model, optimizer.groups, ep_size, target), strict=True))
     model = optimizer.model = target.model
     optimizer.parameters = target.parameters(optimizer.parameters)
-    files = optimizer.files(groups, ep_size, world_size)
+    files = list(optimizer.files(groups, ep_size, world_size))
 
     # Frozen weights are in the state dict too, and DeepSpeed would copy rank 0's over those of all ranks.
     state: State = {FORMAT_KEY: 1} | model.state
@@ -117,9 +117,8 @@ def _files(model: SavedModel, target: Restacked, ep_size: int, world_size: int) 
     for name in model.stacks:
         state["module"].pop(name, None)
     follow_groups(state.get("lr_scheduler") or {}, len(optimizer.groups), origins)
-    first = [SavedFile(MODEL_FILE, 0, state), *_shard_files(model, ep_size)]
-    count = len(first) + optimizer.file_count(ep_size, world_size)
-    return _Plan(itertools.chain(first, files), count, len(optimizer.groups), origins)
+    files += [SavedFile(MODEL_FILE, 0, state), *_shard_files(model, ep_size)]
+    return _Plan(files, len(files), len(optimizer.groups), origins)
 
 
 def _shard_files(model: SavedModel, ep_size: int) -> Iterator[SavedFile]:

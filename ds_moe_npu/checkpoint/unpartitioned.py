@@ -14,13 +14,12 @@ from ds_moe_npu.checkpoint.format import (
     record_of,
     unpartitioned_file,
 )
-from ds_moe_npu.checkpoint.model import SavedModel
+from ds_moe_npu.checkpoint.model import SavedModel, State
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
     SavedFile,
     SavedGroup,
     SavedOptimizer,
-    State,
     cut_flat,
     is_elementwise,
     join_flat,
@@ -33,8 +32,17 @@ from ds_moe_npu.checkpoint.stored import Stored
 _WRAPPED, _FLAT, _SEPARATE = "optimizer_state_dict", "fp32_groups_flat", "fp32_groups"
 
 
-def has_masters(saved: State) -> bool:
-    return _WRAPPED in saved
+def open_unpartitioned(model: SavedModel, masters_only: bool = False) -> "Unpartitioned | None":
+    """Open the optimizer state. None if there is none or, with `masters_only`, if it has no master weights."""
+    if not model.num_experts:  # A pipeline stage without experts has its optimizer in its model file.
+        first = model.state.get("optimizer")
+    elif any(model.folder.glob("expp_rank_*")):
+        first = model.read(unpartitioned_file(model.tp.rank), "optimizer")["optimizer"]
+    else:
+        return None
+    if first is None or (masters_only and _WRAPPED not in first):
+        return None
+    return Unpartitioned(model, first)
 
 
 class Unpartitioned(SavedOptimizer):
@@ -67,7 +75,7 @@ class Unpartitioned(SavedOptimizer):
         states, groups = saved.get(_WRAPPED, saved)["state"], []
         for index, group in enumerate(_groups(saved)):
             masters: Any = itertools.repeat(None)
-            if has_masters(saved):
+            if _WRAPPED in saved:
                 masters = [saved[_FLAT][index]] if _FLAT in saved else saved[_SEPARATE][index]
             pairs = zip(masters, group["params"], strict=False)
             groups.append((options_of(group), [Parameter(master, states.get(key, {})) for master, key in pairs]))
@@ -79,7 +87,7 @@ class Unpartitioned(SavedOptimizer):
             own = [self.model.global_name(name, ep_rank, ep_size) for name in local]
             # Frozen weights may have been left out. We drop no others, but then a flat group cannot be cut up.
             absent = [name for name in own if name not in self.model.weights]
-            if absent and has_masters(saved) and (_FLAT in saved or record_of(self.model.state) is None):
+            if absent and _WRAPPED in saved and (_FLAT in saved or record_of(self.model.state) is None):
                 raise ValueError(f"{self.model.folder} has optimizer state for {absent[0]}, but not that weight.")
             if _FLAT in saved:
                 ends = itertools.accumulate((self.model.weights[name].numel for name in own), initial=0)
@@ -98,9 +106,6 @@ class Unpartitioned(SavedOptimizer):
                     )
         return names
 
-    def file_count(self, ep_size: int, world_size: int) -> int:
-        return ep_size
-
     def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
         for ep_rank in range(ep_size):
             held = [self.held(group.names[0], ep_rank, ep_size) for group in groups]
@@ -108,7 +113,7 @@ class Unpartitioned(SavedOptimizer):
             if _FLAT in self._template:
                 held = [[join_flat(parameters, [0] * len(parameters))] for parameters in held]
                 masters = {_FLAT: [flat.master for (flat,) in held]}
-            elif has_masters(self._template):
+            elif _WRAPPED in self._template:
                 masters = {_SEPARATE: [[parameter.master for parameter in parameters] for parameters in held]}
             saved = torch_state_dict(
                 [

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import struct
 import zipfile
 from collections import OrderedDict
@@ -11,7 +12,7 @@ from typing import IO, Any
 
 import torch
 
-from ds_moe_npu.checkpoint.reader import OpaquePickler
+from ds_moe_npu.checkpoint.reader import Opaque, Step
 from ds_moe_npu.checkpoint.stored import Storage, Stored
 from ds_moe_npu.utils.private import TORCH
 
@@ -72,12 +73,35 @@ def write_torch(path: Path, state: Any) -> None:
                 record.writelines(storage.values.chunks())
 
 
-class _Pickler(OpaquePickler):
-    """Pickles a tensor as `torch.save` does: as a view of a numbered record of the archive."""
+class _Pickler(pickle._Pickler):
+    """Writes a tensor as `torch.save` does, and each `Opaque` as the instructions that it was read from."""
+
+    write: Callable[[bytes], object]
+    memo: dict[int, Any]
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
-        self.keys: dict[Storage, int] = {}
+        self.keys: dict[Storage, int] = {}  # the numbers of the archive's records
+
+    def save(self, value: Any, save_persistent_id: bool = True) -> None:
+        base: Any = super()
+        if not isinstance(value, Opaque) or id(value) in self.memo:
+            base.save(value, save_persistent_id)
+            return
+        first, *others = value.steps
+        self._write_step(first)
+        if id(value) in self.memo:  # Its own arguments lead back to it, so it has been written among them.
+            self.write(pickle.POP)
+            base.save(value)
+            return
+        base.memoize(value)
+        for step in others:
+            self._write_step(step)
+
+    def _write_step(self, step: Step) -> None:
+        for operand in step.operands:
+            self.save(operand)
+        self.write(step.instruction)
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Stored):

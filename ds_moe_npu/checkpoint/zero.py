@@ -9,13 +9,13 @@ import torch
 from deepspeed.utils.tensor_fragment import fragment_address
 
 from ds_moe_npu.checkpoint.format import MasterMismatchError, zero_file
-from ds_moe_npu.checkpoint.model import SavedModel
+from ds_moe_npu.checkpoint.model import SavedModel, State
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
+    Ranks,
     SavedFile,
     SavedGroup,
     SavedOptimizer,
-    State,
     cut_flat,
     is_elementwise,
     join_flat,
@@ -36,20 +36,21 @@ class _Settings(NamedTuple):
     round_robin_gradients: bool
     parameter_alignment: bool
 
-    def ranks(self, ep_rank: int, ep_size: int, world_size: int) -> range:
-        """The ranks that hold the same experts, in the order of their partitions."""
-        if self.use_data_before_expert_parallelism:
-            return range(ep_rank * world_size // ep_size, (ep_rank + 1) * world_size // ep_size)
-        return range(ep_rank, world_size, ep_size)
-
     def flat_order(self, items: Sequence[_Item], partitions: int) -> list[_Item]:
         stride = partitions if self.round_robin_gradients else 1
         return [item for first in range(stride) for item in items[first::stride]]
 
 
+def open_partitioned(model: SavedModel, data_first: bool = False) -> "Partitioned | None":
+    """Open ZeRO's files, if there are any. `data_first` is assumed if they leave that setting open."""
+    prefixes = [prefix for prefix in ("", "bf16_") if any(model.folder.glob(f"{prefix}zero_pp_rank_*"))]
+    if len(prefixes) > 1:
+        raise ValueError(f"{model.folder} has the optimizer files of two runs, with and without the prefix bf16_.")
+    return Partitioned(model, prefixes[0], data_first) if prefixes else None
+
+
 class Partitioned(SavedOptimizer):
-    def __init__(self, model: SavedModel, prefix: str, data_first: bool = False) -> None:
-        """Read all ranks' files. If they leave use_data_before_expert_parallelism open, assume `data_first`."""
+    def __init__(self, model: SavedModel, prefix: str, data_first: bool) -> None:
         self.model, self._prefix = model, prefix
         names = (zero_file(rank, prefix) for rank in range(model.state["dp_world_size"]))
         files = [model.read(name, "optimizer_state_dict") for name in names]
@@ -92,8 +93,9 @@ class Partitioned(SavedOptimizer):
         world_size, base = len(self._ranks), self._ranks[0][_BASE]
         for index, partitions in enumerate(self._ranks[0]["partition_count"]):
             ep_size, names = world_size // partitions, []
+            layout = Ranks(ep_size, world_size, self.data_first)
             for ep_rank in range(ep_size):
-                ranks = [self._ranks[rank] for rank in self._settings.ranks(ep_rank, ep_size, world_size)]
+                ranks = [self._ranks[rank] for rank in layout.replicas(ep_rank)]
                 # Fragments are listed in the group's own order, even where the flat one differs.
                 sizes: Counter[str] = Counter()
                 for saved in ranks:
@@ -122,9 +124,6 @@ class Partitioned(SavedOptimizer):
         if padding and self._settings.round_robin_gradients and isinstance(self._template.get("ds_config"), dict):
             raise ValueError("round_robin_gradients together with parameter_alignment is not supported.")
 
-    def file_count(self, ep_size: int, world_size: int) -> int:
-        return world_size
-
     def files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
         if not isinstance(self._ranks[0][_BASE], dict):
             raise ValueError(f"{self.model.folder} was saved with elastic_checkpoint, which reshard does not support.")
@@ -134,19 +133,16 @@ class Partitioned(SavedOptimizer):
                     raise ValueError(f"The optimizer's state ({', '.join(state)}) is not one value per weight.")
         if not isinstance(self._template.get("ds_config"), dict):
             logger.info("The checkpoint does not hold its ds_config. Writing for %s.", self._settings._asdict())
-        return self._files(groups, ep_size, world_size)
-
-    def _files(self, groups: list[SavedGroup], ep_size: int, world_size: int) -> Iterator[SavedFile]:
         entries: list[list[State]] = [[] for _ in range(world_size)]
         for group in groups:
             for ep_rank in range(group.ep_size):
-                ranks = self._settings.ranks(ep_rank, group.ep_size, world_size)
+                ranks = Ranks(group.ep_size, world_size, self.data_first).replicas(ep_rank)
                 for rank, entry in zip(ranks, self._entries(group, ep_rank, len(ranks)), strict=True):
                     entries[rank].append(entry)
         for rank, own in enumerate(entries):
             saved = self._ranks[0] | {key: [entry[key] for entry in own] for key in own[0] if key in self._ranks[0]}
             saved[_BASE] = torch_state_dict(saved[_BASE])
-            ep_rank = rank * ep_size // world_size if self.data_first else rank % ep_size
+            ep_rank = Ranks(ep_size, world_size, self.data_first).ep_rank(rank)
             yield SavedFile(zero_file(rank, self._prefix), ep_rank, self._template | {"optimizer_state_dict": saved})
 
     def _entries(self, group: SavedGroup, ep_rank: int, partitions: int) -> Iterator[State]:

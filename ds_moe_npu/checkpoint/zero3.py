@@ -7,9 +7,9 @@ import itertools
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,12 +26,11 @@ from ds_moe_npu.checkpoint.format import (
     zero_file,
 )
 from ds_moe_npu.checkpoint.groups import check_uniform, spread
-from ds_moe_npu.checkpoint.model import SavedModel, check_format
-from ds_moe_npu.checkpoint.mp_ranks import ZERO_TO_FP32_ADVICE
+from ds_moe_npu.checkpoint.model import ZERO_TO_FP32_ADVICE, SavedModel, State, check_format
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
+    Ranks,
     SavedFile,
-    State,
     cut_flat,
     is_elementwise,
     join_flat,
@@ -50,27 +49,19 @@ def is_stage_3(folder: Path) -> bool:
     return any(folder.glob(stage_3_model_file("*")))
 
 
-class _Layout(NamedTuple):
+@dataclass(frozen=True)
+class _Layout(Ranks):
     """How the job that is to resume partitions its weights."""
 
-    ep_size: int
-    world_size: int
-    data_first: bool
     stacks: Container[str]
 
     def is_expert(self, name: str) -> bool:
         """Whether that weight is partitioned over its replicas alone. At `ep_size` 1, a stack is a dense weight."""
         return ExpertKey.parse(name) is not None or (name in self.stacks and self.ep_size > 1)
 
-    def ep_rank(self, rank: int) -> int:
-        return rank * self.ep_size // self.world_size if self.data_first else rank % self.ep_size
-
     def holders(self, name: str, rank: int) -> Sequence[int]:
         """The ranks over which that rank's weight of this name is cut."""
-        if not self.is_expert(name):
-            return range(self.world_size)
-        size, own = self.world_size // self.ep_size, self.ep_rank(rank)
-        return range(own * size, (own + 1) * size) if self.data_first else range(own, self.world_size, self.ep_size)
+        return self.replicas(self.ep_rank(rank)) if self.is_expert(name) else range(self.world_size)
 
 
 class Stage3:

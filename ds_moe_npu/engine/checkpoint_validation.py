@@ -11,24 +11,29 @@ import torch.distributed as dist
 
 from ds_moe_npu.checkpoint.format import (
     LAYERS_KEY,
+    MODEL_FILE,
     NAMES_KEY,
     STACKS_KEY,
+    MasterMismatchError,
     MismatchError,
     Place,
     check_archive_name,
     check_belongs,
     expert_file,
+    of_mp_rank,
     record_of,
     unpartitioned_file,
     zero_file,
 )
-from ds_moe_npu.checkpoint.layouts import check_by_contents
-from ds_moe_npu.checkpoint.model import check_format
+from ds_moe_npu.checkpoint.model import check_format, find_tag, open_mp_ranks
+from ds_moe_npu.checkpoint.unpartitioned import open_unpartitioned
+from ds_moe_npu.checkpoint.zero import open_partitioned
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine import parallelism, shard_files, zero3
 from ds_moe_npu.engine.atomic_save import NODE_LOCAL, finish_earlier_save
 from ds_moe_npu.engine.shards import ep_rank_of, is_converted, moe_layers, sharded_weights
 from ds_moe_npu.utils.collective_errors import together
+from ds_moe_npu.utils.log import logger, warn_once
 from ds_moe_npu.utils.private import DEEPSPEED
 
 State = dict[str, Any]
@@ -48,14 +53,19 @@ def layer_records(engine: Any) -> dict[str, tuple[int, int, int]]:
     return {f"{path}.".removeprefix("."): (each.num_experts, each.ep_size, ep_rank_of(each)) for path, each in layers}
 
 
-def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool, module_only: bool) -> None:
-    """Raise unless the files that this rank is about to load fit the job. With `masters`, this is a collective.
+def loads_moments(given: State) -> bool:
+    """Whether `load_checkpoint` uses all of the optimizer's state, given its arguments by name."""
+    return given["load_optimizer_states"] and not given["load_module_only"]
+
+
+def check(engine: Any, given: State, *, masters: bool) -> None:
+    """Raise unless the files that this rank is about to load fit the job.
 
     Args:
-        masters: whether the optimizer's files will be read.
-        moments: whether all of their state will be used.
-        module_only: the caller's `load_module_only`.
+        given: the arguments of `load_checkpoint`, by name.
+        masters: whether the optimizer's files will be read. Then this is a collective.
     """
+    root, tag = Path(given["load_dir"]), given["tag"]
     # DeepSpeed lets a single rank load the weights alone.
     with together(f"load a checkpoint from {root}", alone=not (masters or engine.use_node_local_storage())) as barrier:
         if tag is None and (root / "latest").is_file():
@@ -75,7 +85,7 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
         if isinstance(files.model.get("num_experts"), int):
             return  # DeepSpeed's old expert files, without layer numbers
         check_format(files.folder, files.model)
-        _check_stacks(engine, files.folder, files.model, module_only)
+        _check_stacks(engine, files.folder, files.model, given["load_module_only"])
         if engine.zero_optimization_partition_weights():
             _check_stage_3(engine, files)
         else:
@@ -89,11 +99,42 @@ def check(engine: Any, root: Path, tag: object, *, masters: bool, moments: bool,
         partitioned = None
         if masters and engine.optimizer is not None:
             partitioned = hasattr(engine.optimizer, "dp_process_group")
-            _check_optimizer(engine, files, partitioned, moments)
+            _check_optimizer(engine, files, partitioned, loads_moments(given))
         barrier()
         if record is None and engine.has_moe_layers and engine.global_rank == 0:
             data_first = DEEPSPEED.get("_config", engine).use_data_before_expert_parallel_
-            check_by_contents(files.folder, partitioned, bool(data_first))
+            _check_by_contents(files.folder, partitioned, bool(data_first))
+
+
+def _check_by_contents(folder: Path, partitioned: bool | None, data_first: bool) -> None:
+    """Check a checkpoint without records as export and reshard would, if they can open it at all.
+
+    Args:
+        partitioned: whether the job will load ZeRO's optimizer files or those of stage 0. None: neither.
+        data_first: the job's use_data_before_expert_parallelism.
+    """
+    if (folder / of_mp_rank(MODEL_FILE, 1)).exists():
+        logger.info("The files of a model-parallel checkpoint are loaded without being compared with each other.")
+        return
+    try:
+        ((model,),) = open_mp_ranks(*find_tag(folder, None))
+        if partitioned is False:
+            open_unpartitioned(model)
+        saved = open_partitioned(model, data_first) if partitioned else None
+    except MasterMismatchError as error:
+        warn_once(f"{error} Unless your script changed the weights before it saved them, files have been mixed up.")
+        return
+    except MismatchError:
+        raise
+    except Exception as error:
+        logger.info("The files of this checkpoint are loaded without being compared with each other: %s", error)
+        return
+    world_size = model.state["dp_world_size"]
+    if saved and saved.data_first != data_first and any(1 < group.ep_size < world_size for group in saved.groups):
+        raise MismatchError(
+            f"{folder} was saved with use_data_before_expert_parallelism set to {saved.data_first}, so its optimizer "
+            "files are for other ranks. Set that as it was, or use load_module_only=True."
+        )
 
 
 def _check_stacks(engine: Any, folder: Path, model_state: State, module_only: bool) -> None:
@@ -199,7 +240,7 @@ def _check_optimizer(engine: Any, files: _Files, partitioned: bool, moments: boo
     if not (partitioned or own):  # Without experts, the optimizer is in the model file.
         return
     name, state = (
-        _open_partition(engine, files, moments) if partitioned else _open_unpartitioned(engine, files, max(own)[1])
+        _open_partition(engine, files, moments) if partitioned else _open_whole_optimizer(engine, files, max(own)[1])
     )
     for (saved_size, saved_rank), (ep_size, ep_rank) in _misplaced(state, own):
         raise MismatchError(
@@ -231,7 +272,7 @@ def _open_partition(engine: Any, files: _Files, moments: bool) -> tuple[str, Sta
     return name, state
 
 
-def _open_unpartitioned(engine: Any, files: _Files, ep_rank: int) -> tuple[str, State]:
+def _open_whole_optimizer(engine: Any, files: _Files, ep_rank: int) -> tuple[str, State]:
     state = files.open(name := unpartitioned_file(ep_rank), _NO_OPTIMIZER)
     saved: State = state["optimizer"] or {}
     needed = _sizes(engine.optimizer.param_groups)

@@ -4,7 +4,6 @@ The tables at the end say which method each one wraps.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,22 @@ from deepspeed.moe.utils import is_moe_param
 from torch import nn
 
 from ds_moe_npu.checkpoint.format import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey, stacks_of
-from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, whole_state, zero3
+from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, zero3
 from ds_moe_npu.engine.atomic_save import save_atomically
-from ds_moe_npu.engine.save_guards import roll_call
+from ds_moe_npu.engine.save_guards import gather, is_partial, roll_call
 from ds_moe_npu.utils.patching import by_name, confirm, replaced
 from ds_moe_npu.utils.private import DEEPSPEED
 from ds_moe_npu.utils.schedulers import copy_settings, same_groups
 
 State = dict[str, Any]
-_LATE_CHECK = "_moe_npu_late_check"
 _LOADING = "_moe_npu_loading"  # on the engine, inside `load_checkpoint`: its arguments
 
 
 def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Save atomically, and add what export and reshard need: the ds_config, and at stage 0 the parameters' names."""
+    given = by_name(DeepSpeedEngine.save_checkpoint, args, kwargs)
+    if not given["save_dir"]:
+        return save(*args, **kwargs)  # which says what is wrong
     copy_settings(optimizer := engine.optimizer)
     at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
     has_stacks = bool(shard_files.converted_layers(engine))
@@ -41,7 +42,6 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
             if engine.global_rank == 0:
                 confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
 
-    given = by_name(DeepSpeedEngine.save_checkpoint, args, kwargs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(engine, "config", DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))))
         if optimizer is not None and not engine.zero_optimization() and not hasattr(optimizer, "bf16_groups"):
@@ -50,15 +50,11 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
             for index, (group, weights) in enumerate(zip(groups, held, strict=True)):
                 names = [engine.param_names.get(w, f"<group {index}, parameter {n}>") for n, w in enumerate(weights)]
                 stack.enter_context(replaced(group, NAMES_KEY, names))
-        if given["save_dir"]:
-            root, tag = Path(given["save_dir"]), given["tag"]
-            tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-            return save_atomically(
-                engine, lambda latest: save(**given | {"save_latest": latest}), root, tag, given["save_latest"], verify
-            )
-        result = save(*args, **kwargs)
-    verify()
-    return result
+        root, tag = Path(given["save_dir"]), given["tag"]
+        tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        return save_atomically(
+            engine, lambda latest: save(**given | {"save_latest": latest}), root, tag, given["save_latest"], verify
+        )
 
 
 def _save_experts(
@@ -94,15 +90,15 @@ def _save_stage_3(engine: Any, save: Callable[..., None], *args: Any, client_sta
         save(*args, client_state=client_state | ours, **kwargs)
 
 
-def _consolidate(engine: Any, gather: Callable[..., Any], exclude_frozen_parameters: bool = False) -> Any:
+def _consolidate(engine: Any, consolidate: Callable[..., Any], exclude_frozen_parameters: bool = False) -> Any:
     """ZeRO-3's 16-bit state dict, with every rank's experts."""
     weights = engine.module.named_parameters(remove_duplicate=False)
     excluded = {name for name, weight in weights if exclude_frozen_parameters and not weight.requires_grad}
     state = {key: value for key, value in engine.module.state_dict(keep_vars=True).items() if key not in excluded}
-    if not whole_state.is_partial(engine.module, state):
-        return gather(exclude_frozen_parameters=exclude_frozen_parameters)
+    if not is_partial(engine.module, state):
+        return consolidate(exclude_frozen_parameters=exclude_frozen_parameters)
     roll_call("Gathering ZeRO-3's 16-bit weights")
-    return whole_state.gather(engine.module, state)
+    return gather(engine.module, state)
 
 
 def _dense_state(engine: Any, _stock: Callable[..., State], full_state_dict: State) -> State:
@@ -118,10 +114,10 @@ def _save_16bit_model(engine: Any, save: Callable[..., Any], *args: Any, **kwarg
     own_state = engine.module_state_dict
 
     def whole(**options: Any) -> State:
-        if not whole_state.is_partial(engine.module, state := own_state(**options)):
+        if not is_partial(engine.module, state := own_state(**options)):
             return state
         roll_call("save_16bit_model")
-        return whole_state.gather(engine.module, state)
+        return gather(engine.module, state)
 
     with replaced(engine, "module_state_dict", whole):
         return save(*args, **kwargs)
@@ -132,24 +128,8 @@ def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs
     if engine.load_universal_checkpoint():
         return load(*args, **kwargs)
     given = by_name(DeepSpeedEngine.load_checkpoint, args, kwargs)
-    moments = given["load_optimizer_states"] and not given["load_module_only"]
-    check = functools.partial(
-        checkpoint_validation.check,
-        engine,
-        Path(given["load_dir"]),
-        given["tag"],
-        moments=moments,
-        module_only=given["load_module_only"],
-    )
-    check(masters=moments)
-    # Whether ZeRO's master weights are loaded without the moments depends on the release.
-    late = None if moments else functools.partial(check, masters=True)
-    with (
-        replaced(engine, _LATE_CHECK, late),
-        replaced(engine, _LOADING, given),
-        shard_files.without_expert_files(engine),
-        same_groups(engine.optimizer),
-    ):
+    checkpoint_validation.check(engine, given, masters=checkpoint_validation.loads_moments(given))
+    with replaced(engine, _LOADING, given), shard_files.without_expert_files(engine), same_groups(engine.optimizer):
         result = load(*args, **kwargs)
     if result[0] is not None and engine.has_moe_layers:
         frozen = any(is_moe_param(weight) and not weight.requires_grad for weight in engine.module.parameters())
@@ -201,8 +181,9 @@ def _with_shards(engine: Any, checkpoint: State) -> State:
 
 def _read_partitions(engine: Any, read: Callable[..., Any], paths: list[str]) -> Any:
     """Check ZeRO's files if the engine turns out to read them, though no optimizer state was asked for."""
-    if late := vars(engine).get(_LATE_CHECK):
-        late()
+    # Whether ZeRO's master weights are loaded without the moments depends on the release.
+    if (given := vars(engine).get(_LOADING)) and not checkpoint_validation.loads_moments(given):
+        checkpoint_validation.check(engine, given, masters=True)
     return read(paths)
 
 

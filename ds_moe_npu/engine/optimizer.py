@@ -3,7 +3,6 @@
 Checkpoints store optimizer state group by group, so groups that work as they are stay as they are.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,6 +14,7 @@ from ds_moe_npu.engine import buckets, zero3
 from ds_moe_npu.engine.shards import is_converted
 from ds_moe_npu.utils.log import inform_once
 from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.private import DEEPSPEED
 from ds_moe_npu.utils.schedulers import SplitGroup, replace_groups, reuse_sources
 
 ParamGroup = dict[str, Any]
@@ -95,13 +95,13 @@ def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> An
             raise ValueError("All parameters of the optimizer are frozen.")
         replace_groups(optimizer, [groups[index] for index in kept], engine.client_lr_scheduler)
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(engine, "has_moe_layers", any(map(is_moe_param, trained))))
+    with replaced(engine, "has_moe_layers", any(map(is_moe_param, trained))):
         # Without either, ZeRO would average different experts' gradients. They change how it reduces, and not what.
+        settings = DEEPSPEED.get("_config", engine).zero_config
         for key in ("contiguous_gradients", "reduce_scatter") if engine.has_moe_layers else ():
-            if not getattr(engine, f"zero_{key}")():
+            if not getattr(settings, key):
                 inform_once(f"zero_optimization.{key} is turned on, since the experts' gradients need it")
-                stack.enter_context(replaced(engine, f"zero_{key}", lambda: True))
+                setattr(settings, key, True)
         partitioned = partition(optimizer)
     buckets.bypass(partitioned)
     return partitioned

@@ -21,7 +21,7 @@ from deepspeed.moe.utils import is_moe_param
 from torch import Tensor, nn
 
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import save_guards, whole_state, zero3
+from ds_moe_npu.engine import save_guards, zero3
 from ds_moe_npu.engine.shards import is_converted, sharded_weights
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.private import DEEPSPEED, TORCH, MissingNameError
@@ -65,7 +65,7 @@ def _mark(experts: Any, state: dict[str, Any], prefix: str, _metadata: Any) -> N
 
 def _read_marks(experts: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     if experts._guard is not None:  # so ep_size is above 1
-        whole_state.refuse_more_experts(experts, prefix, state)
+        save_guards.refuse_more_experts(experts, prefix, state)
     marks = {getattr(state[name], _MARK, None) for name in _own_keys(experts, prefix) if name in state}
     if marks:
         _hold(experts, marks.pop() if len(marks) == 1 else None)

@@ -58,7 +58,7 @@ def locked_workspace(workspace: Path, output: Path) -> Iterator[Path]:
     workspace.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         lock = stack.enter_context((workspace / "lock").open("a"))
-        try:
+        try:  # not filelock: where there is no flock, it leaves a marker that a kill makes permanent
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(f"Another command is writing {output}.") from None

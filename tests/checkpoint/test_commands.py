@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -143,6 +144,15 @@ def test_output_never_replaces_anything(checkpoint, tmp_path, how):
 def test_second_writer_of_one_output_is_refused(checkpoint, tmp_path, how):
     with atomic_write.staged(tmp_path / "out"):
         assert "Another command is writing" in refusal(how, checkpoint)
+
+
+def test_file_system_without_locks_is_written_with_a_warning_after_a_kill(checkpoint, tmp_path):
+    (tmp_path / ".out.partial/new").mkdir(parents=True)
+    (tmp_path / ".out.partial/lock").write_text("of a killed run")
+    no_locks = mock.patch.object(fcntl, "flock", side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+    with no_locks, pytest.warns(RuntimeWarning, match="cannot be locked"):
+        succeed("export", checkpoint, tmp_path / "out")
+    assert not (tmp_path / ".out.partial").exists()
 
 
 @both_commands
