@@ -22,6 +22,7 @@ from deepspeed.ops.op_builder.builder import OpBuilder
 from filelock import FileLock
 
 from ds_moe_npu.utils.log import logger
+from ds_moe_npu.utils.private import TORCH
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 _CHECKSUM = "sha256"  # of a library, appended to it
@@ -110,7 +111,7 @@ class CachedBuilder(OpBuilder):
         from torch.utils import cpp_extension
 
         # torch would give a second build in this process another name, and so another file.
-        cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(name, None)
+        TORCH.get("JIT_EXTENSION_VERSIONER").entries.pop(name, None)
         with _ninja_on_path():
             cpp_extension.load(
                 name,

@@ -28,6 +28,7 @@ from ds_moe_npu.engine import (
 )
 from ds_moe_npu.experts.module import tag_weights
 from ds_moe_npu.op_builder.cpu import warn_of_scalar_adam
+from ds_moe_npu.utils.collective_errors import gather_objects
 from ds_moe_npu.utils.log import inform_once
 from ds_moe_npu.utils.patching import by_name, calling, is_wrapped, wrap
 from ds_moe_npu.utils.private import DEEPSPEED
@@ -173,8 +174,7 @@ def _layer_kinds_of_all_stages(model: nn.Module) -> list[tuple[int, bool]]:
         )
     layers = shards.moe_layers(model).values()
     own = any(dispatchers(model)), [(layer.ep_size, layer.enable_expert_tensor_parallelism) for layer in layers]
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, own)
+    by_rank = gather_objects(own)
     if not any(is_ours for is_ours, _ in by_rank):
         return []
     return list(dict.fromkeys(kind for _, kinds in by_rank for kind in kinds))

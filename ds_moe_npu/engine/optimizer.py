@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
 
 from ds_moe_npu.engine import buckets, zero3
 from ds_moe_npu.engine.shards import is_converted
+from ds_moe_npu.utils.collective_errors import gather_objects
 from ds_moe_npu.utils.log import inform_once
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import DEEPSPEED
@@ -84,8 +84,7 @@ def _partition(engine: Any, partition: Callable[..., Any], optimizer: Any) -> An
     if optimizer is not None:  # else the engine only evaluates
         groups = _split(optimizer.param_groups)
         kept = [index for index, (_, group) in enumerate(groups) if any(p.requires_grad for p in group["params"])]
-        by_rank: list[Any] = [None] * dist.get_world_size(engine.seq_data_parallel_group)
-        dist.all_gather_object(by_rank, kept, group=engine.seq_data_parallel_group)
+        by_rank = gather_objects(kept, engine.seq_data_parallel_group)
         if any(theirs != kept for theirs in by_rank):
             raise ValueError(
                 f"ZeRO needs all ranks to train the same parameter groups, but rank by rank they train {by_rank}. "

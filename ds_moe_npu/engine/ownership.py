@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine import save_guards, zero3
 from ds_moe_npu.engine.shards import is_converted, sharded_weights
+from ds_moe_npu.utils.collective_errors import gather_objects
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.private import DEEPSPEED, TORCH, MissingNameError
 
@@ -181,8 +182,7 @@ def check_seeds(layer: Any, group: dist.ProcessGroup) -> None:
     """Raise if a stack has been given the same values on all ranks. A collective of the expert-parallel group."""
     if not is_converted(layer) or layer.ep_size == 1:
         return
-    by_rank: list[Any] = [None] * layer.ep_size
-    dist.all_gather_object(by_rank, (_samples(layer), vars(layer).get(_AS_SHARDED, {})), group=group)
+    by_rank = gather_objects((_samples(layer), vars(layer).get(_AS_SHARDED, {})), group)
     first, as_sharded = by_rank[0]
     for name, sample in first.items():
         # The engine may have rounded the weights to 16 bits since.

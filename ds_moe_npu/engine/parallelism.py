@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from deepspeed.utils.bwc import bwc_pipeline_parallel_group, bwc_tensor_model_parallel_world_size
 from torch import nn
 
 from ds_moe_npu.checkpoint.format import TIED
+from ds_moe_npu.utils.collective_errors import gather_objects
 from ds_moe_npu.utils.private import DEEPSPEED
 
 T = TypeVar("T")
@@ -39,9 +39,7 @@ def gather_stages(engine: Any, stats: dict[str, T]) -> dict[str, T]:
     """Join the statistics of all pipeline stages. A collective."""
     if not expert_groups(engine):
         return stats
-    group = bwc_pipeline_parallel_group(engine.mpu)
-    stages: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(stages, stats, group=group)
+    stages = gather_objects(stats, bwc_pipeline_parallel_group(engine.mpu))
     return {path: layer for stage in stages for path, layer in stage.items()}
 
 

@@ -16,7 +16,7 @@ from ds_moe_npu.kernels import backend_for
 from ds_moe_npu.kernels.autograd import unfused_mlp
 from ds_moe_npu.kernels.expert_weights import GroupedExperts, hold_gradients
 from ds_moe_npu.utils.log import Fallback
-from ds_moe_npu.utils.user_patches import IN_THE_EXPERTS, patched
+from ds_moe_npu.utils.patching import is_original
 from ds_moe_npu.utils.validation import check_eager, compute_dtype, read_counts
 
 _UNHOOK = "Remove the hook, or turn off the profiler that sets it, to get the grouped matmul and the overlap back"
@@ -81,7 +81,7 @@ class NPUExperts(Experts):
         if tokens_per_expert is None:
             if inputs.dim() != 4 or inputs.shape[1] != count:
                 raise ValueError(f"Without tokens_per_expert, inputs is [W, {count}, C, H], not {list(inputs.shape)}.")
-            if isinstance(grouped, str) or patched(IN_THE_EXPERTS):
+            if isinstance(grouped, str) or not is_original(Experts, "forward", Experts.__module__):
                 return super().forward(inputs)
             by_expert = inputs.transpose(0, 1)
             rows = self._run(grouped, by_expert.flatten(0, 2), [inputs.shape[0] * inputs.shape[2]] * count)

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.experts.form import form_of
-from ds_moe_npu.experts.formula import NotAnMLP
+from ds_moe_npu.experts.form import NotAnMLP, form_of
 from ds_moe_npu.experts.snapshot import HOOKS, ExecutedLines, Reach, Snapshot, recording_lines
 from ds_moe_npu.experts.trace import MISFIT, Trace
 from ds_moe_npu.kernels.expert_weights import GroupedExperts

@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from ds_moe_npu.experts.formula import POINTWISE, Formula, NotAnMLP, Term, is_derivative, walk
+from ds_moe_npu.experts.form import POINTWISE, Formula, NotAnMLP, Term, is_derivative, walk
 from ds_moe_npu.utils.private import TORCH
 
 MISFIT = "has linear layers whose sizes do not fit"

@@ -6,6 +6,9 @@ Each part decides that for itself in each call, since activation checkpointing m
 import inspect
 from typing import Any
 
+from deepspeed.moe import sharded_moe
+from deepspeed.moe.experts import Experts
+from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu.config import MoEConfig
@@ -15,9 +18,13 @@ from ds_moe_npu.layer import routes
 from ds_moe_npu.layer.gate import Gate
 from ds_moe_npu.layer.routes import Routing
 from ds_moe_npu.utils.log import Fallback, warn_once
-from ds_moe_npu.utils.patching import replaced
-from ds_moe_npu.utils.user_patches import IN_THE_GATE, IN_THE_LAYER, has_forward_of, patched
+from ds_moe_npu.utils.patching import is_original, replaced
 
+# DeepSpeed's code that ours stands in for: each function's owner and name, and the module that it was written in.
+_GATING = ("top1gating", "top2gating", "topkgating", "_capacity", "gumbel_rsample", "multiplicative_jitter")
+_IN_THE_GATE = [(sharded_moe.TopKGate, "forward", sharded_moe.__name__)]
+_IN_THE_GATE += [(sharded_moe, name, sharded_moe.__name__) for name in _GATING]
+_IN_THE_LAYER = [(cls, "forward", cls.__module__) for cls in (MoE, sharded_moe.MOELayer, Experts)]
 _DENSE = Fallback(
     "the gate builds DeepSpeed's tensors of tokens x experts x capacity",
     "it has a hook or code of its own, and this DeepSpeed's gates give their routes that way",
@@ -29,13 +36,22 @@ def custom_part(routed: Any, ours: type[nn.Module]) -> str | None:
     """Say how the user has changed `deepspeed_moe`, if that rules out our dispatcher. `ours` is our class for it."""
     if not isinstance(routed, ours):
         return f"deepspeed_moe is a {type(routed).__name__}"
-    if "forward" in vars(routed) or not has_forward_of(routed, ours):
+    if "forward" in vars(routed) or not is_original(type(routed), "forward", ours.__module__):
         return "the forward of deepspeed_moe has been replaced"
     if not isinstance(experts := routed.experts, NPUExperts):
         return f"deepspeed_moe.experts is a {type(experts).__name__}"
-    if not has_forward_of(experts, NPUExperts) or ("forward" in vars(experts) and not _takes_counts(experts.forward)):
+    is_ours = is_original(type(experts), "forward", NPUExperts.__module__)
+    if not is_ours or ("forward" in vars(experts) and not _takes_counts(experts.forward)):
         return "the forward of deepspeed_moe.experts has been replaced"
-    return (name := patched(IN_THE_LAYER)) and f"{name} has been replaced"
+    return _patched(_IN_THE_LAYER)
+
+
+def _patched(functions: list[tuple[Any, str, str]]) -> str | None:
+    """Say which of these functions a project has replaced, before or after importing us."""
+    for owner, name, home in functions:
+        if not is_original(owner, name, home):
+            return f"{owner.__name__}.{name} has been replaced"
+    return None
 
 
 def check_parts(routed: Any) -> None:
@@ -65,10 +81,9 @@ def custom_gate(gate: nn.Module) -> str | None:
     """Say how the user has changed the gate, or return None."""
     if not isinstance(gate, Gate):
         return f"the gate is a {type(gate).__name__}"
-    if "forward" in vars(gate) or not has_forward_of(gate, Gate):
+    if "forward" in vars(gate) or not is_original(type(gate), "forward", Gate.__module__):
         return "the gate's forward has been replaced"
-    name = patched(IN_THE_GATE) if gate.has_deepspeeds_rules() else None
-    return name and f"{name} has been replaced"
+    return _patched(_IN_THE_GATE) if gate.has_deepspeeds_rules() else None
 
 
 def route_with_our_gate(gate: Gate, tokens: Tensor, mask: Tensor | None, sequence_length: int) -> Routing:

@@ -29,7 +29,7 @@ def together(action: str, *, alone: bool = False) -> Iterator[Barrier]:
 
     def barrier(value: Any = None) -> list[Any]:
         nonlocal all_know
-        reports = _gather((None, value))
+        reports = gather_objects((None, value))
         for rank, (kind, said) in enumerate(reports):
             if all_know := kind is not None:
                 raise kind(f"Rank {rank} could not {action}. {said}")
@@ -41,13 +41,14 @@ def together(action: str, *, alone: bool = False) -> Iterator[Barrier]:
         if not all_know:
             kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
             with contextlib.suppress(RuntimeError):  # the others are gone
-                _gather((kind, f"{type(error).__name__}: {error}"))
+                gather_objects((kind, f"{type(error).__name__}: {error}"))
         raise
     barrier()
 
 
-def _gather(report: tuple[Any, Any]) -> list[Any]:
-    reports = [report] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(reports) > 1:
-        dist.all_gather_object(reports, report)
-    return reports
+def gather_objects(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+    """Every rank's `value`. A collective of the group, by default of the whole job."""
+    values = [value] * (dist.get_world_size(group) if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=group)
+    return values

@@ -1,4 +1,4 @@
-"""Patching other libraries where they offer no hook.
+"""Patching other libraries where they offer no hook, and noticing that a project has patched them.
 
 DeepSpeed's engine does not pass itself to a module, nor Trainer itself to a callback.
 """
@@ -6,6 +6,7 @@ DeepSpeed's engine does not pass itself to a module, nor Trainer itself to a cal
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -57,6 +58,17 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
             values.update(before)
         else:
             del values[name]
+
+
+def is_original(owner: Any, name: str, home: str) -> bool:
+    """Whether this function of a class or module is still the one that was written in the module `home`."""
+    function = getattr(owner, name)
+    # Some releases of DeepSpeed compile or script their gating functions.
+    function = getattr(function, "_torchdynamo_orig_callable", function)
+    if isinstance(scripted_name := getattr(function, "qualified_name", None), str):
+        return scripted_name.endswith(f"{home}.{name}")
+    # `functools.wraps` copies a function's name and module, but not its globals.
+    return getattr(function, "__globals__", None) is vars(sys.modules[home]) and function.__name__ == name
 
 
 def is_wrapped(engine: Any) -> bool:

@@ -116,8 +116,10 @@ def _numbers(version: str) -> tuple[int, ...]:
 def _defines(home: str, name: str) -> bool:
     try:
         owner = _home(home)
+        if hasattr(owner, name) or name in getattr(owner, "__annotations__", ()):
+            return True
         # An attribute that only instances have shows in the source, as an assignment.
-        return hasattr(owner, name) or bool(re.search(rf"\.{name}(: [^=\n]+)? = ", inspect.getsource(owner)))
+        return bool(re.search(rf"\.{name}(: [^=\n]+)? = ", inspect.getsource(owner)))
     except Exception:  # a library that cannot be imported has none of its names
         return False
 
@@ -173,6 +175,8 @@ DEEPSPEED = PrivateNames(
             "unscale_and_clip_grads": "the gradient norm at ZeRO stage 0",
         },
         "deepspeed.moe.sharded_moe:MOELayer": {"_set_ep_group": "giving a layer its expert-parallel group"},
+        "deepspeed.moe.sharded_moe": {"_capacity": "noticing a patched gate"},
+        "deepspeed.ops": {"__compatible_ops__": "a quicker start of bench and doctor"},
         "deepspeed.utils.groups": {
             "_get_expert_parallel_group_dict": "finding the expert-parallel groups",
             "_get_expert_data_parallel_group_dict": "finding the ranks that hold the same experts",
@@ -204,6 +208,7 @@ TORCH = PrivateNames(
             "_current_autograd_node": "replaying routes",
             "_current_graph_task_id": "not counting recomputed forward passes",
             "_functions": "keeping the experts' gradients in one order on all ranks",
+            "_set_grad_enabled": "recognising experts",
             "_set_throw_on_mutable_data_ptr": "recognising experts",
             "PyTorchFileReader": "export and reshard",
         },
@@ -220,7 +225,28 @@ TORCH = PrivateNames(
             "_sequence_nr": "replaying routes",
             "_set_sequence_nr": "keeping the experts' gradients in one order on all ranks",
         },
-        "torch.nn:Module": {"_call_impl": "keeping the ranks' passes in step"},
+        "torch.nn:Module": {
+            "_apply": "keeping the experts' marks and the routers' biases when a model is moved or cast",
+            "_backward_hooks": "noticing hooks",
+            "_backward_pre_hooks": "noticing hooks",
+            "_buffers": "recognising experts",
+            "_call_impl": "keeping the ranks' passes in step",
+            "_forward_hooks": "noticing hooks",
+            "_forward_pre_hooks": "noticing hooks",
+            "_modules": "recognising and converting experts",
+            "_parameters": "recognising and converting experts",
+        },
+        "torch.nn.modules.module": {
+            "_global_backward_hooks": "noticing hooks",
+            "_global_backward_pre_hooks": "noticing hooks",
+            "_global_forward_hooks": "noticing hooks",
+            "_global_forward_pre_hooks": "noticing hooks",
+        },
+        "torch:ops.aten": {"_to_copy": "recognising experts", "_unsafe_view": "recognising experts"},
+        "torch._dynamo.eval_frame": {"_torchdynamo_orig_callable": "noticing a patched gate"},
+        "torch._dynamo.eval_frame:OptimizedModule": {"_orig_mod": "saving a compiled model"},
+        "torch.optim.lr_scheduler:SequentialLR": {"_schedulers": "resharding a chain of schedulers"},
+        "torch.utils.cpp_extension": {"JIT_EXTENSION_VERSIONER": "building the extensions"},
         "torch.autograd:Variable": {"_execution_engine": "noticing a backward pass that was left half way"},
         "torch.utils.checkpoint": {"_StopRecomputationError": "noticing an exchange that was left half way"},
         "torch.distributed:ProcessGroup": {
@@ -243,6 +269,12 @@ TORCH = PrivateNames(
         },
     },
     since={"_grouped_mm": "2.9"},
+)
+
+TORCH_NPU = PrivateNames(
+    "torch_npu",
+    ("2.7.1", "2.13"),
+    {"torch_npu._C": {"_npu_getDeviceWithoutSet": "giving each rank its own device"}},
 )
 
 TRANSFORMERS = PrivateNames(

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from ds_moe_npu.cli.doctor.installation import torch_build
+from ds_moe_npu.cli.doctor import torch_build
 from tests.ascend import stack
 
 LEVELS = {"level1": 1, "level2": 2, "level3": 3}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.cli.doctor import check
+from ds_moe_npu.cli.doctor import checks
 from ds_moe_npu.cli.doctor.checks import kernels, layer
 from ds_moe_npu.cli.doctor.report import Result
 from ds_moe_npu.kernels import choose
@@ -15,10 +15,10 @@ EXPERTS = "experts, counts on the device"
 
 
 def failures(backend, device, module=kernels, dtype=torch.bfloat16):
-    site, failed = check.Site(device, backend, TorchBackend(), 1, 0), set()
+    site, failed = checks.Site(device, backend, TorchBackend(), 1, 0), set()
     torch.manual_seed(0)
     for each in module.checks(site, dtype):
-        if check._judge(site, each, Result(each.name, str(dtype), check.TOLERANCES[dtype])).failure:
+        if checks._judge(site, each, Result(each.name, str(dtype), checks.TOLERANCES[dtype])).failure:
             failed.add(each.name)
     return failed
 
@@ -36,7 +36,7 @@ def spoil(monkeypatch, backend, kernel):
 
 @pytest.fixture(autouse=True)
 def _untimed(monkeypatch):
-    monkeypatch.setattr(check, "_milliseconds", lambda *_: 1.0)
+    monkeypatch.setattr(checks, "_milliseconds", lambda *_: 1.0)
 
 
 @pytest.fixture
@@ -46,13 +46,13 @@ def cuda():
 
 
 @pytest.mark.parametrize("module", [kernels, layer], ids=["kernels", "layer"])
-@pytest.mark.parametrize("dtype", check.TOLERANCES, ids=str)
+@pytest.mark.parametrize("dtype", checks.TOLERANCES, ids=str)
 def test_this_devices_back_end_passes(device, module, dtype):
     assert not failures(choose(device.type)[0], device, module, dtype)
 
 
 @needs_triton
-@pytest.mark.parametrize("dtype", check.TOLERANCES, ids=str)
+@pytest.mark.parametrize("dtype", checks.TOLERANCES, ids=str)
 def test_cuda_back_end_passes(cuda, device, dtype):
     assert not failures(cuda, device, kernels, dtype) | failures(cuda, device, layer, dtype)
 
@@ -93,7 +93,7 @@ def test_unpermute_that_reads_a_dropped_slots_row_is_noticed(cuda, device, monke
 
 def test_references_are_computed_on_the_cpu_in_fp32(device, monkeypatch):
     """Or the `torch` back end on an accelerator would be compared with itself."""
-    site, seen, multiply = check.Site(device, choose(device.type)[0], TorchBackend(), 1, 0), set(), torch.mm
+    site, seen, multiply = checks.Site(device, choose(device.type)[0], TorchBackend(), 1, 0), set(), torch.mm
 
     def watched(left, right, **options):
         seen.add((left.device.type, left.dtype))

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_moe_npu.cli.doctor import check
+from ds_moe_npu.cli.doctor import checks
 from ds_moe_npu.cli.doctor.checks import exchange
 from ds_moe_npu.cli.doctor.report import Result
 from ds_moe_npu.dispatch import group
@@ -25,10 +25,10 @@ def used():
 
 
 def _failures():
-    site, failed = check.Site(accelerator.device(), None, None, dist.get_world_size(), dist.get_rank()), set()
-    for dtype, tolerance in check.TOLERANCES.items():
+    site, failed = checks.Site(accelerator.device(), None, None, dist.get_world_size(), dist.get_rank()), set()
+    for dtype, tolerance in checks.TOLERANCES.items():
         for each in exchange.checks(site, dtype):
-            if check._judge(site, each, Result(each.name, str(dtype), tolerance)).failure:
+            if checks._judge(site, each, Result(each.name, str(dtype), tolerance)).failure:
                 failed.add(each.name)
     return failed
 
@@ -66,5 +66,5 @@ def test_failure_keeps_its_whole_cause(device):
     def fail():
         raise RuntimeError("HCCL function error\n" + "details " * 100 + "the cause")
 
-    result = check._judge(check.Site(device, None, None, 1, 0), check.Check("", fail, torch.ones), Result("", "", 0))
+    result = checks._judge(checks.Site(device, None, None, 1, 0), checks.Check("", fail, torch.ones), Result("", "", 0))
     assert result.failure.endswith("the cause")

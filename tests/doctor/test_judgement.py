@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.cli.doctor import check
+from ds_moe_npu.cli.doctor import checks
 from ds_moe_npu.cli.doctor.report import Report, Result
 from ds_moe_npu.kernels import choose
 
@@ -12,9 +12,9 @@ EXPECTED = [torch.tensor([100.0, 0.0]), torch.tensor([5000])]
 
 
 def judge(run, ranks=1, rank=0):
-    site = check.Site(torch.device("cpu"), PLAIN, PLAIN, ranks, rank)
-    result = check._judge(site, check.Check("sample", run, lambda: EXPECTED), Result("sample", "float32", 1e-3))
-    return check._worst(site, result)
+    site = checks.Site(torch.device("cpu"), PLAIN, PLAIN, ranks, rank)
+    result = checks._judge(site, checks.Check("sample", run, lambda: EXPECTED), Result("sample", "float32", 1e-3))
+    return checks._worst(site, result)
 
 
 @pytest.mark.parametrize(

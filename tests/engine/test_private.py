@@ -30,7 +30,9 @@ def test_the_installed_release_is_tested_and_has_every_name(table):
     assert (table.untested, table.missing()) == (None, [])
 
 
-@pytest.mark.parametrize("use", [r"\b(groups|options)\._[a-z]", r"(from|import) (torch|deepspeed)[\w.]*\._[a-z]"])
+@pytest.mark.parametrize(
+    "use", [r"\b(groups|options)\._[a-z]", r"(from|import) (torch|deepspeed)[\w.]*\._[a-z]", r"\bops\.__"]
+)
 def test_private_names_are_reached_through_the_tables_alone(use):
     sources = Path(ds_moe_npu.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if re.search(use, path.read_text(encoding="utf-8"))] == []

@@ -37,19 +37,19 @@ from tests.support import accelerator
 from tests.support.ranks import free_port
 
 TINY, TINY_TEXT = Shape(tokens=48, hidden=32, width=24, experts=8, k=3), "48,32,24,8,3"
-PEERS = (STOCK, AUTOEP, TRANSFORMERS)
+BASELINES = (STOCK, AUTOEP, TRANSFORMERS)
 on_cpu = pytest.mark.skipif(accelerator.device().type != "cpu", reason="what can run depends on the device")
 
 
 def timed(dense_gflops=100, **milliseconds):
-    figures = {name: {"not_run": "absent"} for name in PEERS}
+    figures = {name: {"not_run": "absent"} for name in BASELINES}
     for name, ms in milliseconds.items():
         figures[name] = {"ms": ms, "saved_mib": ms / 10, "difference": 0.0, "agrees": True}
     rest = {"threads": 1, "repeats": 3, "imbalance": 1.0, "explain": "", "dense_size": 512}
     return {"dense_gflops": dense_gflops, "contenders": figures, **rest}
 
 
-def test_ratios_are_against_the_fastest_peer_that_ran():
+def test_ratios_are_against_the_fastest_baseline_that_ran():
     case = Case("x", Shape(tokens=1000, hidden=100, width=50, experts=8, k=2))
     warm, default = timed(2, **{OURS: 100, STOCK: 300, AUTOEP: 150}), timed(2, **{OURS: 100, STOCK: 400})
     results = report.assemble({}, [case], {"x": warm}, {"x": default})
@@ -73,7 +73,7 @@ def measured_at(gflops):
         patch.setattr(measure, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
         patch.setattr(torch, "mm", product)
         workload = Workload.make(Case("x", TINY), accelerator.device())
-        measured = measure.measure_case(workload, 1, dict.fromkeys([OURS, *PEERS], "-"))
+        measured = measure.measure_case(workload, 1, dict.fromkeys([OURS, *BASELINES], "-"))
     return measured["dense_size"], measured["dense_gflops"]
 
 
@@ -207,7 +207,7 @@ def test_busiest_expert_of_the_skewed_case_gets_six_times_the_mean():
     assert Workload.make(CASES["fine"].resized(shape), torch.device("cpu")).imbalance() < 1.3
 
 
-def measure_with_faulty_peers():
+def measure_with_faulty_baselines():
     build = baselines.build
 
     def faulty(name, workload):
@@ -225,8 +225,8 @@ def measure_with_faulty_peers():
         return measure.measure_case(Workload.make(Case("x", TINY), accelerator.device()), repeats=1)
 
 
-def test_wrong_output_or_gradient_fails_the_run_and_missing_peer_is_named(ranks):
-    (measured,) = ranks(1, measure_with_faulty_peers)
+def test_wrong_output_or_gradient_fails_the_run_and_missing_baseline_is_named(ranks):
+    (measured,) = ranks(1, measure_with_faulty_baselines)
     results = report.assemble({}, [Case("x", TINY)], {"x": measured}, None)
     assert [failure.partition(" differs")[0] for failure in results["failures"]] == [f"on x, {OURS}", "on x, stock"]
     assert re.search(r"transformers: not run: .*modeling_qwen3_moe", report.render(results))
@@ -248,18 +248,18 @@ def measure_with_zentorch(stale):
     case = CASES["prefill"].resized(TINY)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "zentorch", None)
-        assert case.peers == PEERS
+        assert case.baselines == BASELINES
         patch.setitem(sys.modules, "zentorch", package)
-        assert CASES["fine"].peers == dataclasses.replace(case, ranks=2).peers == PEERS
+        assert CASES["fine"].baselines == dataclasses.replace(case, ranks=2).baselines == BASELINES
         patch.setattr(torch.ops, "zentorch", operators, raising=False)
         patch.setattr(measure, "DENSE_SIZES", (128,))
-        measured = measure.measure_case(Workload.make(case, torch.device("cpu")), 1, dict.fromkeys(PEERS, "-"))
+        measured = measure.measure_case(Workload.make(case, torch.device("cpu")), 1, dict.fromkeys(BASELINES, "-"))
         return report.assemble({}, [case], {"prefill": measured}, None)
 
 
 @on_cpu
 @pytest.mark.parametrize("stale", [False, True], ids=["right", "stale"])
-def test_zentorch_is_a_peer_where_it_is_installed_and_right(ranks, stale):
+def test_zentorch_is_a_baseline_where_it_is_installed_and_right(ranks, stale):
     (results,) = ranks(1, measure_with_zentorch, stale)
     warm = results["cases"][0]["warm"]
     assert (results["failures"], warm["repeats"], warm["fastest_peer"]) == ([], 1, None if stale else ZENTORCH)
@@ -303,12 +303,12 @@ FAULTS = """
 import os, sys
 if os.environ.get("RANK") == "1" and "ds_moe_npu.cli.bench.worker" in sys.orig_argv:
     import torch
-    from ds_moe_npu.cli.bench.baselines import _PEERS, STOCK, VendorLayer
+    from ds_moe_npu.cli.bench.baselines import _BASELINES, STOCK, VendorLayer
 
     def no_memory(*_):
         raise torch.OutOfMemoryError("out of memory\\non device 1")
 
-    def failing(workload, build=_PEERS[STOCK]):
+    def failing(workload, build=_BASELINES[STOCK]):
         layer = build(workload)
         layer.forward = no_memory
         return layer
@@ -317,13 +317,13 @@ if os.environ.get("RANK") == "1" and "ds_moe_npu.cli.bench.worker" in sys.orig_a
         VendorLayer.forward = lambda *_: os.kill(os.getpid(), 9)
         return forward(layer, tokens)
 
-    _PEERS[STOCK], VendorLayer.forward = failing, once
+    _BASELINES[STOCK], VendorLayer.forward = failing, once
 """
 
 
 @pytest.mark.slow
 @on_cpu
-def test_two_ranks_of_torchrun_go_on_without_contenders_that_fail_on_one(tmp_path):
+def test_two_ranks_of_torchrun_go_on_without_implementations_that_fail_on_one(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port(), "-m"]
     words = ["ds_moe_npu", "bench", "--json", "--shape", TINY_TEXT, "--repeats", 1, "--chunks", 3]
@@ -334,7 +334,7 @@ def test_two_ranks_of_torchrun_go_on_without_contenders_that_fail_on_one(tmp_pat
     assert {name for name in figures if "ms" in figures[name]} == {OURS, BLOCKING, pipelined(3), AUTOEP}
 
 
-def test_a_stalled_turn_is_blamed_on_its_contender(tmp_path, monkeypatch):
+def test_a_stalled_turn_is_blamed_on_its_implementation(tmp_path, monkeypatch):
     for name, value in {
         "RANK": 0,
         "LOCAL_RANK": 0,
@@ -346,7 +346,7 @@ def test_a_stalled_turn_is_blamed_on_its_contender(tmp_path, monkeypatch):
     (tmp_path / "turn-0.json").write_text(json.dumps(["x", STOCK]))
     with launch.launchers_store(1), subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
         failure = launch._wait_for_all_ranks({0: worker}, tmp_path, 0, launch.Attempt(0))
-    assert (failure.contender, failure.cause.partition(".")[0]) == (STOCK, "it made no progress for 0 s")
+    assert (failure.implementation, failure.cause.partition(".")[0]) == (STOCK, "it made no progress for 0 s")
 
 
 def test_slow_link_without_its_tools_says_what_it_needs(monkeypatch, tmp_path, capsys):
@@ -388,7 +388,7 @@ def test_results_survive_an_abort_at_shutdown(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @on_cpu
-def test_bench_runs_every_peer_and_its_results_make_a_chart(tmp_path):
+def test_bench_runs_every_baseline_and_its_results_make_a_chart(tmp_path):
     cases = ["skewed", "fine-fp32", "decode-8", "prefill", "loopback", "step-lora"]
     words = ["--cases", *cases, "--shape", TINY_TEXT, "--repeats", 1]
     printed = python("-m", "ds_moe_npu", "bench", "--json", "--warm-only", *words, cwd=tmp_path).stdout
@@ -399,7 +399,7 @@ def test_bench_runs_every_peer_and_its_results_make_a_chart(tmp_path):
     assert {name for name, each in step["warm"]["contenders"].items() if each["agrees"]} == {OURS, TRANSFORMERS}
     for case in layers:
         agreeing = {name for name, figures in case["warm"]["contenders"].items() if figures.get("agrees")}
-        assert agreeing - {ZENTORCH} == ({OURS, *PEERS} if case["ranks"] == 1 else {OURS, BLOCKING, *PEERS})
+        assert agreeing - {ZENTORCH} == ({OURS, *BASELINES} if case["ranks"] == 1 else {OURS, BLOCKING, *BASELINES})
         assert (case["warm"]["contenders"][OURS]["saved_mib"] == 0) == (case["decode"] or case["prefill"])
 
     (tmp_path / "bench.json").write_text(printed)

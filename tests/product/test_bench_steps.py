@@ -37,14 +37,14 @@ def measured(name, absent=None, dropped=(), rates=None, dtype="bfloat16"):
 @pytest.mark.parametrize(
     ("name", "dropped"), [("step-full", ()), ("step-recomputed", ()), ("step-zero3", (TRANSFORMERS_EP,))]
 )
-def test_every_contender_trains_to_the_same_losses(ranks, name, dropped):
-    # At this rate, a contender that did not learn would be far from the others.
+def test_every_implementation_trains_to_the_same_losses(ranks, name, dropped):
+    # At this rate, an implementation that did not learn would be far from the others.
     rates = dict.fromkeys((OURS, TRANSFORMERS, AUTOEP, TRANSFORMERS_EP), 0.02)
     results = ranks(2, measured, name, dropped=dropped, rates=rates)[0]
     warm = results["cases"][0]["warm"]
     assert "schedule: pipelined" in warm["explain"]
-    for contender in rates.keys() - dropped:
-        figures = warm["contenders"][contender]
+    for implementation in rates.keys() - dropped:
+        figures = warm["contenders"][implementation]
         assert figures["difference"] < 0.01
         assert 0 < sum(figures[f"{phase}_ms"] for phase in PHASES) <= figures["ms"]
     assert warm["speedup"] == warm["contenders"][warm["fastest_peer"]]["ms"] / warm["contenders"][OURS]["ms"]
@@ -52,13 +52,13 @@ def test_every_contender_trains_to_the_same_losses(ranks, name, dropped):
 
 
 @pytest.mark.slow
-def test_in_fp32_no_contender_rounds_to_bf16(ranks):
-    contenders = ranks(2, measured, "step-full", dtype="float32")[0]["cases"][0]["warm"]["contenders"]
-    assert len(contenders) == 4
-    assert max(figures["difference"] for figures in contenders.values()) < 5e-6
+def test_in_fp32_no_implementation_rounds_to_bf16(ranks):
+    implementations = ranks(2, measured, "step-full", dtype="float32")[0]["cases"][0]["warm"]["contenders"]
+    assert len(implementations) == 4
+    assert max(figures["difference"] for figures in implementations.values()) < 5e-6
 
 
-def test_other_losses_fail_the_run_and_a_missing_peer_is_named(ranks):
+def test_other_losses_fail_the_run_and_a_missing_baseline_is_named(ranks):
     faults = {"absent": "deepspeed.module_inject.auto_ep", "dropped": [TRANSFORMERS_EP], "rates": {OURS: 1.0}}
     results = ranks(2, measured, "step-deep", **faults)[0]
     assert [failure.partition(" differs")[0] for failure in results["failures"]] == [f"on step-deep, {OURS}"]

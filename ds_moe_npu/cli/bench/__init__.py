@@ -1,9 +1,9 @@
-"""Time the layer beside its peers, and find the best settings for your machine.
+"""Time the layer beside its baselines, and find the best settings for your machine.
 
 Under a launcher (deepspeed --module ds_moe_npu bench --model DIR) it runs on all the ranks and their devices, times
 each schedule and chunk count beside stock MoE, AutoEP and the vendor's usual sequence, and prints the moe_npu settings
 that won. Without one it runs the standard cases on this machine's device, with an allocator that keeps freed memory
-and then with glibc's defaults, which takes about six minutes on two cores. Either way the contenders get the same
+and then with glibc's defaults, which takes about six minutes on two cores. Either way the implementations get the same
 weights and routes, take turns, and have their values checked. The case prefill and the whole training steps, step-*,
 run only when named.
 """
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=_positive, default=7, metavar="N", help="timed rounds (default: 7; 8 times more to decode)")
     add("--threads", type=_positive, metavar="N", help="CPU threads, divided among the ranks (default: torch's)")
     add("--warm-only", action="store_true", help="skip the second pass, with the default allocator")
-    timeout = "for each set of ranks; under a launcher, for each turn of a contender (default: 900)"
+    timeout = "for each set of ranks; under a launcher, for each turn of an implementation (default: 900)"
     add("--timeout", type=_positive, default=900, metavar="SECONDS", help=timeout)
 
 

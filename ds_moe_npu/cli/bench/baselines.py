@@ -23,7 +23,7 @@ from ds_moe_npu.kernels.indices import TokensPerExpert, count_bins, expert_of_ro
 from ds_moe_npu.kernels.mlp import MLP, Activation, Projection
 
 _SWIGLU = Activation("silu", gated=True)
-# How the contenders' parameters end, for each field of `Weights`. AutoEP has w1, w3 and w2.
+# How the implementations' parameters end, for each field of `Weights`. AutoEP has w1, w3 and w2.
 _ENDINGS = (("wg", "gate", "router"), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"))
 
 
@@ -141,7 +141,7 @@ class ZentorchLayer(VendorLayer):
 
 
 def names(case: Case) -> list[str]:
-    return [*case.settings, *case.peers]
+    return [*case.settings, *case.baselines]
 
 
 def build(name: str, workload: Workload) -> nn.Module:
@@ -149,7 +149,7 @@ def build(name: str, workload: Workload) -> nn.Module:
     if name in case.settings:
         layer = _deepspeed_layer(NPUMoE, workload, config={"moe_npu": case.settings[name]})
     else:
-        layer = _PEERS[name](workload)
+        layer = _BASELINES[name](workload)
     given = arranged([("router", workload.router), ("gate_up_proj", workload.gate_up), ("down_proj", workload.down)])
     for targets, sources in zip(arranged(layer.named_parameters()), given, strict=True):
         for target, source in zip(targets, sources, strict=True):
@@ -158,7 +158,7 @@ def build(name: str, workload: Workload) -> nn.Module:
 
 
 def arranged(named: Iterable[tuple[str, Tensor]]) -> Weights:
-    """Views of any contender's parameters, or of their gradients, in one arrangement."""
+    """Views of any implementation's parameters, or of their gradients, in one arrangement."""
     found = Weights([], [], [], [])
     for name, tensor in named:
         ending = name.removesuffix(".weight").rpartition(".")[2]
@@ -214,7 +214,7 @@ def _qwen3_block(workload: Workload) -> nn.Module:
         block = Qwen3MoeSparseMoeBlock(config)
     block.gate.weight = nn.Parameter(torch.empty_like(workload.router))
     for name, local in (("gate_up_proj", workload.gate_up), ("down_proj", workload.down)):
-        # A rank may have no room for all the experts. The peers copy only their share, so one matrix stands for all.
+        # A rank may have no room for all the experts. Each copies only its share, so one matrix stands for all.
         every = torch.empty_like(local) if workload.case.ranks == 1 else local[0].expand(shape.experts, -1, -1)
         setattr(block.experts, name, nn.Parameter(every))
     return block
@@ -268,7 +268,7 @@ def _autoep(workload: Workload) -> nn.Module:
     return layer
 
 
-_PEERS: dict[str, Callable[[Workload], nn.Module]] = {
+_BASELINES: dict[str, Callable[[Workload], nn.Module]] = {
     STOCK: functools.partial(_deepspeed_layer, MoE),
     AUTOEP: _autoep,
     TRANSFORMERS: _transformers,

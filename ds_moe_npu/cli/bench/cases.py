@@ -4,12 +4,12 @@ import importlib.util
 from dataclasses import dataclass, replace
 from typing import Any
 
-# The contenders' names. OURS is our layer with its default settings.
+# The implementations' names. OURS is our layer with its default settings.
 OURS, BLOCKING, FUSED = "ds_moe_npu", "ds_moe_npu blocking", "ds_moe_npu fused"
 STOCK, AUTOEP, TRANSFORMERS, VENDOR = "stock", "AutoEP", "transformers", "vendor's sequence"
 # In a whole step TRANSFORMERS has all experts on every rank, and this is its own expert parallelism.
 TRANSFORMERS_EP = "transformers EP"
-# A peer only where it is installed. If its values are wrong it gets no time, and the run goes on.
+# A baseline only where it is installed. If its values are wrong it gets no time, and the run goes on.
 ZENTORCH = "zentorch"
 
 # A product of two square matrices, which shows the device's peak.
@@ -87,7 +87,7 @@ class Case:
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
-        """The `moe_npu` section of each contender that is our layer."""
+        """The `moe_npu` section of each implementation that is our layer."""
         if self.ranks == 1 or self.step:
             return {OURS: {}}
         return {
@@ -98,7 +98,7 @@ class Case:
         }
 
     @property
-    def peers(self) -> tuple[str, ...]:
+    def baselines(self) -> tuple[str, ...]:
         if self.step:
             # AutoEP renames the weights that the adapters target, and peft cannot adapt transformers' sharded ones.
             return (TRANSFORMERS,) if self.step.lora else (TRANSFORMERS, AUTOEP, TRANSFORMERS_EP)
@@ -108,9 +108,9 @@ class Case:
             return STOCK, AUTOEP, TRANSFORMERS, ZENTORCH
         return STOCK, AUTOEP, TRANSFORMERS
 
-    def needs(self, contender: str) -> bool:
-        """Whether the case has no result without this contender."""
-        return not self.tuning and contender in (OURS, BLOCKING)
+    def needs(self, implementation: str) -> bool:
+        """Whether the case has no result without this implementation."""
+        return not self.tuning and implementation in (OURS, BLOCKING)
 
     @property
     def operations(self) -> int:
@@ -133,7 +133,7 @@ STANDARD = {
         Case("skewed", FINE, skewed=True),
         Case("coarse", Shape(tokens=2048, hidden=512, width=1792, experts=8, k=2)),
         Case("fine-fp32", FINE, dtype="float32"),
-        # No power of two, yet rows of whole 16-byte units, without which the peers' grouped matmul does not run.
+        # No power of two, yet rows of whole 16-byte units, without which the baselines' grouped matmul does not run.
         Case("odd", Shape(tokens=2100, hidden=1000, width=360, experts=60, k=7)),
         *(Case(f"decode-{tokens}", replace(FINE, tokens=tokens), decode=True) for tokens in (1, 8, 64)),
         Case("loopback", FINE, ranks=2),

@@ -1,7 +1,7 @@
 """Starting the workers that measure, and watching them.
 
-They are new processes, under the launcher too. glibc reads its settings at start-up; and when a contender fails on one
-rank, the others wait in a collective that nothing can interrupt. All are then ended, and start again without it.
+They are new processes, under the launcher too, since glibc reads its settings at start-up. And when an implementation
+fails on one rank, the others wait in a collective that nothing can interrupt: all then start again without it.
 """
 
 import contextlib
@@ -127,7 +127,7 @@ class Failure(NamedTuple):
     rank: int
     cause: str
     case: str | None = None
-    contender: str | None = None
+    implementation: str | None = None
     traceback: str = ""
 
 
@@ -166,11 +166,11 @@ def _run_until_done(job: dict[str, Any], cases: Sequence[Case], prefix: Sequence
         outcome = _attempt({**job, "dropped": dropped, "attempt": number}, cases[0], prefix, timeout_s)
         if not isinstance(outcome, Failure):
             return outcome
-        rank, cause, case, contender, traceback = outcome
-        if case is None or contender is None or by_name[case].needs(contender):
+        rank, cause, case, implementation, traceback = outcome
+        if case is None or implementation is None or by_name[case].needs(implementation):
             raise RuntimeError(f"rank {rank} failed: {cause}") from RuntimeError(traceback)
-        dropped[case][contender] = reason = f"failed on rank {rank}: {cause}"
-        inform_once(f"starting again without {contender}, which {reason}")
+        dropped[case][implementation] = reason = f"failed on rank {rank}: {cause}"
+        inform_once(f"starting again without {implementation}, which {reason}")
 
 
 def _attempt(job: dict[str, Any], case: Case, prefix: Sequence[str], timeout_s: int) -> Any:
@@ -238,12 +238,12 @@ def _failure(workers: Workers, folder: Path) -> Failure | None:
                 cause = "it was killed, probably for lack of memory"
             error = folder / f"error-{rank}.json"
             cause, traceback = json.loads(error.read_text()) if error.exists() else (cause, "")
-            case, contender = _turn(folder, rank)
-            return Failure(rank, cause, case, contender, traceback)
+            case, implementation = _turn(folder, rank)
+            return Failure(rank, cause, case, implementation, traceback)
     return None
 
 
 def _turn(folder: Path, rank: int) -> list[Any]:
-    """The case and the contender that a worker has last announced."""
+    """The case and the implementation that a worker has last announced."""
     file = folder / f"turn-{rank}.json"
     return json.loads(file.read_text()) if file.exists() else [None, None]

@@ -16,6 +16,8 @@ import torch
 from cpuinfo import get_cpu_info  # type: ignore[import-untyped]
 from deepspeed.accelerator import get_accelerator
 
+from ds_moe_npu.utils.private import DEEPSPEED
+
 
 def join(meeting: Path | torch.distributed.Store, rank: int, ranks: int) -> torch.device:
     """Join the ranks that name the same file, or the launcher's ranks at their store. Returns this rank's device."""
@@ -29,8 +31,7 @@ def join(meeting: Path | torch.distributed.Store, rank: int, ranks: int) -> torc
     if accelerator.device_name() != "cpu":
         accelerator.set_device(index)
         device = torch.device(accelerator.device_name(index))
-    # Otherwise DeepSpeed spends over a minute compiling a CPU all-reduce that no contender's time depends on.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _skip_cpu_all_reduce()
     backend = accelerator.communication_backend_name()
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
@@ -40,11 +41,16 @@ def join(meeting: Path | torch.distributed.Store, rank: int, ranks: int) -> torc
 def join_launched() -> None:
     """For a script that the launcher has started. CPU ranks divide the machine's threads."""
     if get_accelerator().device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # which takes over a minute to compile
+        _skip_cpu_all_reduce()
         torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1")), 1))
     else:
         get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed(verbose=False)
+
+
+def _skip_cpu_all_reduce() -> None:
+    """Otherwise DeepSpeed spends over a minute compiling an all-reduce that no measured time depends on."""
+    DEEPSPEED.get("__compatible_ops__")["deepspeed_shm_comm"] = False
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Running the contenders of one case: are they right, what do they save, and how long do they take?"""
+"""Running the implementations of one case: are they right, what do they save, and how long do they take?"""
 
 import contextlib
 import dataclasses
@@ -19,12 +19,13 @@ from ds_moe_npu.cli.bench import baselines, launch
 from ds_moe_npu.cli.bench.baselines import arranged
 from ds_moe_npu.cli.bench.cases import DENSE, OURS, ZENTORCH
 from ds_moe_npu.cli.bench.workload import Workload, route
+from ds_moe_npu.utils.collective_errors import gather_objects
 
 DECODE_REPEATS = 8  # times as many, since these calls take milliseconds
 DENSE_SIZES = (128, 256, 512, 1024, 2048)
 DENSE_LIMIT_S = 1.0
 
-# Told whose turn begins, or None between turns, so that a rank's death can be blamed on that contender.
+# Told whose turn begins, or None between turns, so that a rank's death can be blamed on that implementation.
 Announce = Callable[[str | None], object]
 # For the relative difference of the worst token or matrix. One token sent to one wrong expert is far beyond either.
 TOLERANCE = {"bfloat16": 0.05, "float32": 1e-3}
@@ -34,9 +35,9 @@ PROBES = 16
 def measure_case(
     workload: Workload, repeats: int, dropped: Mapping[str, str] | None = None, announce: Announce = lambda _: None
 ) -> dict[str, Any]:
-    """Each contender's figures, or why it did not run. All ranks call this together.
+    """Each implementation's figures, or why it did not run. All ranks call this together.
 
-    `dropped` names the contenders that have failed in an earlier attempt, with the reasons.
+    `dropped` names the implementations that have failed in an earlier attempt, with the reasons.
     """
     case, expected = workload.case, reference(workload)
     layers: dict[str, Any] = {}
@@ -130,7 +131,7 @@ def _dense_matmul(like: Tensor) -> tuple[int, Callable[[], object]]:
 
 
 def _build_and_check(name: str, workload: Workload, expected: list[Tensor], layers: dict[str, Any]) -> dict[str, Any]:
-    """Build a contender and check its first step. If it runs as it was asked to, it is added to `layers`."""
+    """Build an implementation and check its first step. If it runs as it was asked to, it is added to `layers`."""
     case, failure = workload.case, None
     try:
         layer: Any = baselines.build(name, workload)
@@ -195,9 +196,7 @@ def _cause(error: Exception) -> str:
 
 
 def _first_of_ranks(text: str | None) -> str | None:
-    texts: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(texts, text)
-    return next(filter(None, texts), None)
+    return next(filter(None, gather_objects(text)), None)
 
 
 def largest_of_ranks(values: Tensor) -> list[float]:

@@ -41,28 +41,29 @@ def _with_ratios(case: Case, measured: Figures) -> Figures:
         return measured
     if case.tuning:
         return {**measured, **_winner(case, measured["contenders"])}
-    contenders = {name: dict(figures) for name, figures in measured["contenders"].items()}
-    ours, peers = contenders[OURS], {name: contenders[name] for name in case.peers if contenders[name].get("agrees")}
-    for name, figures in contenders.items():
+    implementations = {name: dict(figures) for name, figures in measured["contenders"].items()}
+    ours = implementations[OURS]
+    baselines = {name: implementations[name] for name in case.baselines if implementations[name].get("agrees")}
+    for name, figures in implementations.items():
         if "ms" in figures and not case.step:
             figures["share_of_dense"] = case.operations / measured["dense_gflops"] / 1e6 / figures["ms"]
-        if name in peers:
+        if name in baselines:
             figures["time_over_ours"] = figures["ms"] / ours["ms"]
-    fastest = min(peers, key=lambda name: peers[name]["ms"], default=None)
-    leanest_mib = min((figures.get("saved_mib", 0) for figures in peers.values()), default=0)
+    fastest = min(baselines, key=lambda name: baselines[name]["ms"], default=None)
+    leanest_mib = min((figures.get("saved_mib", 0) for figures in baselines.values()), default=0)
     return {
         **measured,
-        "contenders": contenders,
+        "contenders": implementations,
         "fastest_peer": fastest,
-        "speedup": peers[fastest]["time_over_ours"] if fastest else None,
+        "speedup": baselines[fastest]["time_over_ours"] if fastest else None,
         "saved_over_leanest": ours["saved_mib"] / leanest_mib if leanest_mib else None,
     }
 
 
-def _winner(case: Case, contenders: Figures) -> Figures:
+def _winner(case: Case, implementations: Figures) -> Figures:
     """The fastest of the settings that ran and gave right values, the default among them, as a part of a ds_config."""
-    right = [name for name in case.settings if case.ranks > 1 and contenders[name].get("agrees")]
-    winner = min(right, key=lambda name: contenders[name]["ms"], default=None)
+    right = [name for name in case.settings if case.ranks > 1 and implementations[name].get("agrees")]
+    winner = min(right, key=lambda name: implementations[name]["ms"], default=None)
     return {"winner": winner, "settings": {"moe_npu": case.settings[winner]} if winner else None}
 
 
@@ -168,7 +169,7 @@ def _verdict(case: Figures) -> Iterator[str]:
     times = {name: figures["ms"] for name, figures in warm["contenders"].items() if "ms" in figures}
     ratios = [
         f"{times[name] / times[warm['winner']]:.2f} times as fast as {'the default' if name == OURS else name}"
-        for name in (OURS, *Case.from_json(case).peers)
+        for name in (OURS, *Case.from_json(case).baselines)
         if name in times and name != warm["winner"]
     ]
     best = "the default" if warm["winner"] == OURS else warm["winner"]
@@ -178,18 +179,18 @@ def _verdict(case: Figures) -> Iterator[str]:
 
 
 def _summary(cases: Sequence[Figures]) -> list[str]:
-    rows = [[OURS, "peers run", "fastest", "speed-up", "default allocator", "share of dense", "saved / leanest"]]
+    rows = [[OURS, "baselines run", "fastest", "speed-up", "default allocator", "share of dense", "saved / leanest"]]
     for case in cases:
         warm = case["warm"]
-        contenders, peers = warm.get("contenders", {}), Case.from_json(case).peers
+        implementations, baselines = warm.get("contenders", {}), Case.from_json(case).baselines
         rows.append(
             [
                 case["name"],
-                f"{sum('ms' in contenders.get(peer, {}) for peer in peers)} of {len(peers)}",
+                f"{sum('ms' in implementations.get(baseline, {}) for baseline in baselines)} of {len(baselines)}",
                 warm.get("fastest_peer") or "-",
                 _cell(warm.get("speedup"), ".2f"),
                 _cell((case["default"] or {}).get("speedup"), ".2f"),
-                _cell(contenders.get(OURS, {}).get("share_of_dense"), ".0%"),
+                _cell(implementations.get(OURS, {}).get("share_of_dense"), ".0%"),
                 _cell(warm.get("saved_over_leanest"), ".2f"),
             ]
         )

@@ -161,7 +161,7 @@ def measure_steps(
     batches = torch.randint(VOCABULARY, sizes, generator=generator).to(device)
 
     runs, figures = {}, dict[str, dict[str, Any]]()
-    for name in (*case.peers, OURS):
+    for name in (*case.baselines, OURS):
         if name in dropped:
             figures[name] = {"not_run": dropped[name]}
             continue
@@ -183,7 +183,7 @@ def measure_steps(
         "repeats": repeats,
         "explain": re.split(r"\n(?! )", explain(runs[OURS].engine))[0],  # of the first layer
         **dict.fromkeys(("imbalance", "dense_size", "dense_gflops")),
-        "contenders": {name: figures[name] for name in (OURS, *case.peers)},
+        "contenders": {name: figures[name] for name in (OURS, *case.baselines)},
     }
 
 

@@ -55,7 +55,7 @@ def _run(folder: Path, rank: int) -> None:
 def _announce(file: Path, case: Case, name: str | None) -> None:
     """Leave word of whose turn it is. The file is replaced, so that it is never read half written."""
     draft = file.with_suffix(".draft")
-    draft.write_text(json.dumps([case.name, name if name in (*case.settings, *case.peers) else None]))
+    draft.write_text(json.dumps([case.name, name if name in (*case.settings, *case.baselines) else None]))
     draft.replace(file)
 
 

@@ -1,4 +1,4 @@
-"""The weights and tokens that every contender gets."""
+"""The weights and tokens that every implementation gets."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -78,7 +78,7 @@ def route(tokens: Tensor, router: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _clearly_routed(case: Case, router: Tensor, offsets: Tensor, generator: torch.Generator) -> Tensor:
-    """Tokens [T, H] that go to the same experts whether a contender computes the logits in bf16 or in fp32."""
+    """Tokens [T, H] that go to the same experts whether an implementation computes the logits in bf16 or in fp32."""
     shape = case.shape
     tokens, pending = torch.empty(shape.tokens, shape.hidden), torch.arange(shape.tokens)
     for _ in range(DRAWS):

@@ -16,7 +16,7 @@ from ds_moe_npu.cli.doctor.report import Findings, Problem
 from ds_moe_npu.utils import private
 
 if TYPE_CHECKING:
-    from ds_moe_npu.cli.doctor.check import Site
+    from ds_moe_npu.cli.doctor.checks import Site
 
 
 def check_private_names(findings: Findings) -> None:
@@ -49,10 +49,9 @@ def main(findings: Findings) -> None:
     findings.add("stage", "looking for private names")
     check_private_names(findings)
     if (site := _prepare(findings)) is not None:
-        from ds_moe_npu.cli.doctor import checks
-        from ds_moe_npu.cli.doctor.check import run_all
+        from ds_moe_npu.cli.doctor.checks import run_all
 
-        run_all(checks, site, findings)
+        run_all(site, findings)
 
 
 def describe_cann(findings: Findings) -> None:
@@ -76,8 +75,9 @@ def _prepare(findings: Findings) -> "Site | None":
     import deepspeed
     import torch
 
-    from ds_moe_npu.cli.doctor.check import Site
+    from ds_moe_npu.cli.doctor.checks import Site
     from ds_moe_npu.kernels import choose
+    from ds_moe_npu.utils.collective_errors import gather_objects
 
     findings.add("stage", "starting the device")
     accelerator = deepspeed.get_accelerator()
@@ -107,11 +107,9 @@ def _prepare(findings: Findings) -> "Site | None":
     if ranks > 1:
         findings.add("stage", "joining the other ranks")
         # On a CPU, DeepSpeed would first spend minutes compiling an all-reduce that is not used here.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        private.DEEPSPEED.get("__compatible_ops__")["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(timeout=datetime.timedelta(minutes=5), verbose=False)
-        everyone: list[Any] = [None] * ranks
-        torch.distributed.all_gather_object(everyone, problems)
-        problems = list(dict.fromkeys(problem for theirs in everyone for problem in theirs))
+        problems = list(dict.fromkeys(problem for theirs in gather_objects(problems) for problem in theirs))
         findings.add("facts", {"collectives": str(torch.distributed.get_backend())})
     for problem in problems:
         findings.add("problem", problem)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ds_moe_npu import MoeDistributeBuffer, decoding
-from ds_moe_npu.cli.doctor import check
+from ds_moe_npu.cli.doctor import checks
 from ds_moe_npu.cli.doctor.checks import low_latency
 from ds_moe_npu.decode import layers as step
 from ds_moe_npu.decode.ascend import checked_limits
@@ -352,11 +352,13 @@ def test_decoding_layer_keeps_to_its_calls_and_bytes(ranks, chip, tokens, per_ra
 def _doctor(chip, wrong):
     step._exchanges.clear()
     low_latency._buffer.cache_clear()
-    site = check.Site(torch.device("cpu"), choose("cpu")[0], choose("cpu", "torch")[0], 2, rank())
-    with on_chip(chip), mock.patch.dict(os.environ, STANDIN_WRONG=wrong), mock.patch.object(check, "REPEATS", 1):
+    site = checks.Site(torch.device("cpu"), choose("cpu")[0], choose("cpu", "torch")[0], 2, rank())
+    with on_chip(chip), mock.patch.dict(os.environ, STANDIN_WRONG=wrong), mock.patch.object(checks, "REPEATS", 1):
         assert list(low_latency.checks(site, torch.float32)) == []
-        blank = check.Result("", "bfloat16", check.TOLERANCES[torch.bfloat16])
-        return {each.name: check._judge(site, each, blank).failure for each in low_latency.checks(site, torch.bfloat16)}
+        blank = checks.Result("", "bfloat16", checks.TOLERANCES[torch.bfloat16])
+        return {
+            each.name: checks._judge(site, each, blank).failure for each in low_latency.checks(site, torch.bfloat16)
+        }
 
 
 @pytest.mark.parametrize(("chip", "wrong"), [("A2", ""), ("A3", ""), ("A3", OPERATORS[0]), ("A2", OPERATORS[1])])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.cli.doctor import check, checks
+from ds_moe_npu.cli.doctor import checks
 from ds_moe_npu.cli.doctor.report import Findings, Report
 from ds_moe_npu.kernels import choose
 from tests.ascend.level1 import install
@@ -21,8 +21,8 @@ NAMES = {
 
 
 def examine(backend, folder):
-    site = check.Site(torch.device("cpu"), backend, choose("cpu", "torch")[0], 1, 0)
-    check.run_all(checks, site, Findings(folder / "findings"))
+    site = checks.Site(torch.device("cpu"), backend, choose("cpu", "torch")[0], 1, 0)
+    checks.run_all(site, Findings(folder / "findings"))
     report = Report({})
     report.read(folder / "findings")
     return report
@@ -37,7 +37,7 @@ def test_all_checks_pass_on_the_models(backend, chip, tmp_path):
 @pytest.mark.parametrize("wrong", NAMES)
 def test_wrong_operator_is_named_and_no_other(backend, tmp_path, monkeypatch, wrong):
     monkeypatch.setenv("STANDIN_WRONG", wrong)
-    monkeypatch.setattr(check, "TOLERANCES", {torch.bfloat16: check.TOLERANCES[torch.bfloat16]})
+    monkeypatch.setattr(checks, "TOLERANCES", {torch.bfloat16: checks.TOLERANCES[torch.bfloat16]})
     failure = examine(backend, tmp_path).failure()
     assert [name for name in NAMES.values() if name in failure] == [NAMES[wrong]]
 

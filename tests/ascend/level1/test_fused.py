@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_moe_npu.cli.doctor import check
+from ds_moe_npu.cli.doctor import checks
 from ds_moe_npu.cli.doctor.checks import fused as doctor_checks
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.kernels import choose
@@ -202,14 +202,14 @@ def test_volume_limits_at_their_true_size(backend, monkeypatch, release, least, 
 
 
 def _doctor(release, wrong):
-    site = check.Site(torch.device("cpu"), choose("cpu")[0], choose("cpu", "torch")[0], dist.get_world_size(), rank())
+    site = checks.Site(torch.device("cpu"), choose("cpu")[0], choose("cpu", "torch")[0], dist.get_world_size(), rank())
     with machine("A3", (1 << 20) // 256, release), pytest.MonkeyPatch.context() as patch:
         patch.setattr(doctor_checks, "WIDE", doctor_checks.WIDE // 256)
         patch.setattr(doctor_checks, "NARROW", 4)
         patch.setenv("STANDIN_WRONG", wrong)
-        patch.setattr(check, "REPEATS", 1)
-        checks = doctor_checks.checks(site, torch.bfloat16)
-        return [check._judge(site, one, check.Result(one.name, "bfloat16", 4e-2)).failure for one in checks]
+        patch.setattr(checks, "REPEATS", 1)
+        found = doctor_checks.checks(site, torch.bfloat16)
+        return [checks._judge(site, one, checks.Result(one.name, "bfloat16", 4e-2)).failure for one in found]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The benchmark's workload, contenders and value check, on the device."""
+"""The benchmark's workload, implementations and value check, on the device."""
 
 import pytest
 import torch
@@ -44,5 +44,5 @@ def test_the_vendors_sequence_never_waits_on_one_rank():
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_check_passes_right_contenders_and_fails_one_with_a_wrong_expert(ranks, world):
+def test_check_passes_right_implementations_and_fails_one_with_a_wrong_expert(ranks, world):
     assert ranks(world, _agreement) == [(True, True, False)] * world

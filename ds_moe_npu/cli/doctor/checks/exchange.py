@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from deepspeed import comm
 from torch import Tensor
 
-from ds_moe_npu.cli.doctor.check import Check, Site
+from ds_moe_npu.cli.doctor.checks import Check, Site
 from ds_moe_npu.dispatch import ExpertGroup
+from ds_moe_npu.utils.collective_errors import gather_objects
 
 
 def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
@@ -34,17 +34,12 @@ def _without_floats(site: Site, table: Tensor) -> Iterator[Check]:
         dist.barrier()
         return ()
 
-    def objects() -> Tensor:
-        rows: list[Any] = [None] * site.ranks
-        dist.all_gather_object(rows, table[site.rank].tolist())
-        return torch.tensor(rows)
-
     def first_object() -> Tensor:
         dist.broadcast_object_list(rows := [table[site.rank].tolist()], src=0, device=site.device)
         return torch.tensor(rows[0])
 
     yield Check("barrier", barrier, tuple)
-    yield Check("all-gather of objects", objects, lambda: table)
+    yield Check("all-gather of objects", lambda: torch.tensor(gather_objects(table[site.rank].tolist())), lambda: table)
     yield Check("broadcast of objects", first_object, lambda: table[0])
     yield Check("all-reduce of counts", _in_place(site, table, dist.all_reduce), lambda: table.sum(0))
     # Every other rank, as the replicas of an expert are. All ranks make both groups.

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ds_moe_npu.cli.doctor.check import Check, Site
+from ds_moe_npu.cli.doctor.checks import Check, Site
 from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.dispatch.fused import ExchangeMatmul, RowExchange
 from ds_moe_npu.kernels.interface import Counts

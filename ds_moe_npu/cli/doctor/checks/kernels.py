@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_moe_npu.cli.doctor.check import Check, Site
+from ds_moe_npu.cli.doctor.checks import Check, Site
 from ds_moe_npu.kernels.indices import Groups, Permutation
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, ClampedSwiGLU, Projection, stacked

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_moe_npu.cli.doctor.check import Check, Site
+from ds_moe_npu.cli.doctor.checks import Check, Site
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine.attach import join_groups
 from ds_moe_npu.experts import SwiGLU

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_moe_npu.cli.doctor.check import Check, Site
+from ds_moe_npu.cli.doctor.checks import Check, Site
 from ds_moe_npu.decode import MoeDistributeBuffer, decoding
 from ds_moe_npu.decode.call import Call, Dispatched, RankRoles
 from ds_moe_npu.decode.exchange import Kind, notice
