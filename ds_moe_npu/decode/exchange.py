@@ -156,7 +156,7 @@ class Exchange:
 
     def __init__(self, ep_group: ExpertGroup, device: torch.device, reason: str = "") -> None:
         self.ep_group, self.device, self.reason = ep_group, device, reason
-        self.group_name = ep_group.process_group.group_name
+        self.group_name: str = ep_group.process_group.group_name
         self._abandoned = False
 
     def share(self, notice: Notice) -> list[Notice]:
