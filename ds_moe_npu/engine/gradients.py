@@ -77,7 +77,7 @@ def _at_stage_0(engine: Any, layers: Sequence[MoE]) -> Iterator[Replacement]:
         DEEPSPEED.get("get_global_norm", home)
         yield home, "get_global_norm", lambda norm_list: norm
         # DeepSpeed 0.20.4 makes a collective here for each group, and a pipeline's stages may differ in their number.
-        if DEEPSPEED.offers("_shared_grads_norm"):
+        if DEEPSPEED.offers("_shared_grads_norm") and hasattr(optimizer, "fp32_groups"):  # the fused one does not
             DEEPSPEED.get("_shared_grads_norm", optimizer)
             yield optimizer, "_shared_grads_norm", lambda group: norm
     elif parallelism.expert_groups(engine) or any(layer.ep_size > 1 for layer in layers):
