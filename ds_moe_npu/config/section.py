@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ds_moe_npu.config.source import Source, entries, named_on_command_line, read_ds_config
-from ds_moe_npu.utils.log import inform_once
+from ds_moe_npu.utils.log import inform_once, warn_once
 
 SECTION = "moe_npu"
 # The scalar arguments of DeepSpeed's MoE, in its order.
@@ -30,7 +30,8 @@ MOE_ARGUMENTS = (
     "top2_2nd_expert_sampling",
 )
 # Keys that can still change once a layer is built.
-RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "spare_experts", "decode")
+_TRANSFORMERS_KEYS = ("skip_padding", "lora_experts")
+RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "spare_experts", "decode", *_TRANSFORMERS_KEYS)
 MAX_EXPERTS = 16384
 # A ds_config may give these for the whole model. A layer that needs one of them and lacks it says so itself.
 _MODEL_SIZES = ("hidden_size", "intermediate_size")
@@ -157,6 +158,8 @@ class MoEConfig(Section):
     spare_experts: Annotated[int, Field(ge=0, le=16), Number] = 0
     router: RouterConfig | None = None
     decode: DecodeConfig | None = None
+    skip_padding: bool | None = None
+    lora_experts: bool = False
 
     def model_post_init(self, _context: Any) -> None:
         # The default changes, but the key still counts as not given.
@@ -218,6 +221,9 @@ class MoEConfig(Section):
         for key in arguments:
             if key in given and given[key] != getattr(merged, key):
                 inform_once(f"a layer's own {key}={arguments[key]!r} overrides {SECTION}.{key}={given[key]!r}")
+        for key in _TRANSFORMERS_KEYS:
+            if getattr(merged, key):
+                warn_once(f"{SECTION}.{key} applies to converted transformers models, and not to an NPUMoE.")
         experts = merged.num_experts
         if merged.k > experts:
             raise ValueError(f"{SECTION}.k is {merged.k}, but num_experts is only {experts}. Use 1 to {experts}.")

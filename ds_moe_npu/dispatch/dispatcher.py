@@ -19,7 +19,14 @@ from ds_moe_npu.dispatch.counters import RoutingCounters
 from ds_moe_npu.dispatch.deferred import raise_if_any, when_on_host
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.plan import DispatchInfo, EarlyStop, OverlapFn, Plan
-from ds_moe_npu.dispatch.recomputation import Checkpoint, CountHistory, Reuse, find_checkpoint, routing_changed
+from ds_moe_npu.dispatch.recomputation import (
+    Checkpoint,
+    CountHistory,
+    Reuse,
+    find_checkpoint,
+    is_recomputation,
+    routing_changed,
+)
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import ELEMENTWISE
@@ -197,6 +204,8 @@ class Dispatcher:
 
     def _report_times(self, totals: Mapping[str, float]) -> None:
         """Keep a pass's milliseconds for the engine. An all-to-all counts only as far as it is not hidden."""
+        if is_recomputation():  # which may send nothing
+            return
         self.time_moe, self.gate_time = totals["moe"], totals["route"]
         self.time_falltoall, self.time_salltoall = totals["plan"] + totals["dispatch"], totals["combine"]
 

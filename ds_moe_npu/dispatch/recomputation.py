@@ -27,7 +27,7 @@ _TORCH, _DEEPSPEED = "torch.utils.checkpoint", "deepspeed.runtime.activation_che
 _FIRST_PASSES = {"checkpoint": _TORCH, "_checkpoint_impl": _TORCH, "non_reentrant_checkpoint": _DEEPSPEED}
 _RECOMPUTATIONS = {"unpack_hook": _TORCH, "checkpoint_unpack": _DEEPSPEED}
 _MODULE_OF = _FIRST_PASSES | _RECOMPUTATIONS
-_PLANS = "_moe_npu_plans"
+_PLANS, _NOTES = "_moe_npu_plans", "_moe_npu_notes"
 MAX_REMEMBERED = 4096  # far more passes than ever wait for their backward pass
 graph_task = TORCH.get("_current_graph_task_id")  # the number of the backward pass that is running, or -1
 
@@ -66,17 +66,46 @@ def find_checkpoint() -> Checkpoint | None:
         frame = frame.f_back
     if frame is None:
         return None
-    # Both passes can reach one object that lives as long as the checkpoint: torch's `frame`, or DeepSpeed's `storage`.
-    variables = frame.f_locals
-    generator_frame = getattr(variables.get("gen"), "gi_frame", None)
-    state = generator_frame.f_locals.get("new_frame") if generator_frame else variables.get("frame")
-    state = variables.get("storage") if state is None else state
+    state = _state_among(variables := frame.f_locals)
     plans = [] if state is None else vars(state).setdefault(_PLANS, [])
     if frame.f_code.co_name in _RECOMPUTATIONS:
         # Kept among the frame's variables, the iterator lasts for just this recomputation.
         return Checkpoint(plans, variables.setdefault(_PLANS, iter(plans)))
     is_selective = variables.get("context_fn", noop_context_fn) is not noop_context_fn
     return None if state is None else Checkpoint(plans, None, Reuse.IDS if is_selective else Reuse.PLAN, state)
+
+
+def enclosing_checkpoints() -> list[dict[Any, Any]]:
+    """For each checkpoint around this pass, from the innermost outwards, a dict that its recomputation gets too.
+
+    Any autograd function that is running counts, since that is what a reentrant checkpoint is.
+    """
+    states = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if code.co_name in _MODULE_OF and frame.f_globals.get("__name__") == _MODULE_OF[code.co_name]:
+            states.append(_state_among(frame.f_locals))
+        elif code.co_varnames[:1] == ("ctx",) and hasattr(type(ctx := frame.f_locals.get("ctx")), "next_functions"):
+            states.append(ctx)
+        frame = frame.f_back
+    return [vars(state).setdefault(_NOTES, {}) for state in states if state is not None]
+
+
+def _state_among(variables: dict[str, Any]) -> Any:
+    """The object that both passes of a non-reentrant checkpoint reach: torch's `frame`, or DeepSpeed's `storage`."""
+    generator_frame = getattr(variables.get("gen"), "gi_frame", None)
+    state = generator_frame.f_locals.get("new_frame") if generator_frame else variables.get("frame")
+    return variables.get("storage") if state is None else state
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Whether hooks for saved tensors are active, by which all non-reentrant checkpointing works."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def reuses_plans() -> bool:

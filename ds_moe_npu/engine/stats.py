@@ -86,6 +86,16 @@ def monitor_events(stats: dict[str, RoutingStats], x: int) -> list[tuple[str, fl
     return events
 
 
+def summary(stats: dict[str, RoutingStats]) -> dict[str, float]:
+    """The worst layer's imbalance among its experts and among its ranks, and all layers' experts that got no token."""
+    layers = [layer for layer in stats.values() if any(layer.load)]
+    return {
+        "imbalance": max((layer.imbalance for layer in layers), default=1.0),
+        "rank_imbalance": max((_imbalance(layer.rank_load) for layer in layers), default=1.0),
+        "idle_experts": sum(layer.load.count(0) for layer in layers),
+    }
+
+
 def _totals(dispatcher: Dispatcher, device: torch.device) -> Tensor:
     """[E + 2]: the load, the choices dropped, and the bytes sent."""
     counters = dispatcher.counters

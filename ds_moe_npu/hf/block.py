@@ -20,6 +20,7 @@ from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.engine.attach import attach, join_groups
 from ds_moe_npu.engine.ownership import Guard
 from ds_moe_npu.hf.compute import LocalWeights, LoRADelta, explain, on_meta, run, stacked_weights, weight_names
+from ds_moe_npu.hf.padding import Padding
 from ds_moe_npu.utils.private import DEEPSPEED
 
 
@@ -75,6 +76,7 @@ class ParallelExperts(MoE):
 
     shard: shards.Shard
     is_in_dummy_pass = False  # a forward pass that this rank runs only to serve the others
+    padding: Padding | None = None
     use_residual = enable_expert_tensor_parallelism = False
     # `MoE` hands its group to this attribute. We take the group from `attach` instead.
     deepspeed_moe: Any = SimpleNamespace(_set_ep_group=lambda _group: None)
@@ -129,6 +131,8 @@ class ParallelExperts(MoE):
     ) -> Tensor:
         """[T, H], global expert ids [T, K] and their weights [T, K], to [T, H]. `deltas` are this rank's."""
         self.join()
+        if self.padding is not None:
+            top_k_index = self.padding.drop(top_k_index)
         return run(self.dispatcher, self._local_weights(deltas), hidden_states, top_k_index, top_k_weights)
 
     def explain(self, deltas: Sequence[LoRADelta] = ()) -> str:

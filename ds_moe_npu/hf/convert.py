@@ -16,9 +16,10 @@ from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import ownership, shards, zero3
 from ds_moe_npu.experts.module import tag_weights
 from ds_moe_npu.experts.stacked import is_from_transformers
-from ds_moe_npu.hf import balancing, compute, lora
+from ds_moe_npu.hf import balancing, compute, lora, lora_experts, padding
 from ds_moe_npu.hf.block import ParallelExperts, Request, blocks, expected_group
 from ds_moe_npu.hf.generation import sync_forward_passes
+from ds_moe_npu.hf.parameter_counts import count_whole_models
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import TRANSFORMERS
 
@@ -47,6 +48,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
         else:
             lora.check_wrappers(model, path)
             planned[path] = checked_settings(path, module, request)
+    lora_experts.refuse_earlier_adapters(model, [path for path, settings in planned.items() if settings.lora_experts])
     for path, settings in planned.items():
         if isinstance(module := found[path], ParallelExperts):
             module.dispatcher.settings, module.dispatcher.info = settings, None
@@ -82,9 +84,13 @@ def checked_settings(path: str, module: nn.Module, request: Request) -> MoEConfi
 
 
 def finish_conversion(model: nn.Module, request: Request) -> None:
-    """Prepare the rest of the model once its experts are sharded: `generate`, initialisation, LoRA and balancing."""
+    """Prepare the rest of the model once its experts are sharded: padding, `generate`, LoRA, balancing and more."""
+    padding.watch(model, blocks(model))
+    count_whole_models()
     for path, block in blocks(model).items():
         block.dispatcher.label = f"MoE layer {path!r}"
+        if block.dispatcher.settings.lora_experts:
+            lora_experts.adapt_experts_too()
     for module in model.modules():
         layers = blocks(module).values() if isinstance(module, PreTrainedModel) else ()
         if any(block.ep_size > 1 or block.is_dense for block in layers):

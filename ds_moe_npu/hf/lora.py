@@ -41,7 +41,7 @@ class _ShardedParamWrapper:
         self.num_experts = self.get_base_layer().num_experts
         PEFT.get("ParamWrapper").update_layer(self, *args, **kwargs)
         if not _keep_factors_whole.get():
-            self.shard_factors(are_new=not _is_loading_adapter())
+            self.shard_factors(are_new=not is_loading_adapter())
 
     def shard_factors(self: Any, *, are_new: bool = False) -> None:
         """Cut the factors that are still whole down to this rank's experts. For new ones this is a collective."""
@@ -116,7 +116,7 @@ def _pending_adapters(layer: Any) -> list[tuple[str, int]]:
     return [] if layer.merged else [(name, 1) for name in layer.active_adapters]
 
 
-def _is_loading_adapter() -> bool:
+def is_loading_adapter() -> bool:
     """Whether PEFT is loading an adapter. That must need no collective, since ranks often load one after another."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     loaders = (frame for frame in frames if frame.f_code.co_name in ("from_pretrained", "load_adapter"))

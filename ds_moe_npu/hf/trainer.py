@@ -1,9 +1,10 @@
 """`MoECallback`, which makes transformers' Trainer convert, step and save a model with sharded experts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
@@ -13,6 +14,7 @@ from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine.attach import report_every
 from ds_moe_npu.engine.save_guards import roll_call
 from ds_moe_npu.engine.shards import moe_layers, sharded_by_key
+from ds_moe_npu.engine.stats import read_stats, summary
 from ds_moe_npu.engine.zero3 import is_partitioned
 from ds_moe_npu.hf.block import blocks, expert_parallel_blocks
 from ds_moe_npu.hf.save import save_pretrained
@@ -20,14 +22,18 @@ from ds_moe_npu.utils.patching import calling, replaced
 
 # TRL's and ms-swift's. The self-distillation trainers add one without `sync_ref_model`.
 _SYNCING_CALLBACKS = ("SyncRefModelCallback", "PEFTAdapterEMACallback")
+_READER = "trainer"  # of the statistics, which each reader counts from its own last reading
 
 
 class MoECallback(TrainerCallback):
     """Gives Trainer what `initialize` gives a hand-written loop. Pass it in `Trainer(callbacks=[...])`.
 
     It converts the model with the `moe_npu` section of Trainer's ds_config, moves balancing biases and reports the
-    routing statistics after optimizer steps, and makes checkpoints and `save_model` write every expert.
+    routing statistics after optimizer steps, adds the experts' load to Trainer's log, and makes checkpoints and
+    `save_model` write every expert.
     """
+
+    _unlogged: Mapping[str, float] = {}  # for the next entry of Trainer's log
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         convert(model, ds_config_of(args))
@@ -48,6 +54,25 @@ class MoECallback(TrainerCallback):
         interval = read_ds_config(args.deepspeed or {}).get("steps_per_print") or state.logging_steps
         report_every(trainer.model_wrapped, interval)
         _stream_saves(trainer, model)
+        read_stats(model, _READER, True, None)  # so that the first entry counts only this training
+        vars(trainer)["log"] = functools.partial(self._log, trainer.log)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        """Add up the ranks' loads if Trainer is about to log. `log` itself may be called by one rank alone."""
+        if not control.should_log:
+            return
+        values = summary(read_stats(model, _READER, True, dist.group.WORLD))
+        if timed := [each for *_, each in dispatchers(model) if each.wall_clock_breakdown]:
+            values["exchange_ms"] = sum(each.time_falltoall + each.time_salltoall for each in timed)
+        self._unlogged = {f"moe/{name}": round(value, 3) for name, value in values.items()}
+
+    on_epoch_end = on_step_end
+
+    def _log(self, stock: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._unlogged)
+            self._unlogged = {}
+        stock(logs, *args, **kwargs)
 
 
 def ds_config_of(args: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pytest
 
 from ds_moe_npu.cli.bench import launch
 from ds_moe_npu.cli.bench.cases import OURS, STOCK
+from tests.product import commands
 from tests.product.commands import ROOT
 from tests.support import accelerator
 
@@ -56,3 +57,14 @@ def test_scaling_script_compares_ten_times_the_tokens(ranks):
     (rows,) = ranks(1, run_script, "scaling.py")
     assert rows[-3][1:] == ["256 tokens", "2560 tokens", "skewed", "more tokens, ratio", "skewed, ratio"]
     assert [row[0] for row in rows[-2:]] == ["ms", "peak MiB"]
+
+
+@pytest.mark.slow
+def test_padding_script_sends_about_half_of_a_half_padded_batch(tmp_path):
+    pytest.importorskip("transformers")
+    words = ["--shape", "256,64,48,16,3", "--repeats", 1]
+    printed = commands.launch(ROOT / "benchmarks" / "padding.py", *words, cwd=tmp_path).stdout
+    rows = [re.split(r"\s{2,}", line) for line in printed.splitlines()]
+    sent = {tuple(row[:2]): float(row[4]) for row in rows if row[0] in ("ours", "skip_padding false")}
+    assert sent["ours", "half-padded"] / sent["ours", "full"] == pytest.approx(0.5, abs=0.1)
+    assert sent["skip_padding false", "half-padded"] / sent["ours", "full"] > 0.7

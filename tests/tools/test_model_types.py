@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
-from ds_moe_npu import convert, hf, initialize
+from ds_moe_npu import convert, hf, initialize, routing_stats
 from tests.hf.models import close, section
 from tests.support import accelerator
 from tests.support.training import start
@@ -160,6 +160,40 @@ def _generating(model_type):
 @pytest.mark.parametrize("model_type", WORKING)
 def test_generates_on_ranks_that_finish_at_different_steps(ranks, model_type):
     ranks(2, _generating, model_type)
+
+
+# The first computes its loss outside its language model, and the second classifies tokens.
+COMPUTES_PADDING = ["nemotron_h_omni", "openai_privacy_filter"]
+
+
+def _with_padding(model_type):
+    plain, results = trained_part(build(model_type)).to(accelerator.device()), []
+    inputs = batch(plain, 0, with_image=False)
+    labels, mask = inputs.pop("labels"), (torch.arange(7) < torch.tensor([[7], [3]])).long().to(plain.device)
+    # transformers cannot cache a model with only linear attention, nor give DeepSeek-V4's hash routers a loss.
+    kinds = getattr(plain.config.get_text_config(), "layer_types", None) or ["full_attention"]
+    options = {"max_new_tokens": 2, "use_cache": set(kinds) != {"linear_attention"}, "return_dict_in_generate": True}
+    loss = {"labels": labels.masked_fill(mask == 0, -100), "output_router_logits": model_type != "deepseek_v4"}
+    for keys in ({}, {"skip_padding": False}):
+        model = convert(copy.deepcopy(plain), {"moe_npu": keys}).train()
+        torch.manual_seed(0)
+        values = {"loss": model(**inputs, **loss, attention_mask=mask).loss}
+        values["loss"].backward()
+        values |= {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        load = sum(sum(layer.load) for layer in routing_stats(model).values())
+        if model.can_generate():
+            values["new"] = (
+                model.eval().generate(**inputs | options, attention_mask=mask.flip(1), output_logits=True).logits
+            )
+        results.append((values, load))
+    (found, fewer), (expected, load) = results
+    close(found, expected, atol=1e-5, rtol=1e-5)
+    assert 14 * fewer == load * (14 if model_type in COMPUTES_PADDING else 10)
+
+
+@pytest.mark.parametrize("model_type", WORKING)
+def test_skipping_padding_changes_no_loss_gradient_or_new_token(ranks, model_type):
+    ranks(1, _with_padding, model_type)
 
 
 @_reusing_groups()
