@@ -23,6 +23,8 @@ TOOLS := llamafactory swift trl
 PIP_llamafactory := llamafactory==0.9.5 'deepspeed<=0.18.4'
 PIP_swift := ms-swift==4.6.0 $(shell grep ^deepspeed constraints.txt)
 PIP_trl := trl==1.20.0 $(shell grep -E '^(deepspeed|transformers|peft)' constraints.txt)
+# Under the Triton that goes with torch 2.7.1, Liger does not import without a GPU.
+PIP_LIGER := $(shell grep -E '^(liger-kernel|triton)' constraints.txt)
 # As in LLaMA-Factory's Ascend image. The others have 3.11.
 PYTHON_llamafactory := 3.12
 CONDA_llamafactory := 'torchvision=0.22.*' 'torchaudio=2.7.*'
@@ -92,7 +94,7 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/lint-imports
 	find op_builder/csrc tests/kernels \( -name '*.cpp' -o -name '*.h' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
-tools: $(TOOLS:%=.venv-%/.installed)
+tools: $(TOOLS:%=.venv-%/.installed) $(TOOLS:%=.cache/liger-%/.installed)
 
 torch: $(VENV)/.torch-$(TORCH_BUILD)
 
@@ -155,4 +157,10 @@ $(TORCH27)/.installed: $(TORCH27)/.created constraints.txt pyproject.toml setup.
 $(TOOLS:%=.venv-%/.installed): .venv-%/.installed: constraints.txt pyproject.toml setup.py
 	$(call create-with-torch27,$(or $(PYTHON_$*),3.11),_2,$(CONDA_$*))
 	$(UV_INSTALL) --editable '.[hf]' $(PIP_$*) pytest pytest-timeout
+	touch $@
+
+# Beside each tool's environment, so that only Liger's tests see Triton, which the others would import for nothing.
+$(TOOLS:%=.cache/liger-%/.installed): .cache/liger-%/.installed: .venv-%/.installed
+	rm -rf $(@D)
+	$(<D)/bin/uv pip install --quiet --python $(<D)/bin/python --no-deps --target $(@D) $(PIP_LIGER)
 	touch $@

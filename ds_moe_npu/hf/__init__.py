@@ -10,7 +10,7 @@ from ds_moe_npu.utils.private import TRANSFORMERS
 
 TRANSFORMERS.refuse_too_old()  # before the imports that it would fail in
 
-from ds_moe_npu.hf import compute, lora  # noqa: E402
+from ds_moe_npu.hf import compute, liger, lora  # noqa: E402
 
 if TYPE_CHECKING:
     from ds_moe_npu.enabling.hooks import enable
@@ -32,4 +32,5 @@ __getattr__, __dir__ = lazy_names(
     },
 )
 compute.register()
+liger.watch()
 lora.watch_for_wrappers()

@@ -23,6 +23,7 @@ from ds_moe_npu.dispatch import Dispatcher, LocalExperts
 from ds_moe_npu.experts.recognise import as_clamped_swiglu, has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
+from ds_moe_npu.hf import liger
 from ds_moe_npu.kernels.indices import expert_of_row
 from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection
 from ds_moe_npu.utils.log import inform_once
@@ -187,7 +188,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def patch_problem(module: Any) -> str | None:
     """Why our kernels cannot replace these experts' `forward`, or None. The weights may be on the meta device."""
-    if not has_own_forward(module):
+    if not has_own_forward(module) or liger.gives_way(module.forward):
         return None
     reason = "their forward is not that of transformers' experts interface"
     if not inspect.ismethod(forward := module.forward) or forward.__self__ is not module:
