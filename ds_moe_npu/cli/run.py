@@ -1,6 +1,6 @@
 """Run a training command, such as `swift sft ...`, with its MoE models converted.
 
-Every Python process that the command starts has `hf.enable` in effect. Give the command the same ds_config.
+This reaches every Python process that the command starts. Give the command a ds_config too: this one will do.
 """
 
 import argparse

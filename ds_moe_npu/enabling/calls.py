@@ -14,13 +14,15 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ds_moe_npu.api import convert, initialize_with, is_convertible
-from ds_moe_npu.config import SECTION, read_ds_config
+from ds_moe_npu.config import MOE_ARGUMENTS, SECTION, load_section, read_ds_config
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.enabling import environment
+from ds_moe_npu.engine.parallelism import expert_groups
 from ds_moe_npu.engine.shards import moe_layers
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.utils.log import inform_once, warn_once
 from ds_moe_npu.utils.patching import calling
+from ds_moe_npu.utils.private import DEEPSPEED
 
 _converted = False
 
@@ -29,9 +31,14 @@ choose(get_accelerator().device_name())
 
 
 def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from transformers.integrations import deepspeed_config
+
     from ds_moe_npu.hf.load import load
 
-    result = load(functools.partial(stock, *args, **kwargs), config)
+    # The engine will get the tool's own ds_config, so that decides the ZeRO stage.
+    enabled = read_ds_config(config)
+    config = enabled | (deepspeed_config() or {}) | {SECTION: enabled[SECTION]}
+    result = load(functools.partial(stock, *args, **kwargs), config, under_run=bool(environment.config()))
     _report(result[0] if isinstance(result, tuple) else result)
     return result
 
@@ -41,11 +48,11 @@ def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, *
 
     stock(self, *args, **kwargs)
     if not is_convertible(self.model):
-        return _report_none(self.model)
+        return
     if self.args.deepspeed_plugin is None:
         raise ValueError(
             f"ds_moe_npu is enabled, but this Trainer does not use DeepSpeed, which {type(self.model).__name__}'s "
-            "experts need. Give it the same ds_config, as its `deepspeed` argument."
+            "experts need. Set the `deepspeed` option to a ds_config."
         )
     convert(self.model, _with_section(config, ds_config_of(self.args)))
     _report(self.model)
@@ -55,23 +62,40 @@ def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, *
         self.add_callback(MoECallback())
 
 
+def train(config: Any, stock: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_convertible(self.model):
+        _require_conversion(config, self.model)
+    return stock(self, *args, **kwargs)
+
+
 def initialize(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     model = inspect.signature(stock).bind(*args, **kwargs).arguments.get("model")
-    if not isinstance(model, nn.Module) or not is_convertible(model):
-        _report_none(model)
-        return stock(*args, **kwargs)
-    results = initialize_with(stock, args, kwargs, lambda own: _with_section(config, own))
-    _refuse_openrlhf_rollouts(model)
-    _report(model)
+    if isinstance(model, nn.Module) and is_convertible(model):
+        results = initialize_with(stock, args, kwargs, lambda own: _with_section(config, own))
+    else:
+        results = stock(*args, **kwargs)
+    engine = results[0]
+    _report(engine)
+    # Each of OpenRLHF's Ray actors has a process of its own. Only the policy's has `vllm_engines`, which may be None.
+    launcher = sys.modules.get("openrlhf.trainer.ray.launcher")
+    actor = launcher and calling(launcher.BaseModelActor)
+    if getattr(actor, "vllm_engines", None) and any(layer.ep_size > 1 for layer in moe_layers(engine).values()):
+        raise ValueError("OpenRLHF would send vLLM only one rank's experts. Set moe_npu.ep_size to 1 for its PPO.")
+    is_policy_elsewhere = actor is not None and not hasattr(actor, "vllm_engines")
+    if not (_converted or expert_groups(engine) or is_policy_elsewhere):
+        _check_at_each_step(config, engine)
     return results
 
 
-def _refuse_openrlhf_rollouts(model: nn.Module) -> None:
-    """Raise if one of OpenRLHF's Ray actors is making this engine, and will send its `named_parameters()` to vLLM."""
-    launcher = sys.modules.get("openrlhf.trainer.ray.launcher")
-    actor = launcher and calling(launcher.BaseModelActor)
-    if getattr(actor, "vllm_engines", None) and any(layer.ep_size > 1 for layer in moe_layers(model).values()):
-        raise ValueError("OpenRLHF would send vLLM only one rank's experts. Set moe_npu.ep_size to 1 for its PPO.")
+def _check_at_each_step(config: Any, engine: Any) -> None:
+    """Put the check off until the engine trains, since a dense critic or reward model may start before the policy."""
+    stock = DEEPSPEED.get("_take_model_step", engine)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        _require_conversion(config, engine.module)
+        return stock(*args, **kwargs)
+
+    DEEPSPEED.set("_take_model_step", engine, step)
 
 
 def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:
@@ -90,9 +114,18 @@ def _report(model: nn.Module) -> None:
     inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(counts)} experts")
 
 
-def _report_none(model: object) -> None:
-    if not _converted and os.environ.get("RANK", "0") == "0":
-        warn_once(
-            f"nothing was converted: {type(model).__name__} has neither DeepSpeed's MoE layers, nor experts that use "
-            "transformers' experts interface. It trains as it would without us."
+def _require_conversion(config: Any, model: nn.Module) -> None:
+    """Raise if `model` is about to be trained and this process has converted nothing. At `ep_size` 1, only warn."""
+    if _converted:
+        return
+    problem = (
+        f"nothing was converted: {type(model).__name__} has neither DeepSpeed's MoE layers, nor experts that use "
+        "transformers' experts interface"
+    )
+    if (ep_size := load_section(config, MOE_ARGUMENTS).ep_size) > 1:
+        raise ValueError(
+            f"moe_npu.ep_size is {ep_size}, but {problem}. If it has experts, a later transformers may have such a "
+            "class for it. To train it as it is, set ep_size to 1."
         )
+    if os.environ.get("RANK", "0") == "0":
+        warn_once(f"{problem}. It trains as it would without us.")

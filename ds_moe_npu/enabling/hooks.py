@@ -1,4 +1,4 @@
-"""Wrapping the three calls by which a model is loaded and trained.
+"""Wrapping the calls by which a model is loaded and trained.
 
 Under `ds_moe_npu run` this happens as Python starts, in launchers too, and before a tool has chosen its devices. So
 nothing heavy is imported here: a library is wrapped when the program imports it, and we load when it is first called.
@@ -23,10 +23,12 @@ def enable(config: "ConfigLike") -> None:
     """From here on in this process, convert every model that has experts. Other models are left alone.
 
     transformers' `from_pretrained`, of any class, reads only this rank's experts, every Trainer has `MoECallback`, and
-    `deepspeed.initialize` is ours. A later call replaces the config.
+    `deepspeed.initialize` is ours. The Auto classes prefer transformers' own MoE classes to a folder's remote code.
+    With an `ep_size` above 1, training while nothing is converted is an error. A later call replaces the config.
 
     Args:
-        config: the whole ds_config, as anything that `MoEConfig.load` takes. It must have a `moe_npu` section.
+        config: a ds_config with a `moe_npu` section, as anything that `MoEConfig.load` takes. The ZeRO stage is that of
+            `TrainingArguments`, once those have been made.
     """
     from ds_moe_npu.config import read_with_section
 
@@ -43,9 +45,22 @@ def _install(config: Any) -> None:
     global _config
     first, _config = _config is None, config
     if first:
+        register_post_import_hook(_wrap_config, "transformers.models.auto.configuration_auto")
         register_post_import_hook(_wrap_loading, "transformers.modeling_utils")
         register_post_import_hook(_wrap_trainer, "transformers.trainer")
         register_post_import_hook(_wrap_initialize, "deepspeed")
+
+
+def _wrap_config(module: ModuleType) -> None:
+    stock = module.AutoConfig.from_pretrained.__func__
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        from ds_moe_npu.enabling.remote_code import read_config
+
+        return read_config(stock, *args, **kwargs)
+
+    module.AutoConfig.from_pretrained = classmethod(call)
 
 
 def _wrap_loading(module: ModuleType) -> None:
@@ -56,6 +71,7 @@ def _wrap_loading(module: ModuleType) -> None:
 
 def _wrap_trainer(module: ModuleType) -> None:
     module.Trainer.__init__ = _deferred("trainer", module.Trainer.__init__)
+    module.Trainer.train = _deferred("train", module.Trainer.train)
 
 
 def _wrap_initialize(module: Any) -> None:

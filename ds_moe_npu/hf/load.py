@@ -68,11 +68,15 @@ def _classes(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> tuple[A
     return AutoModelForCausalLM if is_causal or own is None else own, own
 
 
-def load(stock: functools.partial[Any], config: ConfigLike) -> Any:
-    """The result of `stock`, a call of transformers' `from_pretrained`, with its experts converted if it has any."""
+def load(stock: functools.partial[Any], config: ConfigLike, *, under_run: bool = False) -> Any:
+    """The result of `stock`, a call of transformers' `from_pretrained`, with its experts converted if it has any.
+
+    Args:
+        under_run: the user has only a tool's options, so errors advise no call.
+    """
     if _loading.get():  # Under `hf.enable`, `hf.from_pretrained` gets here twice. Its own config wins.
         return stock()
-    loader = _Loader(config, stock.keywords)
+    loader = _Loader(config, stock.keywords, under_run)
     try:
         with loader.watching():
             result = stock()
@@ -99,9 +103,9 @@ class _Loader:
     has a Parameter. We take the experts' Parameters away before that, and afterwards read this rank's from those files.
     """
 
-    def __init__(self, config: ConfigLike, kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, config: ConfigLike, kwargs: Mapping[str, Any], under_run: bool) -> None:
         self.zero_init: Any = None  # the `zero.Init` under which transformers would have built the model
-        self._config, self._kwargs = config, kwargs
+        self._config, self._kwargs, self._under_run = config, kwargs, under_run
         self._has_seen_experts = False
         self._reader: ExpertReader | None = None
 
@@ -110,10 +114,9 @@ class _Loader:
         """The checked settings. Only a model with experts asks for them, so no other model is refused."""
         convert.check_request(request := Request.read(self._config))
         if refused := [key for key in _REFUSED if self._kwargs.get(key)]:
-            raise ValueError(
-                f"Experts cannot be sharded while loading with {refused[0]}. Leave it out; or load without "
-                "hf.from_pretrained or hf.enable, and then call convert."
-            )
+            by_call = "Leave it out; or load without hf.from_pretrained or hf.enable, and then call convert"
+            cure = "Turn off the tool's option that sets it" if self._under_run else by_call
+            raise ValueError(f"Experts cannot be sharded while loading with {refused[0]}. {cure}.")
         if is_deepspeed_zero3_enabled() and not request.zero3:
             raise ValueError("Trainer's ds_config has ZeRO-3, but ds_moe_npu's has not. Give both the same one.")
         return request
@@ -142,10 +145,12 @@ class _Loader:
     ) -> Any:
         """Call `read`, by which transformers fills a model from its files, with the experts left out."""
         if blocks(model):  # the second call, which reads an adapter
-            raise ValueError(
-                f"This folder holds an adapter for {model.name_or_path}. Load that model, then call "
-                "peft.PeftModel.from_pretrained."
+            cure = (
+                "give this one to the tool's adapter option"
+                if self._under_run
+                else "call peft.PeftModel.from_pretrained"
             )
+            raise ValueError(f"This folder holds an adapter for {model.name_or_path}. Load that model, then {cure}.")
         if getattr(model.config, "quantization_config", None):
             raise ValueError(f"{model.name_or_path} is quantized. Save it dequantized first, and load that.")
         self._set_dtypes(model, load_config.dtype_plan)

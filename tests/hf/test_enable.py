@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import os
 import sys
 import types
 import warnings
@@ -15,9 +16,17 @@ import transformers
 from deepspeed.moe.layer import MoE
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    Trainer,
+    TrainingArguments,
+)
+from transformers.integrations import HfDeepSpeedConfig
 
 from ds_moe_npu import NPUMoE, hf, initialize
+from ds_moe_npu.enabling import calls, environment
 from ds_moe_npu.hf.block import blocks
 from ds_moe_npu.utils.log import inform_once
 from ds_moe_npu.utils.patching import replaced
@@ -27,7 +36,7 @@ from tests.hf.test_lora import with_lora
 from tests.hf.test_savers import Renaming
 from tests.hf.test_trainer import _isolated, _losses, _trainer
 from tests.support import accelerator
-from tests.support.ranks import Pool
+from tests.support.ranks import Pool, forget_groups
 from tests.support.training import start
 
 
@@ -37,7 +46,7 @@ def enabled(tmp_path_factory):
     build().save_pretrained(folder / "moe")
     build("llama").save_pretrained(folder / "dense")
     try:
-        pool.run(_first_a_dense_model, folder)
+        pool.run(hf.enable, section(2))
         yield lambda function, *args: pool.run(_isolated, function, folder, *args)
     finally:
         pool.close()
@@ -47,16 +56,113 @@ def _without_section():
     return {key: value for key, value in section(2).items() if key != "moe_npu"}
 
 
-def _first_a_dense_model(folder):
-    """It is left alone, whatever it is loaded with; and while it is the only model, that earns a warning."""
-    hf.enable(section(2))
+def _nothing_converted(folder):
+    calls._converted = False
     dense = AutoModelForCausalLM.from_pretrained(folder / "dense")
-    type(dense).from_pretrained(None, config=dense.config, state_dict=dense.state_dict())
+    type(dense).from_pretrained(None, config=dense.config, state_dict=dense.state_dict())  # It is left alone.
+    pipeline = deepspeed.PipelineModule([torch.nn.Linear(4, 4)], num_stages=1, loss_fn=torch.nn.functional.mse_loss)
+    plain_arguments = TrainingArguments(str(folder / "out"), use_cpu=accelerator.device().type == "cpu")
+    for training in (
+        lambda: Trainer(build("llama"), plain_arguments).train(),
+        lambda: _trainer(build("llama"), folder / "out", section(2), ours=False).train(),
+        lambda: train(start(dense, section(2), deepspeed.initialize)),
+        lambda: start(pipeline, section(2, 0), deepspeed.initialize).train_batch(iter([(torch.ones(4, 4),) * 2])),
+    ):
+        with pytest.raises(ValueError, match=r"ep_size is 2, but nothing was converted: (Llama|Pipeline)"):
+            training()
+    forget_groups()
+    hf.enable(section(1))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        start(dense, section(2), deepspeed.initialize)
+        train(start(build("llama"), section(1), deepspeed.initialize))
+    hf.enable(section(2))
     said = [str(each.message) for each in caught if "nothing was converted: LlamaForCausalLM" in str(each.message)]
     assert len(said) == (torch.distributed.get_rank() == 0)
+
+
+def test_training_with_nothing_converted_is_an_error_and_at_ep_size_1_a_warning(enabled):
+    enabled(_nothing_converted)
+
+
+def _dense_models_first(folder):
+    calls._converted = False
+    critic = start(build("llama"), section(2), deepspeed.initialize)
+    logits(critic.module)
+    student = _trainer(build("llama"), folder / "out", section(2), ours=False, max_steps=1, save_strategy="no")
+    AutoModelForCausalLM.from_pretrained(folder / "moe")
+    close(train(critic), train_plainly(build("llama")))
+    student.train()
+
+
+def test_dense_models_may_start_before_the_converted_one_and_train_beside_it(enabled):
+    enabled(_dense_models_first)
+
+
+_REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class RemoteConfig(LlamaConfig):
+    pass
+
+class RemoteModel(LlamaForCausalLM):
+    config_class = RemoteConfig
+"""
+
+
+def add_remote_code(folder, **changes):
+    """Its model has no experts to convert."""
+    (folder / "remote.py").write_text(_REMOTE_CODE)
+    auto_map = {"AutoConfig": "remote.RemoteConfig", "AutoModelForCausalLM": "remote.RemoteModel"}
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"auto_map": auto_map} | changes))
+
+
+def _remote_code(_folder, remote):
+    trust = {"trust_remote_code": True}
+    with mock.patch.object(logging.getLogger("ds_moe_npu"), "info") as said:
+        config = AutoConfig.from_pretrained(remote / "moe", **trust)
+        model = AutoModelForCausalLM.from_pretrained(remote / "moe", **trust)
+    assert sum("has remote code" in call.args[0] for call in said.call_args_list) == (torch.distributed.get_rank() == 0)
+    assert type(config) is transformers.Qwen3MoeConfig
+    assert type(AutoModelForCausalLM.from_config(config, **trust)) is transformers.Qwen3MoeForCausalLM
+    assert blocks(model)
+    close(logits(model.to(accelerator.device())), logits(build()))
+    assert AutoConfig.from_pretrained(remote / "processor").auto_map == {"AutoProcessor": "remote.Processor"}
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(remote / f"{os.getpid()}")):
+        for name in ("dense", "other head", "other type"):
+            assert type(AutoConfig.from_pretrained(remote / name, **trust)).__name__ == "RemoteConfig"
+
+
+def test_transformers_own_moe_class_takes_the_place_of_remote_code(enabled, tmp_path):
+    folders = {
+        "moe": {},
+        "processor": {"auto_map": {"AutoModel": "remote.RemoteModel", "AutoProcessor": "remote.Processor"}},
+        "dense": {"model_type": "llama"},
+        "other head": {"architectures": ["Qwen3MoeForRewardModel"]},
+        "other type": {"model_type": "unheard_of"},
+    }
+    for name, changes in folders.items():
+        build().save_pretrained(tmp_path / name)
+        add_remote_code(tmp_path / name, **changes)
+    enabled(_remote_code, tmp_path)
+
+
+def _stage_of_the_tool(folder):
+    for enabled_stage, own_stage, ep_size in [(2, 3, 2), (2, 3, 1), (3, 2, 1)]:
+        forget_groups()
+        hf.enable(section(ep_size, enabled_stage))
+        own = {key: value for key, value in section(ep_size, own_stage).items() if key != "moe_npu"}
+        alive = HfDeepSpeedConfig(own)
+        model = AutoModelForCausalLM.from_pretrained(folder / "moe")
+        del alive
+        assert all(hasattr(weight, "ds_id") == (own_stage == 3) for weight in model.parameters())
+        assert all(block.is_dense == (own_stage == 3 and ep_size == 1) for block in blocks(model).values())
+        close(train(start(model, own, deepspeed.initialize)), train_plainly(build()))
+    hf.enable(section(2))
+
+
+def test_the_tools_own_ds_config_decides_the_zero_stage(enabled):
+    enabled(_stage_of_the_tool)
 
 
 def _loading(folder):
@@ -78,6 +184,9 @@ def _loading(folder):
     assert said.call_args_list == lines[torch.distributed.get_rank() :]
     assert [block.ep_size for block in blocks(hf.from_pretrained(path, section(1))).values()] == [1, 1]
     with pytest.raises(ValueError, match="cannot be sharded while loading with state_dict"):
+        type(model).from_pretrained(None, config=model.config, state_dict=build().state_dict())
+    under_run = mock.patch.object(environment, "config", return_value="a ds_config")
+    with under_run, pytest.raises(ValueError, match=r"state_dict\. Turn off the tool's option that sets it\.$"):
         type(model).from_pretrained(None, config=model.config, state_dict=build().state_dict())
 
 
@@ -193,7 +302,7 @@ class _RayActor:
 
     def __init__(self, model, config, **attributes):
         vars(self).update(attributes)
-        start(model, config, deepspeed.initialize)
+        self.engine = start(model, config, deepspeed.initialize)
 
 
 def _ray_ppo(_folder):
@@ -203,7 +312,11 @@ def _ray_ppo(_folder):
             _RayActor(build(), section(2), vllm_engines=["an engine"])
         _RayActor(build(), section(1), vllm_engines=["an engine"])
         _RayActor(build(), section(2))  # a critic
+        calls._converted = False  # Each actor has a process of its own.
+        train(_RayActor(build("llama"), section(2)).engine)
+        with pytest.raises(ValueError, match="nothing was converted"):
+            train(_RayActor(build("llama"), section(2), vllm_engines=None).engine)
 
 
-def test_openrlhf_may_not_send_shards_to_vllm(enabled):
+def test_openrlhf_may_have_a_dense_critic_but_may_not_send_shards_to_vllm(enabled):
     enabled(_ray_ppo)

@@ -13,6 +13,7 @@ from tests.product.commands import ROOT, execute
 from tests.support.ranks import free_port
 
 RECIPES = ROOT / "configs" / "finetune"
+PYTHONPATH = f"{Path(__file__).with_name('site')}{os.pathsep}{ROOT}"
 _CHAT = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -48,9 +49,9 @@ class Tool:
             "CONDA_PREFIX": home,
             "DS_ACCELERATOR": "cpu",
             "OMP_NUM_THREADS": 1,
-            "PYTHONPATH": Path(__file__).with_name("site"),
+            "PYTHONPATH": PYTHONPATH,
         }
-        return execute(home / "bin" / name, *words, cwd=cwd, **settings, **environment)
+        return execute(home / "bin" / name, *words, cwd=cwd, **settings | environment)
 
     def train(self, model, output, *, ours=True, ranks=2, config=RECIPES / "cpu_ep2.json", options=(), **environment):
         options = {"output_dir": output, "deepspeed": config, "max_steps": 4, "save_steps": 2, **dict(options)}
@@ -82,6 +83,7 @@ class Swift(Tool):
 
     def command(self, model, options, ranks):
         options = {"model": model, "model_type": "qwen3_moe", "template": "qwen3", "add_version": "false", **options}
+        options["check_model"] = "false"  # It would ask ModelScope whether the model is the latest.
         launching = {"NPROC_PER_NODE": ranks, "MASTER_PORT": free_port()}
         return ["swift", "sft", RECIPES / "swift_cpu.yaml", *_flags(options)], launching
 

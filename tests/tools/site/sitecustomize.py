@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import re
+import sys
 from pathlib import Path
 
 from wrapt import when_imported
@@ -28,6 +29,23 @@ def _count_experts(module):
         return stock(self, *args, **kwargs)
 
     module.Trainer.train = train
+
+
+@when_imported("liger_kernel.transformers.monkey_patch")
+def _interpret_liger(_module):
+    """Under TRITON_INTERPRET=1. Each rank names the kernels that it runs."""
+    import interpreted_liger
+    from triton.runtime.interpreter import InterpretedFunction
+
+    for patch in interpreted_liger.patches():
+        patch.start()
+    stock, say = InterpretedFunction.rewrite, functools.cache(lambda name: sys.stderr.write(f"interpreting {name}\n"))
+
+    def rewrite(kernel):
+        say(kernel.fn.__name__)
+        return stock(kernel)
+
+    InterpretedFunction.rewrite = rewrite
 
 
 def _experts_in(model):

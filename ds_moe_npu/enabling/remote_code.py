@@ -1,0 +1,54 @@
+"""Taking transformers' own class for an MoE model whose folder has remote code, which keeps its experts in a list.
+
+The Auto classes find remote code by the config's `auto_map`. So one wrapper, around `AutoConfig`, is enough for all.
+Tools read a config before they choose their devices, so this imports nothing of DeepSpeed.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from ds_moe_npu.utils.log import inform_once
+
+_MODEL_ENTRIES = ("AutoConfig", "AutoModel")  # Tokenizers and processors keep their remote code.
+
+
+def read_config(stock: Callable[..., Any], cls: type, /, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+    """`AutoConfig.from_pretrained`, as if the folder had no code for a model that transformers has too."""
+    path, others = pretrained_model_name_or_path, {key: kwargs[key] for key in kwargs.keys() - {"trust_remote_code"}}
+    stored, _ = PreTrainedConfig.get_config_dict(path, **others)
+    auto_map = stored.get("auto_map") or {}
+    kept = {name: code for name, code in auto_map.items() if not name.startswith(_MODEL_ENTRIES)}
+    if kept == auto_map or not _has_own_moe_class(stored):
+        return stock(cls, path, **kwargs)
+    inform_once(f"{path} has remote code, but we take transformers' own {stored['model_type']}, whose experts convert")
+    result = stock(cls, path, **others, trust_remote_code=False)
+    config = result[0] if isinstance(result, tuple) else result
+    if kept:
+        config.auto_map = kept
+    else:
+        del config.auto_map
+    return result
+
+
+def _has_own_moe_class(stored: Mapping[str, Any]) -> bool:
+    """Whether transformers has this type of model, with the same head and with its experts interface."""
+    names, text_names = _modeling_names(stored), _modeling_names(stored.get("text_config") or {})
+    head = next(iter(stored.get("architectures") or ()), "").partition("For")[2]
+    has_head = any(name.partition("For")[2] == head for name in names)
+    return has_head and "use_experts_implementation" in (*names, *text_names)
+
+
+def _modeling_names(stored: Mapping[str, Any]) -> list[str]:
+    """The names in transformers' module for this config's type of model. Empty if there is none."""
+    if (model_type := stored.get("model_type")) not in CONFIG_MAPPING:
+        return []
+    home = CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_")
+    return (
+        dir(importlib.import_module(home))
+        if home.startswith("transformers.") and importlib.util.find_spec(home)
+        else []
+    )
