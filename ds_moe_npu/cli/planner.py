@@ -25,6 +25,11 @@ class Layer(NamedTuple):
     weights: int
     sides: int  # rows plus columns, over all matrices: LoRA has so many weights for each of its ranks
 
+    @property
+    def largest_stack(self) -> int:
+        """The weights of the up projections, with their gates."""
+        return self.weights - self.experts * self.hidden * self.width
+
 
 class Sizes(NamedTuple):
     name: str
@@ -39,6 +44,18 @@ class Sizes(NamedTuple):
     def experts(self) -> int:
         return sum(layer.weights for layer in self.layers)
 
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def largest_layer(self) -> Layer:
+        return max(self.layers, key=lambda layer: layer.weights)
+
+    @property
+    def dense_in_layer(self) -> float:
+        return max(self.dense - 2 * self.embedding, 0) / self.depth
+
 
 class Job(NamedTuple):
     ranks: int
@@ -46,6 +63,26 @@ class Job(NamedTuple):
     lora: int = 0  # its rank, or 0 to tune in full
     bf16_optimizer: bool = False
     offload: bool = False
+    fused_loss: bool = False
+    shards_at_stage_3: bool = True  # whether its DeepSpeed takes an `ep_size` above 1 there
+
+
+class Working(NamedTuple):
+    """Memory beyond weights, gradients and optimizer, with each layer recomputed."""
+
+    inputs: float  # of all layers
+    gathered: float  # weights, at stage 3
+    loss: float
+    layer: float  # one layer's backward pass
+    accumulation: float  # stage 2 collects a micro-batch's gradients beside the sum of the earlier ones
+    step: float  # the optimizer's
+    reserve: float  # with ZeRO's buckets
+
+    @property
+    def total(self) -> float:
+        """The peak is in the loss, a layer or the step. Backward frees the inputs as it collects the gradients."""
+        passes = self.gathered + max(self.inputs + self.loss, self.layer + max(self.inputs, self.accumulation))
+        return max(passes, self.step) + self.reserve
 
 
 class Plan(NamedTuple):
@@ -55,17 +92,19 @@ class Plan(NamedTuple):
     gradients: float
     optimizer: float  # master weights and Adam's moments, on the device
     host: float  # the same and the gradients, where they are offloaded
-    working: float  # an estimate: activations, gathered weights, buckets and the reserve
+    working: Working
     sent: float  # in a step of one micro-batch
 
     @property
     def total(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.working
+        return self.weights + self.gradients + self.optimizer + self.working.total
 
 
 def plans(model: Sizes, job: Job) -> list[Plan]:
     most = math.gcd(job.ranks, *(layer.experts for layer in model.layers))
-    return [plan(model, job, stage, size) for stage in (2, 3) for size in range(1, most + 1) if most % size == 0]
+    sizes = [size for size in range(1, most + 1) if most % size == 0]
+    ep_sizes = {2: sizes, 3: sizes if job.shards_at_stage_3 else [1]}
+    return [plan(model, job, stage, size) for stage in ep_sizes for size in ep_sizes[stage]]
 
 
 def best(model: Sizes, job: Job, memory: float) -> Plan | None:
@@ -82,53 +121,93 @@ def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
         (experts + expert_adapters, expert_adapters if job.lora else experts, job.ranks // ep_size),
     ]
     weights = sum(2 * used / (holders if stage == 3 else 1) for used, _, holders in kinds)
-    share = sum(trained / holders for _, trained, holders in kinds)
-    gradients, optimizer = 2 * share, (6 if job.bf16_optimizer else 12) * share
+    dense_share, expert_share = (trained / holders for _, trained, holders in kinds)
+    optimizer = (6 if job.bf16_optimizer else 12) * (dense_share + expert_share)
+    # Stage 2 keeps the whole gradient of a weight that the rank owns a part of.
+    embedding = model.embedding if stage == 2 and not job.lora else 0
+    gradients = 2 * (max(dense_share, embedding) + expert_share)
     # Stage 2 all-reduces the gradients, and gathers the new weights. Stage 3 gathers for each pass, and scatters.
     moved = ((3 * trained if stage == 2 else 2 * used + trained, holders) for used, trained, holders in kinds)
     sent = sum(2 * values * (holders - 1) / holders for values, holders in moved)
     if stage == 3:  # A layer's dense weights are gathered once more, to recompute it.
-        sent += 2 * max(model.dense - 2 * model.vocabulary * model.hidden, 0) * (job.ranks - 1) / job.ranks
-    sent += sum(_tokens_sent(layer, job.tokens, ep_size) for layer in model.layers)
-    # The step widens the gradients to the masters' dtype a group at a time, or at stage 3 a subgroup at a time.
-    (_, dense_trained, _), (_, experts_trained, replicas) = kinds
-    expert_group = min(experts_trained, max(EXPERT_GROUP, experts_trained / len(model.layers)))
-    widened = max(dense_trained / job.ranks, expert_group / replicas) if stage == 2 else min(share, 10 * BUCKET)
-    working = _working(model, job, stage, ep_size, 0 if job.offload else widened)
+        sent += 2 * model.dense_in_layer * model.depth * (job.ranks - 1) / job.ranks
+    # Five rows travel for a token: itself, its answer, their gradients, and itself again when it is recomputed.
+    sent += sum(_tokens_leaving(each, job.tokens, ep_size) * (10 * each.hidden + 12 * each.k) for each in model.layers)
+    working = Working(
+        inputs=2 * job.tokens * model.hidden * model.depth,
+        gathered=_gathered(model, job, ep_size) if stage == 3 else 0,
+        loss=_loss(model, job),
+        layer=_layer_backward(model, job, ep_size),
+        accumulation=gradients if stage == 2 and not job.offload else 0,
+        step=0 if job.offload else _step(model, job, stage, ep_size, dense_share, expert_share),
+        reserve=RESERVE + 2 * 2 * BUCKET,  # a bucket, and the copy that is reduced
+    )
     if job.offload:
         return Plan(stage, ep_size, weights, 0, 0, optimizer * 4 / 3, working, sent)
     return Plan(stage, ep_size, weights, gradients, optimizer, 0, working, sent)
 
 
-def _tokens_sent(layer: Layer, tokens: int, ep_size: int) -> float:
-    """With even routing. A token goes once to each rank that has experts for it.
-
-    Five rows travel for it: the token, its answer, their gradients, and the token again when it is recomputed.
-    """
+def _tokens_leaving(layer: Layer, tokens: int, ep_size: int) -> float:
+    """With even routing. A token goes once to each other rank that has experts for it."""
     elsewhere = math.comb(layer.experts - layer.experts // ep_size, layer.k) / math.comb(layer.experts, layer.k)
-    return tokens * (ep_size - 1) * (1 - elsewhere) * (5 * 2 * layer.hidden + 12 * layer.k)
+    return tokens * (ep_size - 1) * (1 - elsewhere)
 
 
-def _working(model: Sizes, job: Job, stage: int, ep_size: int, widened: float) -> float:
-    """With each layer recomputed. The peak is in the loss, in one layer's backward pass, or in the optimizer's step."""
-    largest = max(model.layers, key=lambda layer: layer.weights)
-    layer_weights = largest.weights / ep_size + model.dense / model.depth
-    rows = job.tokens * largest.k * (BUSIEST if ep_size > 1 else 1)
-    in_layer: float = 2 * (rows * (4 * largest.hidden + 6 * largest.width) + 20 * job.tokens * model.hidden)
-    in_layer += 0 if job.lora else 2 * layer_weights  # its gradients, before they are reduced
-    in_loss = 10 * job.tokens * model.vocabulary + 2 * model.vocabulary * model.hidden
-    kept = 2 * job.tokens * model.hidden * model.depth
-    gathered = 2 * (2 * max(layer_weights, model.vocabulary * model.hidden) + 10 * BUCKET) if stage == 3 else 0
-    in_step = (2 if job.bf16_optimizer else 4) * widened
-    return max(kept + gathered + max(in_layer, in_loss), in_step) + 2 * 3 * BUCKET + RESERVE
+def _gathered(model: Sizes, job: Job, ep_size: int) -> float:
+    """A layer or the head, and the bucket or the one weight that ZeRO-3 fetches ahead."""
+    part = 1 / ep_size if ep_size < job.ranks else 0  # Experts that have no replica are whole already.
+    in_use = max(part * model.largest_layer.weights + model.dense_in_layer, model.embedding)
+    return 2 * (in_use + max(BUCKET, part * model.largest_layer.largest_stack))
 
 
-def ds_config(job: Job, chosen: Plan) -> dict[str, Any]:
+def _loss(model: Sizes, job: Job) -> float:
+    head, logits = 0 if job.lora else model.embedding, job.tokens * model.vocabulary
+    last_norm = 8 * job.tokens * model.hidden  # its input in fp32, the normalised values and its output
+    if not job.fused_loss:
+        # The log-softmax, its gradient and that of the logits, in fp32. Then the last in bf16, and the head's gradient.
+        return last_norm + max(3 * 4 * logits, 2 * logits + 2 * head)
+    # Liger takes about as many logits at a time as there are hidden values, and returns the gradient of those.
+    # It adds up the head's gradient from each chunk's product, which it widens to fp32.
+    chunk = 2 ** (math.ceil(job.tokens / math.ceil(model.vocabulary / model.hidden)) - 1).bit_length()
+    return last_norm + 2 * (min(chunk, job.tokens) * model.vocabulary + job.tokens * model.hidden) + (2 + 2 + 4) * head
+
+
+def _layer_backward(model: Sizes, job: Job, ep_size: int) -> float:
+    layer, (skew, chunks) = model.largest_layer, (BUSIEST, 2) if ep_size > 1 else (1, 1)
+    rows = skew * job.tokens * layer.k
+    # Each row keeps the output's gradient, the hidden row, and the gated pre-activation with its gradient.
+    kept = 2 * rows * (layer.hidden + 5 * layer.width)
+    # The chunk at work has three more hidden rows, or later the input's gradient. The weights' gradients come last.
+    in_chunk = 2 * rows / chunks * max(3 * layer.width, layer.hidden)
+    gradients = 0 if job.lora else 2 * (layer.weights / ep_size + model.dense_in_layer)
+    # A token that arrives lies beside its output's gradient. For one that leaves, a gradient goes and one returns.
+    leaving = _tokens_leaving(layer, job.tokens, ep_size)
+    in_exchange = 2 * 2 * (min(skew * leaving, job.tokens * (ep_size - 1)) + leaving) * layer.hidden
+    # Between two linear layers, a norm keeps a value in fp32 and in bf16, and attention its input and output: 10 bytes
+    # for two sides.
+    in_dense = 5 * job.tokens * model.dense_sides / model.depth
+    return max(kept + max(in_chunk, gradients) + in_exchange + in_dense, 0 if job.lora else 2 * model.embedding)
+
+
+def _step(model: Sizes, job: Job, stage: int, ep_size: int, dense_share: float, expert_share: float) -> float:
+    """ZeRO copies the gradients of one group at a time into the masters' dtype, and Adam needs as much again."""
+    copies = 2 * (2 if job.bf16_optimizer else 4)
+    if stage == 3:  # A subgroup ends with the weight that fills it.
+        subgroup = 10 * BUCKET + model.largest_layer.largest_stack / job.ranks
+        return copies * min(max(dense_share, expert_share), subgroup)
+    # Stage 2 frees a group's own gradients as it goes, and starts with the dense weights.
+    expert_group = min(expert_share, max(EXPERT_GROUP * ep_size / job.ranks, expert_share / len(model.layers)))
+    return max((copies - 2) * dense_share, (copies - 2) * expert_group - 2 * dense_share)
+
+
+def ds_config(job: Job, chosen: Plan, *, trainer: bool = False) -> dict[str, Any]:
+    """With `trainer`, what transformers' Trainer has an argument for is "auto", which DeepSpeed alone does not take."""
     zero: dict[str, Any] = {"stage": chosen.stage, "reduce_bucket_size": BUCKET}
     if chosen.stage == 3:
         # By default ZeRO keeps gathered weights that it will soon need again, and small ones for good.
         zero |= {"sub_group_size": 10 * BUCKET, "stage3_prefetch_bucket_size": BUCKET, "stage3_max_reuse_distance": 0}
         zero |= {"stage3_max_live_parameters": 10 * BUCKET, "stage3_param_persistence_threshold": 0}
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
     else:
         zero |= {"allgather_bucket_size": BUCKET}
     if job.offload:
@@ -136,5 +215,10 @@ def ds_config(job: Job, chosen: Plan) -> dict[str, Any]:
     bf16 = {"enabled": True}
     if job.bf16_optimizer:
         bf16 |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
-    batch = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
-    return {**batch, "bf16": bf16, "zero_optimization": zero, "moe_npu": {"ep_size": chosen.ep_size}}
+    training: dict[str, Any] = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
+    if trainer:
+        training = dict.fromkeys([*training, "gradient_accumulation_steps"], "auto")
+    if trainer and job.offload and job.bf16_optimizer:  # The CPU Adam that accelerate makes has moments in fp32.
+        params = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
+        training["optimizer"] = {"type": "AdamW", "params": params}
+    return {**training, "bf16": bf16, "zero_optimization": zero, "moe_npu": {"ep_size": chosen.ep_size}}

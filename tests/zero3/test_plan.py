@@ -1,7 +1,9 @@
 """`ds_moe_npu plan`, against the bytes that real engines hold and send."""
 
 import contextlib
+import importlib.util
 import json
+import re
 from unittest import mock
 
 import deepspeed
@@ -11,12 +13,15 @@ import torch.distributed as dist
 import yaml
 from peft import LoraConfig, get_peft_model
 
-from ds_moe_npu import initialize
+from benchmarks import working_memory
+from ds_moe_npu import convert, initialize
 from ds_moe_npu.cli import planner
 from ds_moe_npu.cli.model_sizes import read_sizes
+from ds_moe_npu.utils.private import DEEPSPEED
 from tests.checkpoint.jobs import command
-from tests.hf.models import VOCABULARY, build
+from tests.hf.models import VOCABULARY, build, train
 from tests.product.commands import ROOT, python
+from tests.support import accelerator
 from tests.support.layers import bytes_held
 from tests.support.training import ADAM, start
 
@@ -119,11 +124,8 @@ def test_the_command_prints_each_layout_and_writes_the_config_that_fits(tmp_path
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (
-            ["--ranks", 8, "--memory", 60],
-            "Nothing fits in 60 GiB. It would with --bf16-optimizer or --offload or --lora",
-        ),
-        (["--ranks", 1, "--memory", 8], "Use more ranks"),
+        (["--ranks", 8, "--memory", 60], "lines:\n  --bf16-optimizer\n  --offload\n  --lora 16\n  --ranks 16\n"),
+        (["--ranks", 1, "--memory", 3], "Only more --memory would help"),
         (["--ranks", 0, "--memory", 8], "--ranks is 0"),
         (["--ranks", 8, "--memory", "nan"], "--memory is nan"),
         (["--ranks", 8], "Nothing fits in 61 GiB"),
@@ -134,6 +136,99 @@ def test_the_command_prints_each_layout_and_writes_the_config_that_fits(tmp_path
 )
 def test_the_command_says_why_there_is_no_plan(words, message):
     assert message in command("plan", QWEN, *words)[1]
+
+
+def _advice(*words):
+    status, printed = command("plan", *words)
+    assert status == 1
+    return [line.split() for line in printed.partition("these lines:\n")[2].splitlines()]
+
+
+def test_each_line_of_advice_fits_and_one_size_less_does_not():
+    words = [QWEN, "--ranks", 8, "--tokens", 65536]
+    lines = _advice(*words)
+    assert ["--fused-loss", "--offload"] in lines
+    assert {"--ranks", "--tokens"} < {word for line in lines for word in line}
+    for line in lines:
+        assert command("plan", *words, *line)[0] == 0
+        for flag, tighter in [("--ranks", lambda ranks: ranks // 2), ("--tokens", lambda tokens: tokens + 128)]:
+            if flag in line:
+                assert command("plan", *words, *line, flag, tighter(int(line[line.index(flag) + 1])))[0] == 1
+
+
+def test_more_ranks_are_no_advice_where_the_logits_do_not_fit():
+    lines = _advice(QWEN, "--ranks", 8, "--tokens", 65536, "--offload")
+    assert lines
+    assert all(("--fused-loss" in line or "--tokens" in line) and "--offload" not in line for line in lines)
+
+
+def test_advice_names_the_options_that_save_ranks():
+    lines = _advice(QWEN.with_name("deepseek-v3.json"), "--ranks", 8)
+    assert int(next(line for line in lines if line[:3] == ["--lora", "16", "--ranks"])[3]) < 256
+
+
+def test_the_printed_parts_add_up_to_the_working_memory_as_the_command_says():
+    def tables(*words):
+        printed = command("plan", QWEN, "--ranks", 32, "--tokens", 16384, *words)[1]
+        rows = [line.split() for line in printed.splitlines() if re.match(r"stage  |[23] ", line)]
+        joined = [left + right for left, right in zip(rows, rows[len(rows) // 2 :], strict=False)]
+        return re.search("working = (.*)", printed)[1], [dict(zip(joined[0], row, strict=True)) for row in joined[1:]]
+
+    (formula, plain), (_, fused) = tables(), tables("--fused-loss")
+    assert len(plain) == 12
+    for row in plain + fused:
+        parts = {name: float(row[name]) for name in planner.Working._fields}
+        assert eval(formula, parts) == pytest.approx(float(row["working*"]), abs=0.25)
+    assert float(fused[0]["loss"]) < 3 < 27 < float(plain[0]["loss"])
+
+
+def test_an_older_deepspeed_gets_only_plans_that_it_can_run(monkeypatch):
+    monkeypatch.setattr(DEEPSPEED, "version", "0.17.0")
+    monkeypatch.delattr(deepspeed.DeepSpeedEngine, "bf16_optimizer_states")
+    printed = command("plan", QWEN, "--ranks", 8)[1]
+    assert set(re.findall(r"^3 +(\d+)", printed, re.MULTILINE)) == {"1"}
+    assert "more needs DeepSpeed 0.19.3, and this is 0.17.0" in printed
+    assert "--offload" in printed
+    assert "--bf16-optimizer" not in printed
+    assert "0.17.0 has no --bf16-optimizer" in command("plan", QWEN, "--ranks", 8, "--bf16-optimizer")[1]
+
+
+def _train_in_a_loop(config):
+    engine = start(convert(_model(), config).train(), config, deepspeed.initialize)
+    train(engine, steps=4)
+    return engine.global_steps
+
+
+def test_the_written_config_needs_only_an_optimizer_and_a_batch_in_a_loop_of_ones_own(ranks, tmp_path):
+    assert command("plan", QWEN, "--ranks", 2, "--memory", 400, "--output", tmp_path / "ds_config.json")[0] == 0
+    config = json.loads((tmp_path / "ds_config.json").read_text()) | {"optimizer": ADAM, "train_batch_size": 4}
+    assert ranks(2, _train_in_a_loop, config) == [2, 2]
+
+
+SMALL = {
+    **{"hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 1},
+    **{"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "vocab_size": 256},
+}
+
+
+@pytest.mark.skipif(accelerator.device().type != "cpu", reason="counts the tensors of CPU ranks")
+@pytest.mark.parametrize(
+    ("peak", "stage", "vocabulary", "job"),
+    [
+        ("loss", 2, 4096, planner.Job(2, 512)),
+        ("layer", 2, 256, planner.Job(2, 512)),
+        ("layer", 3, 256, planner.Job(2, 512)),
+        ("step", 2, 256, planner.Job(2, 16)),
+        ("layer", 2, 4096, planner.Job(2, 512, fused_loss=True)),
+        ("loss", 3, 16384, planner.Job(2, 128, fused_loss=True)),
+    ],
+)
+def test_the_working_memory_is_within_a_fifth_of_the_measured_peak(ranks, peak, stage, vocabulary, job):
+    if job.fused_loss and not importlib.util.find_spec("liger_kernel"):
+        pytest.skip("needs liger-kernel")
+    plan, peaks = ranks(2, working_memory.measure, SMALL | {"vocab_size": vocabulary}, job, stage, 2)[0]
+    assert max(peaks, key=peaks.get) == peak
+    assert plan.working.total - planner.RESERVE == pytest.approx(peaks[peak], rel=0.2)
 
 
 @pytest.mark.timeout(60)
@@ -165,9 +260,8 @@ def test_the_sizes_of_a_part_of_the_model_are_checked_too(tmp_path):
 
 
 def test_stage_2_widens_the_gradients_of_one_group_at_a_time():
-    """With a few tokens, the step is the peak. All of a rank's gradients in fp32 would be 14 GiB."""
-    working = planner.plan(read_sizes(QWEN), planner.Job(8, tokens=16), stage=2, ep_size=8).working
-    assert working < planner.RESERVE + 2 * planner.GIB
+    """All of a rank's gradients in fp32 would be 14 GiB."""
+    assert planner.plan(read_sizes(QWEN), planner.Job(8), stage=2, ep_size=8).working.step < 2 * planner.GIB
 
 
 @pytest.mark.parametrize("tool", ["llamafactory", "swift", "trl"])
