@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         if args.bf16_optimizer:
             raise ValueError(f"DeepSpeed {DEEPSPEED.version} has no --bf16-optimizer. Upgrade it, or use --offload.")
     model, memory = read_sizes(args.model), args.memory * GIB
-    options = args.lora or 0, args.bf16_optimizer, args.offload, args.fused_loss
+    options = args.lora or 0, args.bf16_optimizer, args.offload, args.fused_loss, args.trainer
     job = Job(args.ranks, args.tokens, *options, shards_at_stage_3=not DEEPSPEED.is_before(zero3.OLDEST))
     print(*_report(model, job, memory), sep="\n")
     if not job.shards_at_stage_3:
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
         cures = "".join(f"\n  {flags}" for flags in _cures(model, job, memory, leaner))
         advice = f"It would with any one of these lines:{cures}" if cures else "Only more --memory would help."
         raise ValueError(f"Nothing fits in {args.memory:g} GiB. {advice}")
-    text = json.dumps(ds_config(job, chosen, trainer=args.trainer), indent=2)
+    text = json.dumps(ds_config(job, chosen), indent=2)
     if not args.trainer:
         print("\nThe ds_config is for a loop of your own. For Trainer, LLaMA-Factory, ms-swift or TRL, add --trainer.")
     print(f"\nOf those that fit, stage {chosen.stage} with ep_size {chosen.ep_size} sends the least:\n{text}")

@@ -64,7 +64,13 @@ class Job(NamedTuple):
     bf16_optimizer: bool = False
     offload: bool = False
     fused_loss: bool = False
+    trainer: bool = False  # whether transformers' Trainer runs it
     shards_at_stage_3: bool = True  # whether its DeepSpeed takes an `ep_size` above 1 there
+
+    @property
+    def bf16_moments(self) -> bool:
+        """The CPU Adam that Trainer makes keeps them in fp32, and ms-swift takes no other from a ds_config."""
+        return self.bf16_optimizer and not (self.offload and self.trainer)
 
 
 class Working(NamedTuple):
@@ -122,7 +128,8 @@ def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
     ]
     weights = sum(2 * used / (holders if stage == 3 else 1) for used, _, holders in kinds)
     dense_share, expert_share = (trained / holders for _, trained, holders in kinds)
-    optimizer = (6 if job.bf16_optimizer else 12) * (dense_share + expert_share)
+    masters = (2 if job.bf16_optimizer else 4) * (dense_share + expert_share)
+    optimizer = masters + 2 * (2 if job.bf16_moments else 4) * (dense_share + expert_share)
     # Stage 2 keeps the whole gradient of a weight that the rank owns a part of.
     embedding = model.embedding if stage == 2 and not job.lora else 0
     gradients = 2 * (max(dense_share, embedding) + expert_share)
@@ -142,8 +149,8 @@ def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
         step=0 if job.offload else _step(model, job, stage, ep_size, dense_share, expert_share),
         reserve=RESERVE + 2 * 2 * BUCKET,  # a bucket, and the copy that is reduced
     )
-    if job.offload:
-        return Plan(stage, ep_size, weights, 0, 0, optimizer * 4 / 3, working, sent)
+    if job.offload:  # The host has the gradients in the masters' dtype.
+        return Plan(stage, ep_size, weights, 0, 0, optimizer + masters, working, sent)
     return Plan(stage, ep_size, weights, gradients, optimizer, 0, working, sent)
 
 
@@ -200,8 +207,7 @@ def _step(model: Sizes, job: Job, stage: int, ep_size: int, dense_share: float, 
     return max((copies - 2) * dense_share, (copies - 2) * expert_group - 2 * dense_share)
 
 
-def ds_config(job: Job, chosen: Plan, *, trainer: bool = False) -> dict[str, Any]:
-    """With `trainer`, what transformers' Trainer has an argument for is "auto", which DeepSpeed alone does not take."""
+def ds_config(job: Job, chosen: Plan) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": chosen.stage, "reduce_bucket_size": BUCKET}
     if chosen.stage == 3:
         # By default ZeRO keeps gathered weights that it will soon need again, and small ones for good.
@@ -214,11 +220,8 @@ def ds_config(job: Job, chosen: Plan, *, trainer: bool = False) -> dict[str, Any
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
     bf16 = {"enabled": True}
     if job.bf16_optimizer:
-        bf16 |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+        bf16 |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": job.bf16_moments}
     training: dict[str, Any] = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
-    if trainer:
+    if job.trainer:  # It refuses numbers that differ from its arguments, and DeepSpeed alone refuses "auto".
         training = dict.fromkeys([*training, "gradient_accumulation_steps"], "auto")
-    if trainer and job.offload and job.bf16_optimizer:  # The CPU Adam that accelerate makes has moments in fp32.
-        params = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
-        training["optimizer"] = {"type": "AdamW", "params": params}
     return {**training, "bf16": bf16, "zero_optimization": zero, "moe_npu": {"ep_size": chosen.ep_size}}
