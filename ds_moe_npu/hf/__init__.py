@@ -3,9 +3,10 @@
 Importing this package also makes `experts_implementation="ds_moe_npu"` available to every transformers model.
 """
 
+import os
 from typing import TYPE_CHECKING
 
-from ds_moe_npu.utils.lazy_names import lazy_names
+from ds_moe_npu.utils.lazy_names import lazy_names, start_back_end
 from ds_moe_npu.utils.private import TRANSFORMERS
 
 TRANSFORMERS.refuse_too_old()  # before the imports that it would fail in
@@ -34,3 +35,5 @@ __getattr__, __dir__ = lazy_names(
 compute.register()
 liger.watch()
 lora.watch_for_wrappers()
+if "LOCAL_RANK" in os.environ:  # The offline commands import this package too, and need no device.
+    start_back_end()

@@ -229,6 +229,8 @@ def run_own_schedule(folder, stage, start_with):
     ("stage", "start_with"), [(0, deepspeed.initialize), (1, construct_positionally)], ids=["initialize", "positional"]
 )
 def test_pipeline_mpu_without_a_pipeline_module_resumes_exports_and_reshards(ranks, tmp_path, stage, start_with):
+    if stage == 0 and DEEPSPEED.is_before("0.20"):
+        pytest.skip("this DeepSpeed cannot resume any MoE model at stage 0 in fp32")
     held = ranks(4, run_own_schedule, str(tmp_path / "saved"), stage, start_with)
     succeed("export", tmp_path / "saved", tmp_path / "export")
     assert_are_masters_of(load_file(tmp_path / "export/model.safetensors"), held)
