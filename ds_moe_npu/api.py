@@ -14,6 +14,7 @@ from torch import nn
 
 from ds_moe_npu.config import MOE_ARGUMENTS, RUNTIME_KEYS, ConfigLike, MoEConfig, load_section, read_ds_config
 from ds_moe_npu.engine.attach import attach_engine, confirm_all_stages
+from ds_moe_npu.engine.config_validation import require_adapter
 from ds_moe_npu.engine.optimizer import as_groups, moe_groups
 from ds_moe_npu.engine.shards import moe_layers, sharded_weights
 from ds_moe_npu.experts.module import tag
@@ -128,11 +129,16 @@ def initialize_with(
     in_args = {name: value for name in _CONFIG_ARGUMENTS if (value := getattr(args, name, None)) is not None}
     sources = call.get("config"), call.pop("config_params", None), *in_args.values()
     config = call["config"] = amend(_read_one(*sources))
+    optimizer, parameters = call.get("optimizer"), call.get("model_parameters")
+    will_pack = (
+        any(map(is_from_transformers, call["model"].modules())) and load_section(config, MOE_ARGUMENTS).expert_bits
+    )
+    if will_pack and (optimizer is not None or "optimizer" in config):
+        require_adapter(call["model"])  # The engine checks this too, but packing cannot be undone.
     model = convert(call["model"], config)
     confirm_all_stages()
 
     # Under ZeRO, a function that builds the optimizer is given the finished groups.
-    optimizer, parameters = call.get("optimizer"), call.get("model_parameters")
     if ("optimizer" in config) if optimizer is None else callable(optimizer) and _zero_stage(config):
         if parameters is None:
             # Frozen stacks would decide where the experts' groups are cut, and `reshard` cannot know of them.

@@ -30,7 +30,7 @@ MOE_ARGUMENTS = (
     "top2_2nd_expert_sampling",
 )
 # Keys that can still change once a layer is built.
-_TRANSFORMERS_KEYS = ("skip_padding", "lora_experts")
+_TRANSFORMERS_KEYS = ("skip_padding", "lora_experts", "expert_bits")
 RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "spare_experts", "decode", *_TRANSFORMERS_KEYS)
 MAX_EXPERTS = 16384
 # A ds_config may give these for the whole model. A layer that needs one of them and lacks it says so itself.
@@ -160,6 +160,7 @@ class MoEConfig(Section):
     decode: DecodeConfig | None = None
     skip_padding: bool | None = None
     lora_experts: bool = False
+    expert_bits: Literal[8, 4] | None = None
 
     def model_post_init(self, _context: Any) -> None:
         # The default changes, but the key still counts as not given.

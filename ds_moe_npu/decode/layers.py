@@ -121,7 +121,7 @@ def _run_experts(
 
     grouped, backend = batch.experts.grouped, batch.backend
     if grouped is not None and exchange.counts_on_device:
-        mlp = backend.arrange(grouped.mlp, dtype)
+        mlp = backend.arrange(backend.unpacked(grouped.mlp, dtype, forward=True), dtype)
         if len(counts) == 1:  # all rows are this expert's, or are never read
             return backend.mlp_rows(inputs(len(rows)), backend.groups([len(rows)], rows.device), mlp)
         if backend.counts_on_device(mlp, (len(rows), 1)):

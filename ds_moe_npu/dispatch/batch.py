@@ -49,7 +49,8 @@ class Batch(NamedTuple):
         """Compute the unweighted outputs of rows that are sorted by expert. Grouped experts record no gradient."""
         experts, backend = self.experts, self.backend
         if experts.grouped is not None:
-            mlp = backend.arrange(experts.grouped.mlp, self.dtype)
+            mlp = backend.unpacked(experts.grouped.mlp, self.dtype, tokens_per_expert, forward=True)
+            mlp = backend.arrange(mlp, self.dtype)
             return backend.mlp_rows(rows, backend.groups(tokens_per_expert, rows.device), mlp)
         assert experts.loop is not None
         # All ranks must send one dtype, and a rank whose experts are idle cannot learn which one they would return.

@@ -248,4 +248,5 @@ def _describe(experts: LocalExperts) -> tuple[str, str]:
     words = [f"{form} MLP", name] if isinstance(name, str) else ["MLP", "its own activation"]
     words += ["with bias"] * any(projection.bias is not None for projection in mlp.projections)
     words += ["with LoRA"] * any(projection.loras for projection in mlp.projections)
+    words += [f"in {mlp.down.packed.bits} bits"] if mlp.down.packed else []
     return "grouped matmul", ", ".join(words)

@@ -48,11 +48,13 @@ def refusal(batch: Batch, ep_group: ExpertGroup) -> str:
         return f"the {batch.backend.name} back end has no fused operators"
     assert batch.experts.grouped is not None
     mlp = batch.experts.grouped.mlp
-    _, biases, loras = zip(*mlp.projections, strict=True)
+    _, biases, loras, packed = zip(*mlp.projections, strict=True)
     if set(map(type, biases)) != {NoneType}:
         return "the fused operators have no bias"
     if any(loras):
         return "the fused operators have no LoRA"
+    if any(packed):
+        return "the fused operators take no packed weights"
     return batch.backend.fused_exchange.refusal(ep_group.size, batch.experts.number, batch.dtype, matrix_widths(mlp))
 
 

@@ -88,6 +88,7 @@ class _Experts(torch.autograd.Function):
         state, wants = ctx.state, ctx.needs_input_grad[5:]
         exchange, lending, phase = state.plan.exchange, state.plan.lending, profiler_phases()
         mlp = ctx.leaf_map.mlp(leaves)
+        mlp = state.unpacked(mlp, forward=False) if mlp.down.packed else mlp
         mlp = lending.extended(mlp.to(state.dtype), borrowed) if lending else mlp
         backward = state.backend.mlp_backward(saved, mlp, ctx.leaf_map.wanted(wants))
 
@@ -153,20 +154,30 @@ class _Pass:
         if exchange:
             with self.phase("dispatch"):
                 exchange.send_routes(weights)
-                receive_borrowed = lending.send(mlp := mlp.to(self.dtype)) if lending else None
+                if lending:
+                    mlp = self.backend.unpacked(mlp, self.dtype).to(self.dtype)
+                receive_borrowed = lending.send(mlp) if lending else None
                 arriving = exchange.dispatch(tokens)
             if lending and receive_borrowed:
                 yield own.pop(0), arrange(lending.before_arrival(mlp), self.dtype)
                 with self.phase("dispatch"):
                     self.borrowed = receive_borrowed()
                 mlp = lending.extended(mlp, self.borrowed)
-        mlp = arrange(mlp, self.dtype)
+        mlp = arrange(self.unpacked(mlp, forward=True) if mlp.down.packed else mlp, self.dtype)
         yield from zip(own, itertools.repeat(mlp))
         if exchange:
             for index, transfer in enumerate(arriving):
                 with self.phase("dispatch"):
                     chunk = Chunk(transfer.wait().to(self.dtype), *exchange.routes_of(index))
                 yield chunk, mlp
+
+    def unpacked(self, mlp: MLP, *, forward: bool) -> MLP:
+        """Unpack the experts once for all chunks. The result is never saved, so backward unpacks them again."""
+        counts = self.plan.counts
+        rows = self.plan.own_chunks[0][1] if counts is None else counts.slots_received.sum(axis=(0, 1)).tolist()
+        known = None if self.plan.lending or isinstance(rows, Tensor) else rows
+        with self.phase("experts"):
+            return self.backend.unpacked(mlp, self.dtype, known, forward=forward)
 
     def send_back(self, output: Tensor) -> None:
         """Take the next chunk's results. Those for other ranks' tokens start on their way."""

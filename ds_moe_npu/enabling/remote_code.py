@@ -44,7 +44,7 @@ def _has_own_moe_class(stored: Mapping[str, Any]) -> bool:
 
 def _modeling_names(stored: Mapping[str, Any]) -> list[str]:
     """The names in transformers' module for this config's type of model. Empty if there is none."""
-    if (model_type := stored.get("model_type")) not in CONFIG_MAPPING:
+    if (model_type := stored.get("model_type", "")) not in CONFIG_MAPPING:
         return []
     home = CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_")
     return (

@@ -75,6 +75,9 @@ def attach_engine(engine: Any) -> None:
     layers = list(shards.moe_layers(engine.module).values())
     if parallel := [layer for layer in layers if not zero3.is_dense(engine, layer)]:
         config_validation.check(engine, parallel)
+    trains = engine.client_optimizer is not None or engine.optimizer_name() is not None
+    if trains and any(layer.bits for layer in layers if shards.is_converted(layer)):
+        config_validation.require_adapter(engine.module)
     if layers and engine.zero_optimization_partition_weights():
         zero3.prepare(engine)
         wrap(engine, optimizer.STAGE_3_WRAPPERS | checkpointing.STAGE_3_WRAPPERS)

@@ -22,6 +22,7 @@ from ds_moe_npu.checkpoint.format import (
     expert_file,
     of_mp_rank,
     record_of,
+    stacks_of,
     unpartitioned_file,
     zero_file,
 )
@@ -31,7 +32,7 @@ from ds_moe_npu.checkpoint.zero import open_partitioned
 from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.engine import parallelism, shard_files, zero3
 from ds_moe_npu.engine.atomic_save import NODE_LOCAL, finish_earlier_save
-from ds_moe_npu.engine.shards import ep_rank_of, is_converted, moe_layers, sharded_weights
+from ds_moe_npu.engine.shards import SCALES, ep_rank_of, is_converted, moe_layers, sharded_weights
 from ds_moe_npu.utils.collective_errors import together
 from ds_moe_npu.utils.log import logger, warn_once
 from ds_moe_npu.utils.private import DEEPSPEED
@@ -86,6 +87,7 @@ def check(engine: Any, given: State, *, masters: bool) -> None:
             return  # DeepSpeed's old expert files, without layer numbers
         check_format(files.folder, files.model)
         _check_stacks(engine, files.folder, files.model, given["load_module_only"])
+        _check_packing(engine, files.folder, files.model)
         if engine.zero_optimization_partition_weights():
             _check_stage_3(engine, files)
         else:
@@ -159,6 +161,19 @@ def _check_stacks(engine: Any, folder: Path, model_state: State, module_only: bo
             f"{folder} has format 1, whose optimizer state is laid out expert by expert. Run `ds_moe_npu reshard "
             f"{folder.parent} NEW_DIR --tag {folder.name} {sizes}`, and resume from NEW_DIR."
         )
+
+
+def _check_packing(engine: Any, folder: Path, model_state: State) -> None:
+    """Refuse saved experts that were not packed as the model's are. Adapters alone fit either."""
+    stacks = {name: stack.shape for name, stack in stacks_of(model_state).items() if stack.saved}
+    saved, own = (model_state.get("frozen_param_shapes") or {}) | stacks, sharded_weights(engine.module)
+    for name in saved.keys() & own.keys():
+        was_packed, is_packed = name + SCALES in saved, name + SCALES in own
+        if was_packed != is_packed or (is_packed and tuple(saved[name][1:]) != own[name].shape[1:]):
+            raise MismatchError(
+                f"{folder} has experts that were saved with another moe_npu.expert_bits than this model's. Convert "
+                "the model as the saved one was."
+            )
 
 
 def _check_partition_count(engine: Any, partition: State) -> None:

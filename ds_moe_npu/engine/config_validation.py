@@ -38,6 +38,16 @@ def check(engine: Any, layers: Sequence[MoE]) -> None:
     _check_ties(engine.module)
 
 
+def require_adapter(model: nn.Module) -> None:
+    """Raise if a model with packed experts is to be trained, and has no adapter. A frozen one needs none."""
+    has_adapter = any("peft_config" in vars(module) or "base_layer" in module._modules for module in model.modules())
+    if not has_adapter and any(weight.requires_grad for weight in model.parameters()):
+        raise ValueError(
+            "moe_npu.expert_bits freezes the experts, and this model has no adapter, so only its other weights would "
+            "be trained. Add LoRA, or remove the key."
+        )
+
+
 def _check_ties(model: nn.Module) -> None:
     """Refuse a tie between weights that do not belong to the same expert on every rank."""
 

@@ -249,6 +249,14 @@ def _write_whole(
 def _save_pretrained(save: Callable[..., Any], given: Arguments) -> Any:
     """Wrap the method of transformers and PEFT. Rank 0 may call it alone if Trainer has just gathered the weights."""
     model, state = given["self"], given.get("state_dict")
+    packed = {
+        name for name, weight in shards.sharded_weights(model).items() if not weight.parameter.is_floating_point()
+    }
+    if packed and not _saves_adapters(model) and (state is None or not packed.isdisjoint(state)):
+        raise ValueError(
+            "transformers could not open experts that moe_npu.expert_bits has packed. Call "
+            "ds_moe_npu.hf.save_pretrained on all ranks, which writes them in 16 bits."
+        )
     if not _is_ours(model) or not is_partial(model, state, adapters_only=_saves_adapters(model)):
         return save()
     stamp, expected, gathered = _gathered_by_trainer.get(model, (None, None, None))

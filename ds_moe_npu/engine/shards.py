@@ -21,6 +21,7 @@ from ds_moe_npu.dispatch import ExpertPlacement
 from ds_moe_npu.utils.private import DEEPSPEED
 
 MARK = "shard"
+SCALES = "_scales"  # follows the name of a stack that `moe_npu.expert_bits` has packed
 _REGISTERED = "_moe_npu_sharded"
 
 
@@ -161,11 +162,15 @@ def expert_weights(model: nn.Module, layer: Any) -> list[Any]:
     return [weight.parameter for weight in sharded_weights(model).values() if weight.shard is layer.shard]
 
 
-def cut_to_shards(module: nn.Module) -> None:
-    """Shrink a newly registered module's whole weights to this rank's shards. They stay the same Parameters."""
+def cut_to_shards(module: nn.Module, *, even_if_whole: bool = False) -> None:
+    """Shrink a newly registered module's whole weights to this rank's shards. They stay the same Parameters.
+
+    Args:
+        even_if_whole: take them away from ZeRO-3 at `ep_size` 1 too.
+    """
     for weight in sharded_weights(module).values():
         parameter = weight.parameter
-        if weight.shard.ep_size == 1:
+        if weight.shard.ep_size == 1 and not (even_if_whole and hasattr(parameter, "ds_id")):
             continue
         # ZeRO-3 refuses to gather a weight that the caller has gathered already.
         with deepspeed.zero.GatheredParameters([parameter], enabled=parameter.numel() < math.prod(weight.shape)):

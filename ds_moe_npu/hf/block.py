@@ -20,6 +20,7 @@ from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.engine.attach import attach, join_groups
 from ds_moe_npu.engine.ownership import Guard
 from ds_moe_npu.hf.compute import LocalWeights, LoRADelta, explain, on_meta, run, stacked_weights, weight_names
+from ds_moe_npu.hf.expert_bits import packed_matrix
 from ds_moe_npu.hf.padding import Padding
 from ds_moe_npu.utils.private import DEEPSPEED
 
@@ -35,6 +36,11 @@ class Request(NamedTuple):
     def experts_are_dense(self) -> bool:
         """Whether ZeRO-3 is to partition the stacks over all ranks and gather them whole, like any dense weight."""
         return self.zero3 and self.section.ep_size == 1
+
+    @property
+    def leaves_stacks_alone(self) -> bool:
+        """Whether the stacks are neither sharded nor packed, so that they may be tied and have other Parameters."""
+        return self.experts_are_dense and not self.section.expert_bits
 
     @classmethod
     def read(cls, config: ConfigLike) -> "Request":
@@ -102,8 +108,14 @@ class ParallelExperts(MoE):
         """The global ids of this rank's experts."""
         return self.shard.held
 
+    @property
+    def bits(self) -> int | None:
+        """In how many bits the matrices are packed, if they are."""
+        packed = packed_matrix(self, "down_proj")
+        return None if packed is None else packed.bits
+
     def stacks(self) -> dict[str, Tensor]:
-        """This rank's weights, each [e, ...]."""
+        """This rank's weights, each [e, ...]. A packed one has a stand-in."""
         return stacked_weights(self)
 
     def meta_stacks(self) -> dict[str, Tensor]:
@@ -162,11 +174,14 @@ class ParallelExperts(MoE):
         self.dispatcher.join(group)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        """An export of format 1 has a tensor for each expert. These are stacked first."""
+        """Stack the experts of an export of format 1, and refuse to take codes for weights, or weights for codes."""
         for name in weight_names(self):
             keys = [str(ExpertKey(prefix, number, name)) for number in range(self.num_experts)]
             if all(key in state for key in keys):
                 state[prefix + name] = torch.stack([state.pop(key) for key in keys])
+            saved = state.get(prefix + name)
+            if saved is not None and saved.is_floating_point() != getattr(self, name).is_floating_point():
+                raise ValueError(f"{prefix}{name} was saved with another moe_npu.expert_bits than this model's.")
         super()._load_from_state_dict(state, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -183,8 +198,8 @@ def blocks(model: nn.Module) -> dict[str, ParallelExperts]:
 
 
 def expert_parallel_blocks(model: nn.Module) -> dict[str, ParallelExperts]:
-    """The converted experts by path, except those that ZeRO-3 treats as dense weights."""
-    return {path: block for path, block in blocks(model).items() if not block.is_dense}
+    """The converted experts by path, except those whose stacks are ordinary weights to ZeRO-3 and to a saver."""
+    return {path: block for path, block in blocks(model).items() if block.bits or not block.is_dense}
 
 
 @functools.cache

@@ -20,10 +20,12 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from ds_moe_npu.dispatch import Dispatcher, LocalExperts
+from ds_moe_npu.engine.shards import SCALES
 from ds_moe_npu.experts.recognise import as_clamped_swiglu, has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
 from ds_moe_npu.hf import liger
+from ds_moe_npu.hf.expert_bits import packed_matrix, stand_in
 from ds_moe_npu.kernels.indices import expert_of_row
 from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection
 from ds_moe_npu.utils.log import inform_once
@@ -67,7 +69,12 @@ def weight_names(module: Any) -> list[str]:
 
 
 def stacked_weights(module: Any) -> dict[str, Tensor]:
-    return {name: getattr(module, name) for name in weight_names(module)}
+    """The weights and biases by name. A packed matrix has a stand-in."""
+    weights = {name: getattr(module, name) for name in weight_names(module)}
+    for name in matrix_names(module) if f"down_proj{SCALES}" in module._parameters else ():
+        if packed := packed_matrix(module, name):
+            weights[name] = stand_in(module, packed)
+    return weights
 
 
 def register() -> None:
@@ -155,7 +162,7 @@ def _projection(local: LocalWeights, name: str) -> Projection:
             a, b = (delta.left.mT, delta.right.mT) if transposed else (delta.right, delta.left)
             loras.append(LoRA(a.contiguous(), b.contiguous(), delta.scale))
     weight = local.weights[name].mT if transposed else local.weights[name]
-    return Projection(weight, local.weights.get(f"{name}_bias"), tuple(loras))
+    return Projection(weight, local.weights.get(f"{name}_bias"), tuple(loras), packed_matrix(local.module, name))
 
 
 def _activation(module: Any) -> Activation:

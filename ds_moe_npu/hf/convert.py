@@ -16,7 +16,7 @@ from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import ownership, shards, zero3
 from ds_moe_npu.experts.module import tag_weights
 from ds_moe_npu.experts.stacked import is_from_transformers
-from ds_moe_npu.hf import balancing, compute, lora, lora_experts, padding
+from ds_moe_npu.hf import balancing, compute, expert_bits, lora, lora_experts, padding
 from ds_moe_npu.hf.block import ParallelExperts, Request, blocks, expected_group
 from ds_moe_npu.hf.generation import sync_forward_passes
 from ds_moe_npu.hf.parameter_counts import count_whole_models
@@ -36,7 +36,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
     found: dict[str, Any] = {path: module for path, module in model.named_modules() if is_from_transformers(module)}
     check_request(request, alone=alone)
     balancing.check_model(model, request.section.router, alone=alone)
-    if not request.experts_are_dense:
+    if not request.leaves_stacks_alone:
         refuse_ties(model)
     planned = {}
     for path, module in found.items():
@@ -55,6 +55,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
             if module.is_patched():
                 del module.forward
             module.is_dense |= request.zero3 and module.ep_size == 1
+            _pack(module)
         else:
             _shard(ParallelExperts.adopt(module, settings, request))
     finish_conversion(model, request)
@@ -106,11 +107,23 @@ def finish_conversion(model: nn.Module, request: Request) -> None:
 
 def _shard(block: ParallelExperts) -> None:
     was_partitioned = zero3.is_partitioned(block)  # as under zero.Init
-    shards.cut_to_shards(block)
-    if was_partitioned and block.ep_size > 1:
+    shards.cut_to_shards(block, even_if_whole=bool(block.dispatcher.settings.expert_bits))
+    _pack(block)
+    if was_partitioned and not hasattr(block.down_proj, "ds_id"):
+        place_for_zero3(block)
+        block.down_proj.convert_to_zero_parameters(param_list=list(block.parameters()))
+
+
+def place_for_zero3(block: ParallelExperts) -> None:
+    if block.ep_size > 1:
         block.join()
         zero3.place(block, block)
-        block.down_proj.convert_to_zero_parameters(param_list=list(block.parameters()))
+
+
+def _pack(block: ParallelExperts) -> None:
+    if (bits := block.dispatcher.settings.expert_bits) and not block.bits:
+        for name in compute.matrix_names(block):
+            expert_bits.pack(block, name, bits)
 
 
 def _settings(path: str, module: Any, section: MoEConfig) -> MoEConfig:
@@ -131,6 +144,12 @@ def _new_settings(path: str, block: ParallelExperts, request: Request) -> MoECon
             f"The experts {path!r} are already sharded with ep_size {block.ep_size}, but moe_npu.ep_size is "
             f"{given['ep_size']}. Load the model with the ds_config that it is to be trained with."
         )
+    if given.get("expert_bits", block.bits) != block.bits and (block.bits or zero3.is_partitioned(block)):
+        state = f"packed in {block.bits} bits" if block.bits else "partitioned by ZeRO-3"
+        raise ValueError(
+            f"The experts {path!r} are already {state}, but moe_npu.expert_bits is {given['expert_bits']}. Load the "
+            "model with the ds_config that it is to be trained with."
+        )
     return MoEConfig.parse(
         block.dispatcher.settings.given() | {key: given[key] for key in RUNTIME_KEYS if key in given}
     )
@@ -150,7 +169,7 @@ def _check_forward(path: str, module: Any) -> None:
 def _check_weights(path: str, module: Any, request: Request) -> None:
     refuse, names = functools.partial(_refusal, path, module), compute.weight_names(module)
     others = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in names]
-    if others and not request.experts_are_dense:
+    if others and not request.leaves_stacks_alone:
         raise refuse(f"besides their projections they have {others[0]}")
     if getattr(module, "has_post_expert_norm", False) and not hasattr(module, "_apply_post_expert_norm"):
         raise refuse("they have a norm after each expert, but no _apply_post_expert_norm")

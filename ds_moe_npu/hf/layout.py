@@ -4,18 +4,16 @@ Some families store a tensor for each expert and projection, others one stack fo
 rules for both; they are applied here to one expert or a few, so that no whole stack is ever needed.
 """
 
-import contextlib
 import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from safetensors import safe_open
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict
 
 from ds_moe_npu.hf.block import blocks
+from ds_moe_npu.hf.stored import Stored
 from ds_moe_npu.utils.private import TRANSFORMERS
 
 BATCH_BYTES = 2**20
@@ -40,26 +38,18 @@ def _stored_together(name: str, rules: Iterable[Any]) -> list[str]:
 class ExpertReader:
     """Reads single experts of a converted model, from the files and by the rules that transformers has chosen."""
 
-    def __init__(self, model: Any, files: list[str], load_config: Any) -> None:
+    def __init__(self, model: Any, tensors: Mapping[str, Stored], load_config: Any) -> None:
         layers = blocks(model).items()
         stacks = {f"{path}.{name}": stack for path, block in layers for name, stack in block.meta_stacks().items()}
         self._model, self._stacks, rules = model, stacks, copy.deepcopy(load_config.weight_mapping)
         renamings = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightRenaming"))]
         converters = [rule for rule in rules if isinstance(rule, TRANSFORMERS.get("WeightConverter"))]
         self._converters: dict[Any, Any] = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        self._files: dict[str, str] = {}
-        self._pickled: dict[str, Tensor] = {}  # the tensors of `.bin` files, mapped and not yet read
-        for file in files:
-            if file.endswith(".safetensors"):
-                with safe_open(file, "pt") as opened:
-                    self._files.update(dict.fromkeys(opened.keys(), file))
-            else:
-                self._pickled |= (tensors := load_state_dict(file, weights_only=load_config.weights_only))
-                self._files.update(dict.fromkeys(tensors, file))
+        self._tensors = tensors
         # For each stack and each pattern of its rule, the stored tensors in the order of the experts.
         self._sources: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
         rename = TRANSFORMERS.get("rename_source_key")
-        for key in sorted(self._files, key=TRANSFORMERS.get("dot_natural_key")):
+        for key in sorted(tensors, key=TRANSFORMERS.get("dot_natural_key")):
             name, pattern = rename(key, renamings, converters, model.base_model_prefix, dict(stacks))
             if key in stacks and name not in stacks:
                 name, pattern = key, None
@@ -106,16 +96,11 @@ class ExpertReader:
         return result[0]
 
     def _part(self, pattern: str | None, keys: list[str], number: int, count: int) -> Tensor:
-        one_each = pattern is not None and "*" in pattern
-        key = keys[number if one_each else 0]
-        # Opened anew for each tensor: pages of a mapped file count as the process's memory until it is closed.
-        with contextlib.nullcontext() if key in self._pickled else safe_open(self._files[key], "pt") as opened:
-            stored: Any = self._pickled[key] if opened is None else opened.get_slice(key)
-            if one_each:
-                return stored[...]
-            if (shape := list(stored.shape) if opened is None else stored.get_shape())[0] != count:
-                raise ValueError(f"{key} in {self._files[key]} has shape {shape}, not {count} experts.")
-            return stored[number : number + 1]
+        if pattern is not None and "*" in pattern:
+            return self._tensors[keys[number]][...]
+        if (shape := list(self._tensors[keys[0]].shape))[0] != count:
+            raise ValueError(f"{keys[0]} in {self._model.name_or_path} has shape {shape}, not {count} experts.")
+        return self._tensors[keys[0]][number : number + 1]
 
 
 def batch_size(count: int, expert_bytes: int) -> int:

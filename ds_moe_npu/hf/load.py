@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import os
 import re
@@ -18,18 +19,19 @@ from transformers.integrations import deepspeed_config, is_deepspeed_zero3_enabl
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ds_moe_npu.config import ConfigLike
-from ds_moe_npu.engine import zero3
 from ds_moe_npu.experts.stacked import is_from_transformers
-from ds_moe_npu.hf import balancing, convert
+from ds_moe_npu.hf import balancing, convert, expert_bits
 from ds_moe_npu.hf.block import ParallelExperts, Request, blocks
-from ds_moe_npu.hf.compute import on_meta
+from ds_moe_npu.hf.compute import matrix_names, on_meta, weight_names
 from ds_moe_npu.hf.layout import ExpertReader
-from ds_moe_npu.utils.log import warn_once
-from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.hf.stored import Quantisation, Stored, open_files
+from ds_moe_npu.kernels.packed import Packed
+from ds_moe_npu.utils.log import inform_once, warn_once
+from ds_moe_npu.utils.patching import calling_class, replaced
 from ds_moe_npu.utils.private import TRANSFORMERS
 
 _HUB_ARGUMENTS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
-_REFUSED = ("distributed_config", "gguf_file", "quantization_config", "state_dict", "tp_plan")
+_REFUSED = ("distributed_config", "gguf_file", "state_dict", "tp_plan")
 _loading = contextvars.ContextVar("loading", default=False)
 
 
@@ -37,7 +39,8 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_c
     """A model, converted. Each rank reads only its own experts. Only under ZeRO-3 must all ranks call this.
 
     Args:
-        path: a folder that transformers opens, or a model's name on the Hugging Face Hub.
+        path: a folder that transformers opens, or a model's name on the Hugging Face Hub. One in FP8, MXFP4 or
+            compressed-tensors' int4 is dequantised as it is read.
         config: the ds_config, as anything that `MoEConfig.load` takes.
         model_class: a model's class or an Auto class. By default `AutoModelForCausalLM` if that takes the model, and
             otherwise the class that the folder names.
@@ -106,7 +109,8 @@ class _Loader:
     def __init__(self, config: ConfigLike, kwargs: Mapping[str, Any], under_run: bool) -> None:
         self.zero_init: Any = None  # the `zero.Init` under which transformers would have built the model
         self._config, self._kwargs, self._under_run = config, kwargs, under_run
-        self._has_seen_experts = False
+        self._has_seen_experts = self._is_quantised = False
+        self._quantisation: Quantisation | None = None
         self._reader: ExpertReader | None = None
 
     @functools.cached_property
@@ -117,6 +121,12 @@ class _Loader:
             by_call = "Leave it out; or load without hf.from_pretrained or hf.enable, and then call convert"
             cure = "Turn off the tool's option that sets it" if self._under_run else by_call
             raise ValueError(f"Experts cannot be sharded while loading with {refused[0]}. {cure}.")
+        if (wanted := self._kwargs.get("quantization_config")) and not _as_dict(wanted).get("dequantize"):
+            raise ValueError(
+                "transformers' quantisers, which quantization_config asks for, cannot hold sharded experts. "
+                f"{'Turn off the option of the tool that sets it' if self._under_run else 'Leave it out'}. "
+                "For QLoRA, set moe_npu.expert_bits to 8 or 4 instead."
+            )
         if is_deepspeed_zero3_enabled() and not request.zero3:
             raise ValueError("Trainer's ds_config has ZeRO-3, but ds_moe_npu's has not. Give both the same one.")
         return request
@@ -126,7 +136,9 @@ class _Loader:
         """Inside, once an experts module has been built, `_read_dense` reads the weights in place of transformers."""
 
         def notice(_parent: nn.Module, _name: str, child: nn.Module | None) -> None:
-            if child is None or not is_from_transformers(child) or self._request.experts_are_dense:
+            if child is None or not is_from_transformers(child):
+                return
+            if self._request.leaves_stacks_alone and not self._is_quantised:
                 return
             if is_deepspeed_zero3_enabled():
                 raise _StartAgain
@@ -136,9 +148,28 @@ class _Loader:
                 install(staticmethod(functools.partial(self._read_dense, read)))
                 stack.callback(install, staticmethod(read))
 
+        choose = functools.partial(self._choose_quantizer, TRANSFORMERS.get("get_hf_quantizer"))
         with contextlib.ExitStack() as stack, register_module_module_registration_hook(notice):
             stack.callback(_loading.reset, _loading.set(True))
+            stack.enter_context(replaced(transformers.modeling_utils, "get_hf_quantizer", choose))
             yield
+
+    def _choose_quantizer(self, choose: Any, config: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call `choose`, by which transformers finds its quantiser. A model with experts is made to look unquantised.
+
+        transformers' own dequantising would need all experts at once.
+        """
+        stored = [getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
+        self._is_quantised = any(stored)
+        if not (self._is_quantised or wanted) or not _has_experts(config):
+            return choose(config, wanted, *args, **kwargs)
+        folder, config = config.name_or_path, copy.deepcopy(config)
+        if self._is_quantised:
+            self._quantisation = Quantisation(_as_dict(stored[0] or stored[1]), folder)
+            inform_once(f"{folder} is quantised, and is dequantised as it is read")
+        for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+            getattr(each, "__dict__", {}).pop("quantization_config", None)
+        return choose(config, None, *args, **kwargs)
 
     def _read_dense(
         self, read: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **more: Any
@@ -151,10 +182,11 @@ class _Loader:
                 else "call peft.PeftModel.from_pretrained"
             )
             raise ValueError(f"This folder holds an adapter for {model.name_or_path}. Load that model, then {cure}.")
-        if getattr(model.config, "quantization_config", None):
-            raise ValueError(f"{model.name_or_path} is quantized. Save it dequantized first, and load that.")
+        tensors = open_files(checkpoint_files, load_config.weights_only)
+        if self._quantisation is not None:
+            state_dict = tensors = self._quantisation.dequantised(tensors)
         self._set_dtypes(model, load_config.dtype_plan)
-        self._leave_experts_out(model, checkpoint_files, load_config)
+        self._leave_experts_out(model, tensors, load_config)
         dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
         result = read(model, state_dict, checkpoint_files, load_config, **more)
         for name, dtype in dtypes.items():  # transformers may have kept weights in fp32 that ZeRO-3 cannot
@@ -173,7 +205,7 @@ class _Loader:
         if hasattr(self.zero_init, "_keep_in_fp32"):  # Older releases of DeepSpeed keep no Parameter in fp32.
             self.zero_init._keep_in_fp32(model)
 
-    def _leave_experts_out(self, model: Any, files: list[str], load_config: Any) -> None:
+    def _leave_experts_out(self, model: Any, tensors: Mapping[str, Stored], load_config: Any) -> None:
         """Convert the experts, and turn their Parameters into plain meta tensors, which transformers does not load."""
         convert.refuse_ties(model)
         convert.refuse_declared_ties(model)
@@ -181,9 +213,9 @@ class _Loader:
             if is_from_transformers(module):
                 ParallelExperts.adopt(module, convert.checked_settings(path, module, self._request), self._request)
         balancing.check_model(model, self._request.section.router, alone=True)
-        self._reader = ExpertReader(model, files, load_config)
+        self._reader = ExpertReader(model, tensors, load_config)
         for block in blocks(model).values():
-            for name in list(block._parameters):
+            for name in [name for name in block._parameters if name in weight_names(block)]:
                 stack = block.__dict__[name] = on_meta(block.get_parameter(name))
                 setattr(stack, convert.LOADED, True)
                 del block._parameters[name]
@@ -196,14 +228,18 @@ class _Loader:
     def complete(self, model: nn.Module) -> None:
         """Read this rank's experts into the loaded model. Under ZeRO-3, also partition it, which is a collective."""
         if self._reader is not None:
-            _read_experts(model, self._reader)
+            # Allocate all shards before reading any. Mixed with the reader's temporaries, they would fragment the heap.
+            for path, block in blocks(model).items():
+                _allocate(block, _device_of(model, path))
+            for path, block in blocks(model).items():
+                _read(block, path, self._reader)
+                if self.zero_init is not None:  # at once, so that a rank holds only one layer's experts whole
+                    convert.place_for_zero3(block)
+                    deepspeed.zero.Init(block, config_dict_or_path=deepspeed_config())
             convert.finish_conversion(model, self._request)
         elif any(map(is_from_transformers, model.modules())):  # transformers has loaded them whole
             convert.convert_experts(model, self._config, alone=True)
         if self.zero_init is not None:
-            for block in blocks(model).values():
-                block.join()
-                zero3.place(block, block)
             deepspeed.zero.Init(model, config_dict_or_path=deepspeed_config())
             # That moves only the Parameters to the device, and the engine moves nothing of a partitioned model.
             for module in model.modules():
@@ -211,19 +247,47 @@ class _Loader:
                     setattr(module, name, buffer.to(self.zero_init.local_device))
 
 
-def _read_experts(model: nn.Module, reader: ExpertReader) -> None:
-    """Give each block this rank's shards, as Parameters."""
-    # Allocate all shards before reading any. Mixed with the reader's temporaries, they would fragment the heap.
-    for path, block in blocks(model).items():
-        device = next(model.get_submodule(path.rpartition(".")[0]).parameters(), model).device
-        if device.type == "meta":
-            raise ValueError(f"device_map offloads the layer of {path!r}, which converted experts do not support.")
-        for name in [name for name in vars(block) if name in block.stacks()]:
-            whole = block.__dict__.pop(name)
-            shard = nn.Parameter(whole.new_empty(len(block.held), *whole.shape[1:], device=device))
-            setattr(shard, convert.LOADED, True)
-            block.register_parameter(name, shard)
-    for path, block in blocks(model).items():
-        for name, stack in block.stacks().items():
-            for number, weight in zip(block.held, stack.detach(), strict=True):
-                weight.copy_(reader.read(f"{path}.{name}", number))
+def _as_dict(settings: Any) -> Mapping[str, Any]:
+    return settings if isinstance(settings, Mapping) else settings.to_dict() | vars(settings)
+
+
+def _has_experts(config: PreTrainedConfig) -> bool:
+    """Whether the model that is being loaded has experts. Some families have dense members too, so this builds it."""
+    model_class: Any = calling_class(PreTrainedModel)
+    with torch.device("meta"):
+        return any(map(is_from_transformers, model_class(copy.deepcopy(config)).modules()))
+
+
+def _device_of(model: Any, path: str) -> torch.device:
+    """The device of the layer around the experts at `path`."""
+    device = next(model.get_submodule(path.rpartition(".")[0]).parameters(), model).device
+    if device.type == "meta":
+        raise ValueError(f"device_map offloads the layer of {path!r}, which converted experts do not support.")
+    return device
+
+
+def _allocate(block: ParallelExperts, device: torch.device) -> None:
+    """Give a block Parameters for this rank's shards, in place of the whole stacks on the meta device."""
+    bits = block.dispatcher.settings.expert_bits
+    stacks = {
+        name: block.__dict__.pop(name)[: len(block.held)] for name in list(vars(block)) if name in weight_names(block)
+    }
+    packed = matrix_names(block) if bits else ()
+    for name, stack in stacks.items():
+        block.register_parameter(
+            name, nn.Parameter(stack.new_empty(0 if name in packed else stack.shape, device=device))
+        )
+        setattr(block.get_parameter(name), convert.LOADED, True)
+    for name in packed:
+        expert_bits.install(block, name, Packed.empty(expert_bits.oriented(block, stacks[name]), bits, device))
+
+
+def _read(block: ParallelExperts, path: str, reader: ExpertReader) -> None:
+    for name, stack in block.stacks().items():
+        packed = expert_bits.packed_matrix(block, name)
+        for index, number in enumerate(block.held):
+            weight = reader.read(f"{path}.{name}", number)
+            if packed:
+                packed.store(index, expert_bits.oriented(block, weight))
+            else:
+                stack.detach()[index] = weight

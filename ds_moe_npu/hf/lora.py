@@ -59,8 +59,8 @@ class _ShardedParamWrapper:
         save_guards.guard()
 
     def get_param(self: Any) -> Tensor:
-        """The stack, or under ZeRO-3 a tensor of its shape. Older releases of PEFT read the shape from it."""
-        stack = getattr(self.get_base_layer(), self.parameter_name)
+        """The stack, or a tensor of its shape if it is partitioned or packed. PEFT reads the shape from it."""
+        stack = self.get_base_layer().stacks()[self.parameter_name]
         return stack.new_empty(()).expand(stack.ds_shape) if hasattr(stack, "ds_shape") and not stack.numel() else stack
 
     def forward(self: Any, x: Tensor, *args: Any, deltas: Sequence[LoRADelta] = (), **kwargs: Any) -> Tensor:
@@ -102,6 +102,11 @@ class _ShardedParamWrapper:
 
     @torch.no_grad()
     def _add(self: Any, delta: LoRADelta) -> None:
+        if self.get_base_layer().bits:
+            raise ValueError(
+                "An adapter cannot be merged into experts that moe_npu.expert_bits has packed, since rounding would "
+                "lose it. ds_moe_npu.hf.save_pretrained and named_weights give the merged weights in 16 bits."
+            )
         stack = getattr(self.get_base_layer(), delta.name)
         stack.baddbmm_(delta.left, delta.right, alpha=delta.scale)
 

@@ -9,6 +9,8 @@ import wrapt
 from torch import Tensor, nn
 
 from ds_moe_npu.engine.shards import sharded_weights
+from ds_moe_npu.hf.block import blocks
+from ds_moe_npu.hf.expert_bits import packed_matrix
 from ds_moe_npu.utils.patching import replaced
 
 # The functions that add up `numel()`, each under the module in which its caller looks it up.
@@ -37,6 +39,10 @@ def _count(count: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> 
     """Call the counter while the model lists meta tensors of the whole shapes in place of its shards."""
     model = next(each for each in (instance, *args, *kwargs.values()) if isinstance(each, nn.Module))
     shapes = {weight.parameter: weight.whole_shape for weight in sharded_weights(model).values()}
+    for block in blocks(model).values():
+        for name, stack in block.meta_stacks().items():
+            if packed := packed_matrix(block, name):
+                shapes |= {packed.codes: stack.shape, packed.scales: (0,)}
     if not shapes:
         return count(*args, **kwargs)
     stock = model.named_parameters

@@ -20,8 +20,11 @@ from ds_moe_npu.experts.stacked import outermost_path
 from ds_moe_npu.hf import lora
 from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
 from ds_moe_npu.hf.convert import refuse_ties
+from ds_moe_npu.hf.expert_bits import oriented, packed_matrix
 from ds_moe_npu.hf.folder import replacing, write_in_chunks, write_index
 from ds_moe_npu.hf.layout import StackLayout, batch_size, layouts_for
+from ds_moe_npu.kernels import backend_for
+from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.utils.collective_errors import Barrier, together
 from ds_moe_npu.utils.patching import replaced
 
@@ -169,11 +172,14 @@ def _is_rank_0() -> bool:
 
 
 def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[ExpertBatch]:
-    """This rank's experts, with the adapters that `model` has around the block merged in."""
+    """This rank's experts, unpacked, and with the adapters that `model` has around the block merged in."""
     deltas = lora.pending_deltas(model, block)
     for name, stack in block.stacks().items():
         for index, weights in enumerate(_batches(stack)):
             rows = slice(index * len(weights), (index + 1) * len(weights))
+            if packed := packed_matrix(block, name):
+                some = Packed(packed.codes[rows], packed.scales[rows])
+                weights = oriented(block, backend_for(weights).unpack(some, weights.dtype)).contiguous()
             for delta in deltas:
                 if delta.name == name:
                     with torch.autocast(weights.device.type, enabled=False):

@@ -40,7 +40,7 @@ def _moved_biases(model: nn.Module) -> NamedWeights:
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> NamedWeights:
-    if (isinstance(module, ParallelExperts) and not module.is_dense) or lora.is_wrapper(module):
+    if (isinstance(module, ParallelExperts) and expert_parallel_blocks(module)) or lora.is_wrapper(module):
         held = list(expert_parallel_blocks(module).values())
         for name, weight in _stacks(module, held[0]) if held else _merged(module):
             yield prefix + name, weight
@@ -71,4 +71,5 @@ def _stacks(wrapped: nn.Module, block: ParallelExperts) -> NamedWeights:
         by_name = itertools.groupby(own_experts(wrapped, block), lambda batch: batch[0])
         stacks = {name: torch.cat([weight for _, _, weight in experts]) for name, experts in by_name}
     for name, weight in sharded_weights(block).items():
-        yield name, weight.gather(stacks.pop(name))
+        if name in stacks:  # and not the scales of a packed one
+            yield name, weight.gather(stacks.pop(name))

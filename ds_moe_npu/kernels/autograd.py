@@ -16,6 +16,7 @@ from ds_moe_npu.kernels.backward import wanted_parts
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP, Activation, Stack, stacked
+from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.utils.private import TORCH
 from ds_moe_npu.utils.validation import check_eager
 
@@ -112,7 +113,7 @@ class Unpermute(torch.autograd.Function):
 
 
 class GroupedMatmul(torch.autograd.Function):
-    """`weights` is one [G, out, in] tensor or G matrices; `bias` is [G, out] or None."""
+    """`weights` is one [G, out, in] tensor, G matrices, or a `Packed`'s two tensors. `bias` is [G, out] or None."""
 
     @staticmethod
     def forward(
@@ -120,7 +121,7 @@ class GroupedMatmul(torch.autograd.Function):
     ) -> Tensor:
         ctx.backend, ctx.groups, ctx.is_stacked = backend, groups, weights[0].dim() == 3
         save(ctx, [rows], weights)
-        return backend.grouped_matmul(rows, groups, weights[0] if ctx.is_stacked else weights, bias)
+        return backend.grouped_matmul(rows, groups, _as_stack(backend, weights, rows.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -129,13 +130,19 @@ class GroupedMatmul(torch.autograd.Function):
         grad_rows = grad_bias = None
         grad_weights: Sequence[Tensor | None] = [None] * len(weights)
         if wants_rows:
-            grad_rows = backend.grouped_matmul(grad, groups, weights[0] if ctx.is_stacked else weights, backward=True)
+            grad_rows = backend.grouped_matmul(grad, groups, _as_stack(backend, weights, grad.dtype), backward=True)
         if wants_bias:
             grad_bias = backend.grouped_weight_grad(grad, grad.new_ones(len(grad), 1), groups).squeeze(2)
         if any(wants_weights):
             whole = backend.grouped_weight_grad(grad, rows, groups)
             grad_weights = [whole] if ctx.is_stacked else wanted_parts(whole, wants_weights)
         return None, None, grad_rows, grad_bias, *grad_weights
+
+
+def _as_stack(backend: Backend, weights: Sequence[Tensor], dtype: torch.dtype) -> Stack:
+    if weights[0].dtype == torch.uint8:
+        return backend.unpack(Packed(*weights), dtype)
+    return weights[0] if weights[0].dim() == 3 else weights
 
 
 class Activate(torch.autograd.Function):
@@ -155,7 +162,9 @@ def unfused_mlp(backend: Backend, mlp: MLP, rows: Tensor, tokens_per_expert: Seq
     """Run the MLP on sorted rows [N, H], with a node for each kernel. An activation without one runs once, as it is."""
 
     def multiply(inputs: Tensor, groups: Groups, weight: Stack, bias: Stack | None) -> Tensor:
-        matrices = (cast_weight(matrix, rows.dtype) for matrix in ([weight] if isinstance(weight, Tensor) else weight))
+        matrices = [weight] if isinstance(weight, Tensor) else weight
+        if not isinstance(weight, Packed):
+            matrices = [cast_weight(matrix, rows.dtype) for matrix in matrices]
         return GroupedMatmul.apply(
             backend, groups, inputs, None if bias is None else stacked(bias).to(rows.dtype), *matrices
         )

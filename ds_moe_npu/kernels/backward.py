@@ -54,7 +54,7 @@ class ComposedBackward(MLPBackward):
         self._wanted_halves = wanted[:2] if len(self._mlp.ups) < len(mlp.ups) else None
         wants = iter([any(self._wanted_halves), *wanted[2:]] if self._wanted_halves else wanted)
         self._wanted: list[list[bool]] = []
-        for _, bias, loras in self._mlp.projections:
+        for _, bias, loras, _ in self._mlp.projections:
             self._wanted.append(list(itertools.islice(wants, 1 + (bias is not None) + 2 * len(loras))))
         self._terms: list[list[_Term]] = [[] for _ in self._wanted]
         self._unfinished = iter(saved)

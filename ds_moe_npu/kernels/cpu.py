@@ -11,6 +11,7 @@ from ds_moe_npu.kernels.backward import MLPBackward
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert
 from ds_moe_npu.kernels.interface import Backend, ChunkPolicy
 from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, LoRA, Saved, Stack
+from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.op_builder.cpu import CpuBuilder
 
 
@@ -50,6 +51,10 @@ class CpuBackend(Backend):
 
     def grouped_weight_grad(self, grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
         return self.kernels.weight_grad([(grad, rows, groups.tokens_per_expert)], False, False)
+
+    def unpack(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None) -> Tensor:
+        sizes = tokens_per_expert or [1] * len(packed.codes)
+        return self.kernels.unpack(packed.signed, packed.scales.to(dtype), sizes).mT
 
     def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
         return mlp.to(dtype)

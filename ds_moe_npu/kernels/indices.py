@@ -74,6 +74,11 @@ def constant_cache(size: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
     return decorate
 
 
+@constant_cache(16)
+def filled(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, value, dtype=dtype, device=device)
+
+
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     """Copy through pinned memory. A copy from ordinary memory would wait for the device."""
     tensor = torch.from_numpy(values)

@@ -13,7 +13,8 @@ from torch.distributed import ProcessGroup
 
 from ds_moe_npu.kernels.backward import ComposedBackward, MLPBackward
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, numbers
-from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, Saved, Stack
+from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, Projection, Saved, Stack
+from ds_moe_npu.kernels.packed import Packed
 
 
 class Counts(NamedTuple):
@@ -146,6 +147,26 @@ class Backend(ABC):
         """The counts as the grouped matmuls take them."""
         assert not isinstance(tokens_per_expert, Tensor)
         return Groups(tokens_per_expert, None)
+
+    def unpack(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None) -> Tensor:
+        """The matrices [G, out, in]. Those of an expert without tokens may hold anything."""
+        return packed.unpack(dtype)
+
+    def multiplies_packed(self, packed: Packed, dtype: torch.dtype) -> bool:
+        """Whether `grouped_matmul` takes these matrices as they are, going forward."""
+        return False
+
+    def unpacked(
+        self, mlp: MLP, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None, *, forward: bool = False
+    ) -> MLP:
+        """The MLP with its matrices unpacked, for one pass. A `forward` pass keeps those that need no unpacking."""
+
+        def usable(projection: Projection) -> Projection:
+            if (packed := projection.packed) is None or (forward and self.multiplies_packed(packed, dtype)):
+                return projection
+            return projection._replace(weight=self.unpack(packed, dtype, tokens_per_expert), packed=None)
+
+        return MLP(tuple(map(usable, mlp.ups)), usable(mlp.down), mlp.activation)
 
     def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
         """The weights in `dtype`, and as the grouped matmuls read them best. Two `ups` may become one."""

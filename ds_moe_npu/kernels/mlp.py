@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ds_moe_npu.kernels.indices import Groups, TokensPerExpert
+from ds_moe_npu.kernels.packed import Packed
 
 # One tensor per expert: a list of them, or one tensor whose first dimension counts the experts. Any strides.
 Stack = Tensor | Sequence[Tensor]
@@ -76,10 +77,11 @@ class Projection(NamedTuple):
     weight: Stack  # G matrices [out, in]
     bias: Stack | None = None  # G vectors [out]
     loras: tuple[LoRA, ...] = ()
+    packed: Packed | None = None  # If given, these are the matrices, and `weight` has only their shape and dtype.
 
     def __call__(self, rows: Tensor, groups: Groups, multiply: Multiply) -> tuple[Tensor, list[Tensor]]:
         """The output [N, out], and the hidden rows of each LoRA."""
-        output, lora_hidden = multiply(rows, groups, self.weight, self.bias), []
+        output, lora_hidden = multiply(rows, groups, self.packed or self.weight, self.bias), []
         for lora in self.loras:
             lora_hidden.append(lora.scaled(multiply(rows, groups, lora.a, None)))
             output = output + multiply(lora_hidden[-1], groups, lora.b, None)
@@ -88,7 +90,7 @@ class Projection(NamedTuple):
     def with_stacks(self, stacks: Iterator) -> "Projection":
         weight, bias = next(stacks), None if self.bias is None else next(stacks)
         loras = self.loras and tuple([LoRA(next(stacks), next(stacks), old.scale) for old in self.loras])
-        return Projection(weight, bias, loras)
+        return Projection(weight, bias, loras, self.packed)
 
 
 class MLP(NamedTuple):
@@ -105,7 +107,7 @@ class MLP(NamedTuple):
     def stacks(self) -> list[Stack]:
         """Each projection's weight, bias and LoRA factors; `down` last. Weight gradients use this order."""
         stacks: list[Stack] = []
-        for weight, bias, loras in (*self.ups, self.down):
+        for weight, bias, loras, _ in (*self.ups, self.down):
             stacks += (weight,) if bias is None else (weight, bias)
             for lora in loras:
                 stacks += lora.a, lora.b

@@ -22,6 +22,12 @@ def calling(kind: type[T]) -> T | None:
     return next((found for found in _first_arguments("self") if isinstance(found, kind)), None)
 
 
+def calling_class(kind: type[T]) -> type[T] | None:
+    """The nearest subclass of this class whose class method is running."""
+    classes = (found for found in _first_arguments("cls") if isinstance(found, type))
+    return next((found for found in classes if issubclass(found, kind)), None)
+
+
 def outermost_context() -> Any:
     """The node of the first autograd function that has been entered and is still running, or None."""
     return next((ctx for ctx in reversed([*_first_arguments("ctx")]) if hasattr(type(ctx), "next_functions")), None)

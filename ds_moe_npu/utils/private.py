@@ -304,6 +304,7 @@ TRANSFORMERS = PrivateNames(
             "_prefill": "recording the routes of generate",
         },
         "transformers.integrations.deepspeed": {"_hf_deepspeed_config_weak_ref": "loading under ZeRO-3"},
+        "transformers.modeling_utils": {"get_hf_quantizer": "hf.from_pretrained"},
         "transformers.integrations.moe": {
             "_apply_gate": "running gated experts",
             "_default_apply_gate": "running gated experts",

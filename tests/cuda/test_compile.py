@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ds_moe_npu.kernels.mlp import ELEMENTWISE, Activation, ClampedSwiGLU
+from ds_moe_npu.kernels.packed import Packed
 from tests.cuda.interpreter import cuda_backend, needs_triton
 from tests.kernels.cases import Source
 
@@ -64,6 +65,9 @@ def launch_everything(backend, device, count):
         backend.weighted_activate_backward(grad, pre, activation, permutation, weights, activation is GPT_OSS)
     for index, name in enumerate(ELEMENTWISE):
         backend.differentiate(pre, Activation(name, index > 1, index > 2))[1](grad if index > 1 else pre)
+
+    for bits in (8, 4):
+        backend.unpack(Packed.empty(source.normal(3, 768, 64), bits, device), torch.bfloat16)
 
     # bf16 with 100 columns is too narrow for torch's alignment, and one column is the thinnest product.
     for dtype, outputs in [(torch.bfloat16, 128), (torch.bfloat16, 100), (torch.float16, 128), (torch.float32, 1)]:

@@ -64,14 +64,11 @@ def test_a_missing_or_misshapen_expert_is_named(tmp_path, spoil, message):
         hf.from_pretrained(tmp_path, section(1))
 
 
-def test_an_adapter_and_a_quantized_model_are_refused(tmp_path):
+def test_an_adapter_is_refused(tmp_path):
     build().save_pretrained(tmp_path / "base")
     with_lora(reopen(tmp_path / "base"), target_parameters=None).save_pretrained(tmp_path / "adapter")
     with pytest.raises(ValueError, match=r"holds an adapter.*PeftModel\.from_pretrained"):
         hf.from_pretrained(tmp_path / "adapter", section(1), model_class=Qwen3MoeForCausalLM)
-    build(quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path / "quantized")
-    with pytest.raises(ValueError, match="is quantized"):
-        hf.from_pretrained(tmp_path / "quantized", section(1))
 
 
 def _saving(folder):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ds_moe_npu.kernels.ascend import hardware, matmul
 from ds_moe_npu.kernels.ascend.fused import AscendFusedExchange
-from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, numbers, to_device
+from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, filled, numbers, to_device
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP, Activation, matrix_shape
+from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.kernels.portable import TorchBackend
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 from ds_moe_npu.op_builder.jit import BuildError
@@ -74,6 +75,7 @@ class AscendBackend(Backend):
     fused_exchange = AscendFusedExchange()
     grouped_matmul = staticmethod(matmul.grouped_matmul)
     grouped_weight_grad = staticmethod(matmul.grouped_weight_grad)
+    multiplies_packed = staticmethod(matmul.multiplies_packed)
 
     def __init__(self) -> None:
         hardware.bind_device()  # Importing any public name gets here, so this comes before any collective.
@@ -83,7 +85,7 @@ class AscendBackend(Backend):
 
     def counts_on_device(self, mlp: MLP, slots: Sequence[int]) -> bool:
         experts, (tokens, choices) = len(mlp.down.weight), slots
-        for weight, _, _ in mlp.projections:
+        for weight, *_ in mlp.projections:
             most = matmul.MAX_GROUPS if isinstance(weight, Tensor) else matmul.MAX_LISTED_WEIGHTS
             if experts > most or not matmul.takes_widths(*matrix_shape(weight)):
                 _WAITING.log()
@@ -95,6 +97,16 @@ class AscendBackend(Backend):
         if isinstance(tokens_per_expert, Tensor):
             return Groups(None, tokens_per_expert.long())
         return Groups(tokens_per_expert, to_device(np.array(tokens_per_expert, np.int64), device))
+
+    def unpack(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None) -> Tensor:
+        if packed.bits == 8 or packed.shape[1] % 8:
+            return packed.unpack(dtype)
+        # The operator takes only one scale for each column, so it gives the codes. It has no fp32 result.
+        one, wide = filled(1, (1,), torch.float32, packed.codes.device), dtype == torch.float32
+        codes = torch.ops.npu.npu_anti_quant(
+            packed.codes.view(torch.int32), one, dst_dtype=torch.bfloat16 if wide else dtype, src_dtype=torch.quint4x2
+        )
+        return packed.scaled(codes.to(dtype))
 
     def sort_and_permute(
         self, tokens: Tensor, expert_ids: Tensor, tokens_per_expert: TokensPerExpert

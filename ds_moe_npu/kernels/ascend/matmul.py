@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_moe_npu.kernels.indices import Groups
+from ds_moe_npu.kernels.indices import Groups, filled
 from ds_moe_npu.kernels.mlp import Stack, stacked
+from ds_moe_npu.kernels.packed import RUN, Packed
 from ds_moe_npu.kernels.portable import TorchBackend
 from ds_moe_npu.utils.log import warn_once
 
@@ -24,6 +26,8 @@ def grouped_matmul(
     rows: Tensor, groups: Groups, weight: Stack, bias: Stack | None = None, *, backward: bool = False
 ) -> Tensor:
     """`Backend.grouped_matmul`. Counts that only the device knows must fit one call: see `counts_on_device`."""
+    if isinstance(weight, Packed):
+        return _weight_only(rows, groups, weight, bias)
     if rows.dtype == torch.float32:
         weight = stacked(weight)  # the fp32 kernel takes no list
     listed, on_host = not isinstance(weight, Tensor), groups.tokens_per_expert
@@ -44,9 +48,29 @@ def grouped_matmul(
         matrices = list(map(_transposed, matrices))
     biases = None
     if bias is not None:
-        bias = stacked(bias).to(torch.float32 if rows.dtype == torch.bfloat16 else rows.dtype).contiguous()
+        bias = _readable_bias(bias, rows.dtype)
         biases = list(bias.unbind(0)) if listed else [bias]
     return _call(dense(rows), matrices, biases, groups.on_device, _SPLIT_ROWS)
+
+
+def multiplies_packed(packed: Packed, dtype: torch.dtype) -> bool:
+    """Whether the operator's weight-only mode takes these matrices. Its scales lie along the outputs, so it has no use
+    going backward.
+    """
+    count, *widths = packed.shape
+    fits = 1 < count <= MAX_GROUPS and all(width % RUN == 0 and width <= MAX_WIDTH for width in widths)
+    return fits and packed.scales.dtype == dtype != torch.float32
+
+
+def _weight_only(rows: Tensor, groups: Groups, packed: Packed, bias: Stack | None) -> Tensor:
+    if len(rows) == 0:
+        return rows.new_empty(0, packed.shape[1])
+    codes, scales = packed
+    codes, scales = (packed.signed, scales[:, 0]) if packed.bits == 8 else (codes.view(torch.int32), scales)
+    offsets = filled(0, scales.shape, scales.dtype, scales.device)  # A2 and A3 demand them
+    biases = None if bias is None else [_readable_bias(bias, rows.dtype)]
+    factors = {"antiquant_scale": [scales], "antiquant_offset": [offsets]}
+    return _call(dense(rows), [codes], biases, groups.on_device, _SPLIT_ROWS, **factors)
 
 
 def grouped_weight_grad(grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
@@ -85,12 +109,16 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def _call(
-    left: Tensor, right: list[Tensor], bias: list[Tensor] | None, counts: Tensor | None, group_type: int
+    left: Tensor, right: list[Tensor], bias: list[Tensor] | None, counts: Tensor | None, group_type: int, **more: Any
 ) -> Tensor:
     (output,) = torch.ops.npu.npu_grouped_matmul(
-        [left], right, bias=bias, group_list=counts, split_item=3, group_type=group_type, group_list_type=1
+        [left], right, bias=bias, group_list=counts, split_item=3, group_type=group_type, group_list_type=1, **more
     )
     return output
+
+
+def _readable_bias(bias: Stack, dtype: torch.dtype) -> Tensor:
+    return stacked(bias).to(torch.float32 if dtype == torch.bfloat16 else dtype).contiguous()
 
 
 def _readable(matrices: list[Tensor]) -> list[Tensor]:

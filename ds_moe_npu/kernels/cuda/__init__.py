@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.kernels.cuda import activation as activations
-from ds_moe_npu.kernels.cuda import launch, matmul
+from ds_moe_npu.kernels.cuda import launch, matmul, unpack
 from ds_moe_npu.kernels.cuda import permute as permutes
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, to_device
 from ds_moe_npu.kernels.interface import Backend, ChunkPolicy
 from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, Projection, Stack, matrix_shape
+from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.utils.log import Fallback
 
 _COPIED = Fallback(
@@ -42,6 +43,9 @@ class CudaBackend(Backend):
         if isinstance(tokens_per_expert, Tensor):
             return Groups(None, tokens_per_expert.cumsum(0, dtype=torch.int32))
         return Groups(tokens_per_expert, to_device(np.cumsum(tokens_per_expert, dtype=np.int32), device))
+
+    def unpack(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None) -> Tensor:
+        return unpack.unpack(packed, dtype)
 
     def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
         ups = mlp.ups

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ds_moe_npu import NPUMoE, convert, ops
 from ds_moe_npu.cli.bench.baselines import vendor_sequence
 from ds_moe_npu.dispatch import choice
+from ds_moe_npu.hf.compute import LoRADelta
 from tests.ascend.level1.cost import Cost, stored_bytes
 from tests.ascend.level1.watch import on_chip
 from tests.support.calls import package_calls
@@ -40,11 +41,11 @@ SHAPES = {
 }
 
 
-def _converted(shape, hidden, width):
+def _converted(shape, hidden, width, **keys):
     sizes = {"hidden_size": hidden, "moe_intermediate_size": width, "num_experts": shape.experts}
     config = AutoConfig.for_model("qwen3_moe", vocab_size=8, num_hidden_layers=1, num_experts_per_tok=shape.k, **sizes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return convert(model, {"moe_npu": {"ep_size": dist.get_world_size()}}).model.layers[0].mlp.experts
+    return convert(model, {"moe_npu": {"ep_size": dist.get_world_size(), **keys}}).model.layers[0].mlp.experts
 
 
 def _measure(chip, entry, shape):
@@ -57,6 +58,15 @@ def _measure(chip, entry, shape):
         layer = NPUMoE.from_config({"moe_npu": {**section, "router": {}}}, hidden).bfloat16()
         layer.set_deepspeed_parallelism()
         forward, weights = lambda: layer(x)[0], list(layer.parameters())
+    elif entry.startswith("lora"):  # and then the bits, if any
+        experts = _converted(shape, hidden, width, expert_bits=int(entry[4:] or 0) or None).requires_grad_(False)
+        factors = {
+            name: [torch.randn(len(stack), *side).bfloat16() for side in ((stack.shape[1], 2), (2, stack.shape[2]))]
+            for name, stack in experts.stacks().items()
+        }
+        deltas = [LoRADelta(name, a.requires_grad_(), b.requires_grad_(), 2) for name, (a, b) in factors.items()]
+        scores, ids = torch.rand(tokens, shape.experts).topk(shape.k)
+        forward, weights = functools.partial(experts, x, ids, scores, deltas), list(experts.parameters())
     elif entry in ("converted", "recomputed"):
         experts, (scores, ids) = _converted(shape, hidden, width), torch.rand(tokens, shape.experts).topk(shape.k)
         forward, weights = functools.partial(experts, x, ids, scores.requires_grad_()), list(experts.parameters())
@@ -119,6 +129,14 @@ def test_the_step_stays_lean(cost, case, limits):
     totals = cost(*case)
     assert not {key: totals[key] for key, limit in zip(COLUMNS, limits, strict=False) if totals[key] > limit}
     assert totals["MiB"] > 2000  # the six matmuls and the activation alone
+
+
+@pytest.mark.parametrize("world", [1, 8])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_packed_experts_cost_four_more_calls_and_save_no_more(cost, world, bits):
+    packed, plain = cost("A2", world, f"lora{bits}"), cost("A2", world, "lora")
+    assert packed["calls"] <= plain["calls"] + 4
+    assert packed["MiB saved"] <= plain["MiB saved"] + 0.01
 
 
 @pytest.mark.parametrize("world", [1, 8])

@@ -1,4 +1,4 @@
-"""The grouped matmul, unquantised and with one output."""
+"""The grouped matmul with one output, unquantised or in its weight-only mode; and `npu_anti_quant`."""
 
 import itertools
 
@@ -25,10 +25,15 @@ def _spans(group_list, group_list_type, rows):
 
 
 @model("npu_grouped_matmul")
-def grouped_matmul(x, weight, *, bias=None, group_list=None, split_item=0, group_type=None, group_list_type=0):
+def grouped_matmul(
+    x, weight, *, bias=None, group_list=None, split_item=0, group_type=None, group_list_type=0, **antiquant
+):
     require(len(x) == 1 and x[0].dim() == 2 and split_item in (2, 3), "one input matrix and one output")
     require(group_type in (0, 2), "group_type is 0 or 2")
     (x,) = x
+    if antiquant:
+        require(group_type == 0, "the weight-only mode splits rows")
+        weight = [_dequantised(x.dtype, *weight, *antiquant["antiquant_scale"], *antiquant["antiquant_offset"])]
     require(x.dtype in FLOATS and all(matrix.dtype == x.dtype for matrix in weight), "both sides have one float dtype")
     require(all(matrix.shape[-2] == x.shape[1] for matrix in weight), "the inner sizes differ")
     require(all((t.mT if transposed(t) else t).is_contiguous() for t in [x, *weight]), "contiguous or transposed")
@@ -37,6 +42,34 @@ def grouped_matmul(x, weight, *, bias=None, group_list=None, split_item=0, group
     if group_type == 2:
         return [_split_sum(x, weight, bias, _spans(group_list, group_list_type, x.shape[1]))]
     return [_split_rows(x, weight, bias, _spans(group_list, group_list_type, x.shape[0]))]
+
+
+def _int4(words):
+    """Eight signed values from each int32, the first from its lowest bits."""
+    values = (words[..., None].long() >> torch.arange(0, 32, 4)) & 15
+    return torch.where(values < 8, values, values - 16).flatten(-2)
+
+
+def _dequantised(dtype, weight, scale, offset):
+    require(dtype != torch.float32 and scale.dtype == offset.dtype == dtype, "16-bit rows, scales and offsets")
+    require(scale.shape == offset.shape and scale.is_contiguous() and offset.is_contiguous(), "offsets like scales")
+    # torch_npu 2.7.1 gives a transposed int4 weight's output the wrong width.
+    require(weight.dtype in (torch.int8, torch.int32) and weight.is_contiguous(), "int8, or int4 in int32")
+    require(scale.dim() == 2 or weight.dtype == torch.int32, "int8 has one scale for each output")
+    codes = weight if weight.dtype == torch.int8 else _int4(weight)
+    scale, offset = (each.view(len(each), -1, 1, each.shape[-1]) for each in (scale, offset))
+    require(scale.shape[::3] == codes.shape[::2] and codes.shape[1] % scale.shape[1] == 0, "the scales fit")
+    return ((codes.unflatten(1, (scale.shape[1], -1)) + offset.float()) * scale.float()).flatten(1, 2).to(dtype)
+
+
+@model("npu_anti_quant")
+def anti_quant(x, scale, *, offset=None, dst_dtype=None, src_dtype=None):
+    require(x.dtype == torch.int32 and offset is None, "modelled only for int4 without offsets")
+    require(scale.dtype in (torch.float32, torch.bfloat16) and scale.shape in [(1,), (8 * x.shape[-1],)], "the scales")
+    # Newer schemas take ScalarType's number.
+    dtype = {5: torch.float16, 15: torch.bfloat16}.get(dst_dtype, dst_dtype)
+    require(dtype in (torch.float16, torch.bfloat16), "the result has 16 bits")
+    return (_int4(x) * scale.float()).to(dtype)
 
 
 def _split_rows(x, weight, bias, spans):

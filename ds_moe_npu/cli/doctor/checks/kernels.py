@@ -15,6 +15,7 @@ from ds_moe_npu.cli.doctor.checks import Check, Site
 from ds_moe_npu.kernels.indices import Groups, Permutation
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, ClampedSwiGLU, Projection, stacked
+from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.utils.private import TORCH
 
 EXPERTS, CHOICES = 8, 2
@@ -61,6 +62,14 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
     yield check("matmul input gradient", gmm, "grouped_matmul", pre, groups, list(weight), backward=True)
     yield check("matmul weight gradient", gmm, "grouped_weight_grad", pre, inputs, groups)
     yield check("matmul bias gradient", gmm, "grouped_weight_grad", pre, pre.new_ones(rows, 1), groups)
+    for bits in (8, 4):
+        packed = Packed.empty(weight, bits, torch.device("cpu"))
+        for expert, matrix in enumerate(weight):
+            packed.store(expert, matrix)
+        packed = Packed._make(each.to(site.device) for each in packed)
+        yield check(f"unpack {bits} bits", "npu_anti_quant" * (bits == 4), _unpacked, packed)
+        if site.backend.multiplies_packed(packed, dtype):
+            yield check(f"matmul, {bits}-bit weights", gmm, _packed_matmul, inputs, groups, packed, bias)
     yield check("swiglu", "npu_swiglu", "activate", pre, _SWIGLU)
     yield check("swiglu gradient", "npu_swiglu_backward", _activation_grad, grad, pre, _SWIGLU)
     weighted = "weighted_activate_backward"
@@ -78,6 +87,15 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
 
 def _row_of_slot(backend: Backend, tokens: Tensor, ids: Tensor, counts: Sequence[int]) -> Tensor:
     return backend.sort_and_permute(tokens, ids, counts)[1].row_of_slot
+
+
+def _unpacked(backend: Backend, packed: Packed) -> Tensor:
+    return backend.unpack(packed, packed.scales.dtype)
+
+
+def _packed_matmul(backend: Backend, rows: Tensor, groups: Groups, packed: Packed, bias: Tensor) -> Tensor:
+    weight = packed if backend.multiplies_packed(packed, rows.dtype) else _unpacked(backend, packed)
+    return backend.grouped_matmul(rows, groups, weight, bias)
 
 
 def _activation_grad(backend: Backend, grad: Tensor, pre: Tensor, activation: Activation) -> Tensor:

@@ -108,6 +108,22 @@ Tensor grouped_matmul(const Tensor& rows, const Sizes& sizes, py::handle weight,
   return output;
 }
 
+Tensor unpack(const Tensor& codes, const Tensor& scales, const Sizes& sizes) {
+  Call call(scales);
+  const Groups groups = groups_of(sizes);
+  const int8_t* bytes = call.array<int8_t>(codes, "codes", {groups.count(), kAny, kAny});
+  check(scales, "scales", scales.scalar_type(), {groups.count(), kAny, kAny});
+  const int64_t in = codes.size(1), width = codes.size(2), out = scales.size(2);
+  MOE_REQUIRE(codes.numel() > 0 && scales.numel() > 0 && in % scales.size(1) == 0 &&
+                  (width == out || width == ceil_div(out, 2)),
+              "codes of shape ", codes.sizes(), " do not fit scales of shape ", scales.sizes());
+  const View from{const_cast<int8_t*>(bytes), groups.count() * in, width, width};
+  const View factors = call.matrix(scales.flatten(0, 1), "scales");
+  const Tensor weights = allocate({groups.count(), in, out}, scales.scalar_type());
+  without_gil([&] { moe::unpack(call.dtype(), from, factors, groups, {weights.data_ptr(), from.rows, out, out}); });
+  return weights;
+}
+
 // Each piece is (grad, inputs, sizes, slot_of_row, choices); the last two matter only if a factor is gathered.
 Tensor weight_grad(const std::vector<py::tuple>& pieces, bool gather_grad, bool gather_inputs) {
   MOE_REQUIRE(!pieces.empty(), "a weight gradient needs at least one piece");
@@ -192,6 +208,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("activate", activate);
   module.def("activate_backward", activate_backward);
   module.def("grouped_matmul", grouped_matmul);
+  module.def("unpack", unpack);
   module.def("weight_grad", weight_grad);
   module.def("mlp_up", mlp_up);
   module.def("mlp_down", mlp_down);

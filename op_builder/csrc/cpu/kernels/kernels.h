@@ -28,6 +28,10 @@ void activate_backward(Dtype dtype, const View& grad, const View& pre, Activatio
 void grouped_matmul(Dtype dtype, const View& rows, const Groups& groups, const Linear& linear, bool backward,
                     const View& output);
 
+// The layout is that of ds_moe_npu/kernels/packed.py, with all experts' rows one after another. The weights of a group
+// without rows are not written.
+void unpack(Dtype dtype, const View& codes, const View& scales, const Groups& groups, const View& weights);
+
 // One factor of a weight gradient, for one piece: its rows, or if `gathered` the tokens that they come from.
 struct Factor {
   View values;
