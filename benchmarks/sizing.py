@@ -11,6 +11,7 @@ WAYS = {
     "`--bf16-optimizer`": Job(0, bf16_optimizer=True),
     "`--offload`": Job(0, offload=True),
     "`--lora 16`": Job(0, lora=16),
+    "`--lora 16 --expert-bits 4`": Job(0, lora=16, expert_bits=4),
 }
 CARDS = (8, 16, 32, 64, 128, 256)
 

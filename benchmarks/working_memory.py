@@ -2,18 +2,19 @@
 
     deepspeed --num_accelerators 2 benchmarks/working_memory.py
 
-The cases with a fused loss need `liger-kernel`. Its Python code allocates as it always does. Its Triton kernels work
-in place, and are launched only with TRITON_INTERPRET=1, which takes minutes for each case.
+The cases with a fused loss need `liger-kernel`, and run its Python code for Ascend, which makes the tensors. Its Triton
+kernels allocate nothing, and are not launched.
 """
 
 import argparse
-import collections
 import contextlib
 import gc
-import os
+import runpy
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -70,6 +71,8 @@ CASES = [
     Case("wide", 2, 128, {"bf16_optimizer": True}),
     Case("wide", 2, 2048, FUSED, ep_size=1),
     Case("wide", 3, 2048, FUSED, ep_size=1),
+    Case("wide", 2, 256, FUSED | {"lora": 8, "expert_bits": 8}),
+    Case("wide", 3, 256, FUSED | {"lora": 8, "expert_bits": 4}, ep_size=1),
 ]
 
 
@@ -102,6 +105,30 @@ class LiveTensors(TorchDispatchMode):
             self.peak = max(self.peak, sum(self.sizes.values()))
 
 
+class Idle:
+    """Stands in for a module of Triton kernels, each of which is launched as `kernel[grid](...)`."""
+
+    def __getattr__(self, name: str) -> "Idle":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __getitem__(self, grid: Any) -> "Idle":
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def ascend_fused_loss() -> Any:
+    """Liger's autograd function for Ascend. It is read from its file, since its package imports only there."""
+    from liger_kernel.ops.backends import _ascend  # type: ignore[import-untyped]
+
+    with mock.patch.dict(sys.modules, {f"{_ascend.__name__}.ops.cross_entropy": Idle()}):
+        names = runpy.run_path(str(Path(_ascend.__file__).with_name("ops") / "fused_linear_cross_entropy.py"))
+    return names["LigerFusedLinearCrossEntropyFunction"]
+
+
 def build(config: Qwen3MoeConfig, job: planner.Job) -> Any:
     """A model that recomputes each layer, and routes to the first half of its experts: twice the mean rows."""
     torch.manual_seed(0)
@@ -114,7 +141,7 @@ def build(config: Qwen3MoeConfig, job: planner.Job) -> Any:
         for rows in idle:
             rows.zero_()
     if job.fused_loss:
-        from liger_kernel.transformers.model.qwen3_moe import lce_forward  # type: ignore[import-not-found]
+        from liger_kernel.transformers.model.qwen3_moe import lce_forward  # type: ignore[import-untyped]
 
         model.forward = lce_forward.__get__(model)
     if job.lora:
@@ -134,10 +161,9 @@ def as_on_a_device(live: LiveTensors, fused_loss: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(type(backend), **composed))
         stack.enter_context(mock.patch.object(backend, "kernels", SimpleNamespace(**kernels)))
-        if fused_loss and not os.environ.get("TRITON_INTERPRET"):
-            idle = collections.defaultdict[Any, Any](lambda: lambda *_, **__: None)  # for `kernel[grid](...)`
-            for name in ("liger_cross_entropy_kernel", "element_mul_kernel"):
-                stack.enter_context(mock.patch(f"liger_kernel.ops.fused_linear_cross_entropy.{name}", idle))
+        if fused_loss:
+            name = "liger_kernel.transformers.functional.LigerFusedLinearCrossEntropyFunction"
+            stack.enter_context(mock.patch(name, ascend_fused_loss()))
         yield
 
 
@@ -172,7 +198,7 @@ def bytes_held(engine: Any) -> int:
 
 def measure(sizes: dict[str, int], job: planner.Job, stage: int, ep_size: int) -> tuple[planner.Plan, dict[str, float]]:
     """The plan, and the busiest rank's peak bytes beyond weights, optimizer and the plan's gradients."""
-    config = Qwen3MoeConfig(head_dim=64, **sizes)  # type: ignore[arg-type]
+    config = Qwen3MoeConfig.from_dict({"head_dim": 64, **sizes})
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         model_sizes = read_sizes(folder)

@@ -1,4 +1,4 @@
-"""What a job would take on each rank, in bytes, for each `ep_size` and ZeRO stage. Everything is in bf16.
+"""What a job would take on each rank, in bytes, for each `ep_size` and ZeRO stage. The job is in bf16.
 
 docs/zero-3.md has the method, and says how far each figure has been checked.
 """
@@ -13,6 +13,8 @@ EXPERT_GROUP = 178_956_971  # the most weights that DeepSpeed puts in one optimi
 BUCKET = 50_000_000  # values in ZeRO's buckets
 RESERVE = 4 * GIB  # for the device's runtime, its communicators and a fragmented heap
 BUSIEST = 2  # times the mean of the rows, on the rank that gets the most
+# For a weight of a packed expert. 4 bits have a 16-bit scale for 32 weights, and 8 bits only one for a whole row.
+PACKED_BYTES = {8: 1, 4: 1 / 2 + 2 / 32}
 
 
 class Layer(NamedTuple):
@@ -61,11 +63,17 @@ class Job(NamedTuple):
     ranks: int
     tokens: int = 4096  # in a rank's micro-batch
     lora: int = 0  # its rank, or 0 to tune in full
+    expert_bits: int | None = None  # of the routed experts, which are then frozen and packed
     bf16_optimizer: bool = False
     offload: bool = False
     fused_loss: bool = False
     trainer: bool = False  # whether transformers' Trainer runs it
     shards_at_stage_3: bool = True  # whether its DeepSpeed takes an `ep_size` above 1 there
+
+    @property
+    def packing(self) -> float:
+        """The size of the experts' weights, as a share of that in bf16."""
+        return PACKED_BYTES[self.expert_bits] / 2 if self.expert_bits else 1
 
     @property
     def bf16_moments(self) -> bool:
@@ -79,7 +87,7 @@ class Working(NamedTuple):
     inputs: float  # of all layers
     gathered: float  # weights, at stage 3
     loss: float
-    layer: float  # one layer's backward pass
+    layer: float  # one layer's backward pass, with its experts unpacked
     accumulation: float  # stage 2 collects a micro-batch's gradients beside the sum of the earlier ones
     step: float  # the optimizer's
     reserve: float  # with ZeRO's buckets
@@ -124,7 +132,7 @@ def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
     # How many weights a rank uses, how many of those it trains, and how many ranks use the same ones.
     kinds = [
         (model.dense + dense_adapters, dense_adapters if job.lora else model.dense, job.ranks),
-        (experts + expert_adapters, expert_adapters if job.lora else experts, job.ranks // ep_size),
+        (job.packing * experts + expert_adapters, expert_adapters if job.lora else experts, job.ranks // ep_size),
     ]
     weights = sum(2 * used / (holders if stage == 3 else 1) for used, _, holders in kinds)
     dense_share, expert_share = (trained / holders for _, trained, holders in kinds)
@@ -143,7 +151,7 @@ def plan(model: Sizes, job: Job, stage: int, ep_size: int) -> Plan:
     working = Working(
         inputs=2 * job.tokens * model.hidden * model.depth,
         gathered=_gathered(model, job, ep_size) if stage == 3 else 0,
-        loss=_loss(model, job),
+        loss=_loss(model, job, stage),
         layer=_layer_backward(model, job, ep_size),
         accumulation=gradients if stage == 2 and not job.offload else 0,
         step=0 if job.offload else _step(model, job, stage, ep_size, dense_share, expert_share),
@@ -162,21 +170,23 @@ def _tokens_leaving(layer: Layer, tokens: int, ep_size: int) -> float:
 
 def _gathered(model: Sizes, job: Job, ep_size: int) -> float:
     """A layer or the head, and the bucket or the one weight that ZeRO-3 fetches ahead."""
-    part = 1 / ep_size if ep_size < job.ranks else 0  # Experts that have no replica are whole already.
-    in_use = max(part * model.largest_layer.weights + model.dense_in_layer, model.embedding)
+    part = job.packing / ep_size if ep_size < job.ranks else 0  # Experts that have no replica are whole already.
+    # A fused loss reads the head without calling it, so ZeRO-3 keeps it until the whole backward pass ends.
+    head = model.embedding if job.fused_loss else 0
+    in_use = max(part * model.largest_layer.weights + model.dense_in_layer + head, model.embedding)
     return 2 * (in_use + max(BUCKET, part * model.largest_layer.largest_stack))
 
 
-def _loss(model: Sizes, job: Job) -> float:
+def _loss(model: Sizes, job: Job, stage: int) -> float:
     head, logits = 0 if job.lora else model.embedding, job.tokens * model.vocabulary
     last_norm = 8 * job.tokens * model.hidden  # its input in fp32, the normalised values and its output
     if not job.fused_loss:
         # The log-softmax, its gradient and that of the logits, in fp32. Then the last in bf16, and the head's gradient.
         return last_norm + max(3 * 4 * logits, 2 * logits + 2 * head)
-    # Liger takes about as many logits at a time as there are hidden values, and returns the gradient of those.
-    # It adds up the head's gradient from each chunk's product, which it widens to fp32.
-    chunk = 2 ** (math.ceil(job.tokens / math.ceil(model.vocabulary / model.hidden)) - 1).bit_length()
-    return last_norm + 2 * (min(chunk, job.tokens) * model.vocabulary + job.tokens * model.hidden) + (2 + 2 + 4) * head
+    # Liger's Ascend kernel makes all logits in bf16, and overwrites them with their gradient. It returns the gradients
+    # of the hidden values and of the head, even a frozen one.
+    saved_head = model.embedding if stage == 3 else 0  # It outlives its release, and ZeRO-3 gathers another.
+    return last_norm + 2 * (logits + job.tokens * model.hidden + model.embedding + saved_head)
 
 
 def _layer_backward(model: Sizes, job: Job, ep_size: int) -> float:
@@ -193,7 +203,9 @@ def _layer_backward(model: Sizes, job: Job, ep_size: int) -> float:
     # Between two linear layers, a norm keeps a value in fp32 and in bf16, and attention its input and output: 10 bytes
     # for two sides.
     in_dense = 5 * job.tokens * model.dense_sides / model.depth
-    return max(kept + max(in_chunk, gradients) + in_exchange + in_dense, 0 if job.lora else 2 * model.embedding)
+    unpacked = 2 * layer.weights / ep_size if job.expert_bits else 0
+    in_layer = kept + max(in_chunk, gradients) + in_exchange + in_dense + unpacked
+    return max(in_layer, 0 if job.lora else 2 * model.embedding)  # The embedding's gradient comes after all layers.
 
 
 def _step(model: Sizes, job: Job, stage: int, ep_size: int, dense_share: float, expert_share: float) -> float:
@@ -224,4 +236,5 @@ def ds_config(job: Job, chosen: Plan) -> dict[str, Any]:
     training: dict[str, Any] = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
     if job.trainer:  # It refuses numbers that differ from its arguments, and DeepSpeed alone refuses "auto".
         training = dict.fromkeys([*training, "gradient_accumulation_steps"], "auto")
-    return {**training, "bf16": bf16, "zero_optimization": zero, "moe_npu": {"ep_size": chosen.ep_size}}
+    ours = {"ep_size": chosen.ep_size} | ({"expert_bits": job.expert_bits} if job.expert_bits else {})
+    return {**training, "bf16": bf16, "zero_optimization": zero, "moe_npu": ours}

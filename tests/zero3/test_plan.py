@@ -26,8 +26,9 @@ from tests.support.layers import bytes_held
 from tests.support.training import ADAM, start
 
 TOKENS = 96
-SIZES = {"hidden_size": 64, "moe_intermediate_size": 48, "head_dim": 32, "num_experts": 16, "num_experts_per_tok": 4}
+SIZES = {"hidden_size": 64, "moe_intermediate_size": 96, "head_dim": 32, "num_experts": 16, "num_experts_per_tok": 4}
 QWEN = ROOT / "configs" / "models" / "qwen3-30b-a3b.json"
+LARGE = QWEN.with_name("qwen3-235b-a22b.json")
 
 
 def _model():
@@ -92,6 +93,8 @@ CASES = [
     *((planner.Job(world, TOKENS), stage, size) for world, size in [(2, 2), (4, 2), (8, 4)] for stage in (2, 3)),
     (planner.Job(4, TOKENS, lora=4), 2, 4),
     (planner.Job(4, TOKENS, lora=4), 3, 2),
+    (planner.Job(2, TOKENS, lora=4, expert_bits=4), 2, 2),
+    (planner.Job(2, TOKENS, lora=4, expert_bits=4), 3, 1),
     (planner.Job(2, TOKENS, bf16_optimizer=True), 2, 2),
     (planner.Job(2, TOKENS, bf16_optimizer=True), 3, 1),
 ]
@@ -132,6 +135,7 @@ def test_the_command_prints_each_layout_and_writes_the_config_that_fits(tmp_path
         (["--ranks", 10**400], "at most 1,048,576"),
         (["--ranks", 8, "--tokens", 10**400], "--tokens is 1000"),
         (["--ranks", 8, "--lora", -1], "--lora is -1"),
+        (["--ranks", 8, "--expert-bits", 4], "--expert-bits is 4, but packed experts are frozen. Add --lora"),
     ],
 )
 def test_the_command_says_why_there_is_no_plan(words, message):
@@ -167,6 +171,30 @@ def test_advice_names_the_options_that_save_ranks():
     assert int(next(line for line in lines if line[:3] == ["--lora", "16", "--ranks"])[3]) < 256
 
 
+def test_advice_packs_the_experts_no_further_than_it_must():
+    words = [LARGE, "--ranks", 8]
+    assert ["--lora", "16", "--expert-bits", "8"] in (lines := _advice(*words))
+    assert all("--lora" in line and "4" not in line for line in lines if "--expert-bits" in line)
+    assert ["--expert-bits", "4"] in _advice(*words, "--memory", 40, "--lora", 16, "--expert-bits", 8)
+    assert all(
+        "--expert-bits" not in line for line in _advice(*words, "--memory", 30, "--lora", 16, "--expert-bits", 4)
+    )
+
+
+def test_lora_on_4_bit_experts_of_qwen3_235b_fits_one_box(tmp_path):
+    words = ["plan", LARGE, "--ranks", 8, "--lora", 16, "--output", tmp_path / "ds_config.json"]
+    assert command(*words)[0] == 1
+    assert command(*words, "--expert-bits", 4)[0] == 0
+    assert json.loads((tmp_path / "ds_config.json").read_text())["moe_npu"] == {"ep_size": 8, "expert_bits": 4}
+
+
+def test_a_quantised_model_is_planned_as_its_16_bit_form(tmp_path):
+    plain = QWEN.with_name("deepseek-v3.json")
+    fp8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(plain.read_text()) | {"quantization_config": fp8}))
+    assert read_sizes(tmp_path) == read_sizes(plain)
+
+
 def test_the_printed_parts_add_up_to_the_working_memory_as_the_command_says():
     def tables(*words):
         printed = command("plan", QWEN, "--ranks", 32, "--tokens", 16384, *words)[1]
@@ -179,7 +207,7 @@ def test_the_printed_parts_add_up_to_the_working_memory_as_the_command_says():
     for row in plain + fused:
         parts = {name: float(row[name]) for name in planner.Working._fields}
         assert eval(formula, parts) == pytest.approx(float(row["working*"]), abs=0.25)
-    assert float(fused[0]["loss"]) < 3 < 27 < float(plain[0]["loss"])
+    assert 4 < float(fused[0]["loss"]) < 6 < 27 < float(plain[0]["loss"])
 
 
 def test_an_older_deepspeed_gets_only_plans_that_it_can_run(monkeypatch):
@@ -218,9 +246,12 @@ SMALL = {
         ("loss", 2, 4096, planner.Job(2, 512)),
         ("layer", 2, 256, planner.Job(2, 512)),
         ("layer", 3, 256, planner.Job(2, 512)),
+        ("layer", 2, 256, planner.Job(2, 128, lora=4, expert_bits=8)),
+        ("layer", 3, 256, planner.Job(2, 128, lora=4, expert_bits=4)),
         ("step", 2, 256, planner.Job(2, 16)),
-        ("layer", 2, 4096, planner.Job(2, 512, fused_loss=True)),
-        ("loss", 3, 16384, planner.Job(2, 128, fused_loss=True)),
+        ("layer", 2, 2048, planner.Job(2, 512, fused_loss=True)),
+        ("layer", 3, 8192, planner.Job(2, 128, fused_loss=True)),
+        ("loss", 3, 16384, planner.Job(2, 512, fused_loss=True)),
     ],
 )
 def test_the_working_memory_is_within_a_fifth_of_the_measured_peak(ranks, peak, stage, vocabulary, job):
