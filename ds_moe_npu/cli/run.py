@@ -1,6 +1,6 @@
 """Run a training command, such as `swift sft ...`, with its MoE models converted.
 
-This reaches every Python process that the command starts. Give the command a ds_config too: this one will do.
+That holds for every Python process that the command starts. Pass the command a ds_config too; it may be the same file.
 """
 
 import argparse

@@ -35,9 +35,7 @@ def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwa
 
     from ds_moe_npu.hf.load import load
 
-    # The engine will get the tool's own ds_config, so that decides the ZeRO stage.
-    enabled = read_ds_config(config)
-    config = enabled | (deepspeed_config() or {}) | {SECTION: enabled[SECTION]}
+    config = _with_the_tools(config, deepspeed_config())
     result = load(functools.partial(stock, *args, **kwargs), config, under_run=bool(environment.config()))
     _report(result[0] if isinstance(result, tuple) else result)
     return result
@@ -64,7 +62,8 @@ def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, *
 
 def train(config: Any, stock: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_convertible(self.model):
-        _require_conversion(config, self.model)
+        tools_own = getattr(self.args.deepspeed_plugin, "deepspeed_config", None)
+        _require_conversion(_with_the_tools(config, tools_own), self.model)
     return stock(self, *args, **kwargs)
 
 
@@ -98,6 +97,12 @@ def _check_at_each_step(config: Any, engine: Any) -> None:
     DEEPSPEED.set("_take_model_step", engine, step)
 
 
+def _with_the_tools(enabled: Any, own: dict[str, Any] | None) -> dict[str, Any]:
+    """The tool's `own` ds_config, which its engine will get, if it has one. The enabled section's keys are added."""
+    enabled = read_ds_config(enabled)
+    return enabled if own is None else own | {SECTION: (own.get(SECTION) or {}) | enabled[SECTION]}
+
+
 def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:
     """A tool's own ds_config, such as ms-swift's `zero2`, with the enabled section added if it has none."""
     return own if own.get(SECTION) is not None else own | {SECTION: read_ds_config(enabled)[SECTION]}
@@ -124,8 +129,8 @@ def _require_conversion(config: Any, model: nn.Module) -> None:
     )
     if (ep_size := load_section(config, MOE_ARGUMENTS).ep_size) > 1:
         raise ValueError(
-            f"moe_npu.ep_size is {ep_size}, but {problem}. If it has experts, a later transformers may have such a "
-            "class for it. To train it as it is, set ep_size to 1."
+            f"moe_npu.ep_size is {ep_size}, but {problem}. If it has experts, a newer transformers may support "
+            "them. To train it as it is, set ep_size to 1."
         )
     if os.environ.get("RANK", "0") == "0":
         warn_once(f"{problem}. It trains as it would without us.")

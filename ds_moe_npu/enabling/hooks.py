@@ -49,6 +49,7 @@ def _install(config: Any) -> None:
         register_post_import_hook(_wrap_loading, "transformers.modeling_utils")
         register_post_import_hook(_wrap_trainer, "transformers.trainer")
         register_post_import_hook(_wrap_initialize, "deepspeed")
+        register_post_import_hook(_wrap_llamafactory, "llamafactory.model.patcher")
 
 
 def _wrap_config(module: ModuleType) -> None:
@@ -76,6 +77,20 @@ def _wrap_trainer(module: ModuleType) -> None:
 
 def _wrap_initialize(module: Any) -> None:
     module.initialize = _deferred("initialize", module.initialize)
+
+
+def _wrap_llamafactory(module: Any) -> None:
+    """LLaMA-Factory refuses compressed-tensors' formats under ZeRO-3, not knowing that we dequantise them."""
+    stock = module.configure_quantization
+
+    def configure(config: Any, *args: Any, **kwargs: Any) -> None:
+        from ds_moe_npu.enabling.remote_code import is_moe_type
+
+        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        if method != "compressed-tensors" or not is_moe_type(config.to_dict()):
+            stock(config, *args, **kwargs)
+
+    module.configure_quantization = configure
 
 
 def _deferred(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:

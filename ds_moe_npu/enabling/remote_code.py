@@ -13,7 +13,11 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from ds_moe_npu.utils.log import inform_once
 
-_MODEL_ENTRIES = ("AutoConfig", "AutoModel")  # Tokenizers and processors keep their remote code.
+_GENERATING = (
+    "CausalLM",
+    "ImageTextToText",
+    "Vision2Seq",
+)  # These Auto classes may give a ...ForConditionalGeneration.
 
 
 def read_config(stock: Callable[..., Any], cls: type, /, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
@@ -21,9 +25,13 @@ def read_config(stock: Callable[..., Any], cls: type, /, pretrained_model_name_o
     path, others = pretrained_model_name_or_path, {key: kwargs[key] for key in kwargs.keys() - {"trust_remote_code"}}
     stored, _ = PreTrainedConfig.get_config_dict(path, **others)
     auto_map = stored.get("auto_map") or {}
-    kept = {name: code for name, code in auto_map.items() if not name.startswith(_MODEL_ENTRIES)}
-    if kept == auto_map or not _has_own_moe_class(stored):
+    heads = {_head(name) for name in _modeling_names(stored)} if auto_map and is_moe_type(stored) else set()
+    # Tokenizers, processors and heads that transformers lacks keep their remote code.
+    for_models = (name for name in auto_map if name.startswith(("AutoConfig", "AutoModel")))
+    replaced = {name for name in for_models if _head(name) in (*heads, *_GENERATING)}
+    if not replaced or _head(next(iter(stored.get("architectures") or ()), "")) not in heads:
         return stock(cls, path, **kwargs)
+    kept = {name: code for name, code in auto_map.items() if name not in replaced}
     inform_once(f"{path} has remote code, but we take transformers' own {stored['model_type']}, whose experts convert")
     result = stock(cls, path, **others, trust_remote_code=False)
     config = result[0] if isinstance(result, tuple) else result
@@ -34,12 +42,14 @@ def read_config(stock: Callable[..., Any], cls: type, /, pretrained_model_name_o
     return result
 
 
-def _has_own_moe_class(stored: Mapping[str, Any]) -> bool:
-    """Whether transformers has this type of model, with the same head and with its experts interface."""
-    names, text_names = _modeling_names(stored), _modeling_names(stored.get("text_config") or {})
-    head = next(iter(stored.get("architectures") or ()), "").partition("For")[2]
-    has_head = any(name.partition("For")[2] == head for name in names)
-    return has_head and "use_experts_implementation" in (*names, *text_names)
+def is_moe_type(stored: Mapping[str, Any]) -> bool:
+    """Whether transformers has this config's type of model, with its experts interface."""
+    names = *_modeling_names(stored), *_modeling_names(stored.get("text_config") or {})
+    return "use_experts_implementation" in names
+
+
+def _head(class_name: str) -> str:
+    return class_name.partition("For")[2]
 
 
 def _modeling_names(stored: Mapping[str, Any]) -> list[str]:

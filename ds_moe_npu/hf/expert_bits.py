@@ -33,7 +33,7 @@ def packed_matrix(module: nn.Module, name: str) -> Packed | None:
 
 def stand_in(module: Any, packed: Packed) -> Tensor:
     """A tensor without memory, of the shape and dtype that the stack had. It is NaN, in case anything reads it."""
-    matrices = filled(math.nan, (), packed.scales.dtype, packed.scales.device).expand(packed.shape)
+    matrices = filled(math.nan, (1,), packed.scales.dtype, packed.scales.device).expand(packed.shape)
     return oriented(module, matrices)
 
 

@@ -2,10 +2,10 @@
 
 1. As the *backbone* starts, which is the model that has the layers, a hook works out which positions to skip.
 2. Each converted layer sets those positions' expert ids to -1, so they are not sent, computed or counted.
-3. It leaves the positions with any activation checkpoint around it, where its recomputation finds them.
+3. The layer stores the positions on each enclosing activation checkpoint, where its recomputation finds them.
 
-The labels go to the *head*, which is the causal LM around the backbone. PEFT calls that past its hooks, and Liger
-replaces its `forward`. So the head's arguments are read from the call stack.
+The labels go to the *head*, which is the causal LM around the backbone. PEFT calls its `forward` directly, so hooks
+do not run, and Liger replaces that `forward`. So the head's arguments are read from the call stack.
 """
 
 import sys
@@ -65,7 +65,7 @@ class Padding:
                 return None
             skipped, checkpoints = running.skipped, enclosing_checkpoints()
             if not checkpoints and has_saved_tensors_hooks():
-                _inform("hooks on saved tensors may recompute a layer, and that could not find the padding again")
+                _inform("hooks on saved tensors are active, outside any activation checkpoint that we know")
                 return None
             inner = checkpoints[: len(checkpoints) - running.outer_checkpoints]
         else:
@@ -97,6 +97,8 @@ class Padding:
         if not isinstance(mask, Tensor):  # A multimodal head has made a mask for each kind of layer.
             mask = _read_stack()[0].get("attention_mask")
         if not isinstance(mask, Tensor) or mask.shape != tokens.shape[:2] or not mask.numel():
+            if self.setting and backbone.training:
+                _inform("the attention_mask is not 2-D, or also covers a cache or a prefix")
             return None
         hidden = mask == 0
         if self.setting:
@@ -124,7 +126,9 @@ class Padding:
             # With `logits_to_keep`, they are those of the last positions.
             has_loss = labels.to(hidden.device) != _IGNORED_LABEL
             needed = needed | functional.pad(has_loss, (length - labels.shape[1], 0))
-        return positions > (positions * needed).amax(dim=1, keepdim=True)
+        unread = positions > (positions * needed).amax(dim=1, keepdim=True)
+        # Padding on the left has nothing to attend to, so eager attention lets it attend to the whole row.
+        return unread & (unread[:, :1] | ~hidden[:, :1])
 
 
 def watch(model: nn.Module, layers: dict[str, Any]) -> None:
@@ -160,6 +164,6 @@ def _inform(cause: str) -> None:
 def _inform_if_computed(has_computed_padding: np.ndarray) -> None:
     if has_computed_padding.any():
         inform_once(
-            "the experts compute padding that something may read, such as a reward head or a loss outside the model. "
-            "If nothing reads masked positions, set moe_npu.skip_padding to true"
+            "the experts compute padding that something may read: a reward head, a loss outside the model, or the "
+            "loss of a token that follows padding. If nothing reads masked positions, set moe_npu.skip_padding to true"
         )

@@ -100,10 +100,7 @@ def refuse_unsavable(model: nn.Module) -> None:
 
 def refuse_vllm(model: nn.Module, args: Any) -> None:
     if getattr(args, "use_vllm", False) and _ep_sizes(model):
-        raise ValueError(
-            "With use_vllm, the trainer would send vLLM only one rank's experts. Turn "
-            "use_vllm off, or hand over ds_moe_npu.hf.named_weights(model) in a loop of your own."
-        )
+        raise ValueError("With use_vllm, the trainer would send vLLM only one rank's experts. Turn use_vllm off.")
 
 
 def _refuse_reference_sync(trainer: Any, model: nn.Module) -> None:

@@ -76,12 +76,13 @@ def constant_cache(size: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
 @constant_cache(16)
 def filled(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full(shape, value, dtype=dtype, device=device)
+    values = torch.full(shape, value, dtype=dtype, device="cpu")
+    return values.to(device) if device.type == "meta" else to_device(values, device)
 
 
-def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy through pinned memory. A copy from ordinary memory would wait for the device."""
-    tensor = torch.from_numpy(values)
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
-from ds_moe_npu.dispatch.recomputation import is_recomputation
+from ds_moe_npu.dispatch.recomputation import has_saved_tensors_hooks, is_recomputation
 from ds_moe_npu.engine.zero3 import is_partitioned
 from ds_moe_npu.replay.sites import COMPILED, Routes, Site, Uncopied, read_routes, sites_of
 from ds_moe_npu.utils.patching import outermost_context
@@ -115,16 +115,7 @@ class _Replay:
         nodes = [node for node in (outermost_context(), *(each.grad_fn for each in outputs)) if node is not None]
         for node in nodes:
             node.register_prehook(release)
-        self.is_unheld = not nodes and torch.is_grad_enabled() and _is_checkpointed()
-
-
-def _is_checkpointed() -> bool:
-    """Whether hooks for saved tensors are active, by which non-reentrant checkpointing works."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
+        self.is_unheld = not nodes and torch.is_grad_enabled() and has_saved_tensors_hooks()
 
 
 def _next_node_number() -> Any:

@@ -128,6 +128,7 @@ def _remote_code(_folder, remote):
     assert blocks(model)
     close(logits(model.to(accelerator.device())), logits(build()))
     assert AutoConfig.from_pretrained(remote / "processor").auto_map == {"AutoProcessor": "remote.Processor"}
+    assert AutoConfig.from_pretrained(remote / "second head").auto_map == {"AutoModelForMultipleChoice": "remote.Head"}
     with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(remote / f"{os.getpid()}")):
         for name in ("dense", "other head", "other type"):
             assert type(AutoConfig.from_pretrained(remote / name, **trust)).__name__ == "RemoteConfig"
@@ -137,6 +138,7 @@ def test_transformers_own_moe_class_takes_the_place_of_remote_code(enabled, tmp_
     folders = {
         "moe": {},
         "processor": {"auto_map": {"AutoModel": "remote.RemoteModel", "AutoProcessor": "remote.Processor"}},
+        "second head": {"auto_map": {"AutoModel": "remote.RemoteModel", "AutoModelForMultipleChoice": "remote.Head"}},
         "dense": {"model_type": "llama"},
         "other head": {"architectures": ["Qwen3MoeForRewardModel"]},
         "other type": {"model_type": "unheard_of"},
@@ -158,10 +160,15 @@ def _stage_of_the_tool(folder):
         assert all(hasattr(weight, "ds_id") == (own_stage == 3) for weight in model.parameters())
         assert all(block.is_dense == (own_stage == 3 and ep_size == 1) for block in blocks(model).values())
         close(train(start(model, own, deepspeed.initialize)), train_plainly(build()))
+    hf.enable(section(1, 3))
+    alive = HfDeepSpeedConfig({"train_batch_size": 2, "moe_npu": {"expert_bits": 8}})
+    model = AutoModelForCausalLM.from_pretrained(folder / "moe")
+    assert {(block.is_dense, block.bits) for block in blocks(model).values()} == {(False, 8)}
+    del alive
     hf.enable(section(2))
 
 
-def test_the_tools_own_ds_config_decides_the_zero_stage(enabled):
+def test_the_tools_own_ds_config_decides_the_zero_stage_and_may_add_keys(enabled):
     enabled(_stage_of_the_tool)
 
 

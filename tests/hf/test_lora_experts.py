@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AdaLoraConfig, LoraConfig, OFTConfig, PeftModel, get_peft_model
 
 from ds_moe_npu import convert, initialize
 from tests.hf.models import build, close, logits, section, train, train_plainly
@@ -64,7 +64,7 @@ def test_a_loaded_adapter_stays_as_it_was_saved(tmp_path):
     plain.save_pretrained(tmp_path)
     loaded = PeftModel.from_pretrained(convert(build(), ON), tmp_path)
     close(logits(convert(loaded, ON)), logits(plain))
-    with pytest.raises(ValueError, match="lora_experts is true, but the LoRA that is trained does not adapt"):
+    with pytest.raises(ValueError, match="lora_experts is true, but the adapter that is trained does not adapt"):
         convert(PeftModel.from_pretrained(convert(build(), ON), tmp_path, is_trainable=True), ON)
 
 
@@ -75,7 +75,18 @@ def test_an_adapter_from_before_the_key_is_refused():
     convert(with_lora(build()), ON)
 
 
-@pytest.mark.parametrize(("key", "value", "cure"), [("lora_dropout", 0.05, "0.0"), ("use_dora", True, "False")])
+def test_other_kinds_of_adapter_are_refused():
+    with pytest.raises(ValueError, match="Set peft_type to LORA"):
+        get_peft_model(convert(build(), ON), AdaLoraConfig(target_modules=["q_proj"], total_step=9))
+    model = get_peft_model(convert(build(), ON), OFTConfig(target_modules=["q_proj"], oft_block_size=4))
+    with pytest.raises(ValueError, match="It is no LoRA"):
+        convert(model, ON)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cure"),
+    [("lora_dropout", 0.05, "0.0"), ("use_dora", True, "False"), ("init_lora_weights", "pissa", "True")],
+)
 def test_what_peft_cannot_do_on_experts_is_refused_by_name(key, value, cure):
     model = convert(build(), ON)
     before = logits(model)

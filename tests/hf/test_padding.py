@@ -83,9 +83,9 @@ def _nested(outer, inner):
     return enable
 
 
-def _deepspeeds(model):
+def _deepspeeds(model, function=deepspeed.checkpointing.checkpoint):
     model.enable_input_require_grads()
-    model._set_gradient_checkpointing(True, deepspeed.checkpointing.checkpoint)
+    model._set_gradient_checkpointing(True, function)
 
 
 RECOMPUTATIONS = {
@@ -95,6 +95,7 @@ RECOMPUTATIONS = {
     "selective": _own_checkpoints(use_reentrant=False, context_fn=_selective),
     "wrapped layers": _wrapped_layers,
     "DeepSpeed's": _deepspeeds,
+    "DeepSpeed's non-reentrant": lambda model: _deepspeeds(model, deepspeed.checkpointing.non_reentrant_checkpoint),
     **{f"nested {outer} {inner}": _nested(outer, inner) for outer in (True, False) for inner in (True, False)},
 }
 
@@ -125,6 +126,20 @@ def _three_passes_before_backward(name, ep_size):
 @pytest.mark.parametrize("name", RECOMPUTATIONS)
 def test_a_recomputation_skips_what_its_first_pass_skipped(ranks, name, ep_size):
     ranks(ep_size, _three_passes_before_backward, name, ep_size)
+
+
+def test_padding_on_both_sides_keeps_the_loss_under_eager_attention():
+    inputs = padded([5, 4, 6, 3])
+    inputs["attention_mask"][:2, :2], inputs["labels"][:2, :2] = 0, -100
+    model = ours()
+    close(model(**inputs).loss, build().train()(**inputs).loss, rtol=1e-6, atol=1e-6)
+    assert routed(model) == 7 + 7 + 6 + 3
+
+
+def test_the_key_says_when_a_mask_is_not_of_the_tokens(lines):
+    mask = torch.zeros(4, 1, 7, 7, device=accelerator.device())
+    ours(build(output_router_logits=False), skip_padding=True)(**padded() | {"attention_mask": mask})
+    assert "not 2-D" in lines[0]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

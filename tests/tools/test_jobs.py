@@ -8,11 +8,14 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.hf.models import close, logits, reopen
+from tests.hf.quantised import SIZES, quantise
+from tests.hf.test_expert_bits import rounded
+from tests.hf.test_quantised import plainly
 from tests.tools.commands import RECIPES, TOOLS, losses, write_model
 
 pytestmark = [pytest.mark.tools, pytest.mark.slow]
 
-# Each takes the experts out of its recipe's targets, and uses its own recomputation.
+# Each tool uses its own recomputation, and names one projection of the experts at most.
 OPTIONS = {
     "llamafactory": {"gradient_checkpointing": "true"},
     "swift": {"gradient_checkpointing": "true", "target_parameters": "experts.down_proj"},
@@ -80,4 +83,31 @@ def test_a_padded_job_with_lora_on_the_experts(tool, tmp_path):
         "llamafactory": f"trainable params: {trained:,} || all params: {total:,}",
         "swift": f"{total / 1e6:.4f}M Params ({trained / 1e6:.4f}M Trainable",
     }
-    assert counts.get(tool.name, "") in printed
+    assert tool.name == "trl" or counts[tool.name] in printed  # TRL prints no count
+
+
+@pytest.mark.parametrize(
+    ("tool", "kind", "stage"),
+    [(TOOLS[0], "int4", 3), (TOOLS[1], "fp8 blocks", 2), (TOOLS[2], "fp8 channels", 3)],
+    ids=["llamafactory", "swift", "trl"],
+)
+def test_a_quantised_folder_is_tuned_with_4_bit_experts_and_resumed(tool, kind, stage, tmp_path):
+    write_model(tmp_path / "model", **SIZES, head_dim=16)
+    quantise(tmp_path / "model", kind)
+    # The plain command gets the same weights in an ordinary folder.
+    write_model(tmp_path / "rounded")
+    rounded(plainly(tmp_path / "model"), 4).save_pretrained(tmp_path / "rounded")
+    config = json.loads((RECIPES / "cpu_ep2.json").read_text())
+    config["zero_optimization"]["stage"] = stage
+    # LLaMA-Factory's DeepSpeed is too old for sharded experts at stage 3.
+    config["moe_npu"] |= {"expert_bits": 4, "ep_size": 1 if tool.name == "llamafactory" else 2}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    with ThreadPoolExecutor() as pool:
+        without_us = pool.submit(tool.train, tmp_path / "rounded", tmp_path / "plain", ours=False)
+        tool.train(tmp_path / "model", tmp_path / "ours", config=path)
+        resume = {"resume_from_checkpoint": tmp_path / "ours" / "checkpoint-2"}
+        tool.train(tmp_path / "model", tmp_path / "resumed", config=path, options=resume)
+        without_us.result()
+    ours, plain, resumed = (losses(tmp_path / name / "checkpoint-4") for name in ("ours", "plain", "resumed"))
+    close(ours, plain, atol=1e-4, rtol=1e-3)
+    close(resumed, ours, atol=1e-6, rtol=1e-6)
