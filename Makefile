@@ -20,7 +20,8 @@ TORCH27 := .venv-torch27
 TORCH27_PYTHON := CONDA_PREFIX='$(abspath $(TORCH27))' $(TORCH27)/bin/python
 # Each tool brings its own pins. LLaMA-Factory keeps that of DeepSpeed outside its metadata, and TRL has none.
 TOOLS := llamafactory swift trl
-PIP_llamafactory := llamafactory==0.9.5 'deepspeed<=0.18.4'
+# The last compressed-tensors for torch 2.7.1.
+PIP_llamafactory := llamafactory==0.9.5 'deepspeed<=0.18.4' compressed-tensors==0.15.0
 PIP_swift := ms-swift==4.6.0 $(shell grep ^deepspeed constraints.txt)
 PIP_trl := trl==1.20.0 $(shell grep -E '^(deepspeed|transformers|peft)' constraints.txt)
 # Under the Triton that goes with torch 2.7.1, Liger does not import without a GPU.

@@ -47,11 +47,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path("out/chat"), metavar="DIR", help="for the tuned model (default: out/chat)")
     add("--steps", type=positive, default=12, help="default: 12")
     add("--lr", type=float, default=1e-3, help="default: 1e-3")
+    add("--expert-bits", type=int, choices=(8, 4), help="hold the frozen experts in this many bits")
     add("--stock", action="store_true", help="the same run without ds_moe_npu: every rank holds all the experts")
     add("--local_rank", type=int, help="passed by the launcher")
     args = parser.parse_args()
     if args.local_rank is None and "LOCAL_RANK" not in os.environ:
         parser.error("start this script with the launcher: deepspeed --num_accelerators 2 finetune_chat.py ...")
+    if args.stock and args.expert_bits:
+        parser.error("--expert-bits needs ds_moe_npu, which --stock turns off")
     return args
 
 
@@ -116,7 +119,7 @@ def main() -> None:
         "gradient_clipping": "auto",
         "bf16": {"enabled": "auto"},
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 5_000_000},
-        "moe_npu": {"ep_size": dist.get_world_size()},
+        "moe_npu": {"ep_size": dist.get_world_size(), "expert_bits": args.expert_bits},
     }
     if not args.stock:
         hf.enable(config)
