@@ -78,3 +78,16 @@ def test_padding_script_sends_about_half_of_a_half_padded_batch(tmp_path):
     sent = {tuple(row[:2]): float(row[4]) for row in rows if row[0] in ("ours", "skip_padding false")}
     assert sent["ours", "half-padded"] / sent["ours", "full"] == pytest.approx(0.5, abs=0.1)
     assert sent["skip_padding false", "half-padded"] / sent["ours", "full"] > 0.7
+
+
+@pytest.mark.slow
+def test_expert_bits_script_gives_the_share_of_the_bytes(tmp_path):
+    pytest.importorskip("transformers")
+    from tests.tools.commands import write_model
+
+    write_model(tmp_path, hidden_size=64, moe_intermediate_size=512)
+    printed = commands.python(
+        ROOT / "benchmarks" / "expert_bits.py", "--model", tmp_path, "--passages", 1, cwd=tmp_path
+    )
+    shares = {row[0]: float(row[4].rstrip("%")) for row in map(str.split, printed.stdout.splitlines()[-3:])}
+    assert shares == {"16": 100, "8": pytest.approx(53, abs=2), "4": pytest.approx(31, abs=2)}
