@@ -57,9 +57,10 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
     """`path` is a config file, a folder with one, or a model's name on the Hugging Face Hub. No weight is read."""
     import torch
     import transformers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+    from transformers import AutoModelForCausalLM, PreTrainedConfig
 
     from ds_moe_npu.experts.stacked import is_from_transformers
+    from ds_moe_npu.utils.model_configs import own_config
 
     # Before transformers acts on them: it would build a million layers, or divide by zero.
     for keys, value in entries(PreTrainedConfig.get_config_dict(path)[0]):
@@ -67,7 +68,7 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
         limits = next((limits for pattern, limits in _RANGES.items() if re.fullmatch(pattern, name)), None)
         if limits and isinstance(value, int):
             _check(name, value, *limits)
-    config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    config = own_config(path)
     own = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config) if own is None else own(config)

@@ -172,7 +172,7 @@ class _Pass:
                 yield chunk, mlp
 
     def unpacked(self, mlp: MLP, *, forward: bool) -> MLP:
-        """Unpack the experts once for all chunks. The result is never saved, so backward unpacks them again."""
+        """Unpack what the matmuls cannot read, for all chunks. That is never saved, so backward unpacks again."""
         counts = self.plan.counts
         rows = self.plan.own_chunks[0][1] if counts is None else counts.slots_received.sum(axis=(0, 1)).tolist()
         known = None if self.plan.lending or isinstance(rows, Tensor) else rows

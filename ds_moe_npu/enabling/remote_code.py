@@ -4,6 +4,7 @@ The Auto classes find remote code by the config's `auto_map`. So one wrapper, ar
 Tools read a config before they choose their devices, so this imports nothing of DeepSpeed.
 """
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from ds_moe_npu.utils.log import inform_once
+from ds_moe_npu.utils.model_configs import own_config, own_type
 
 _GENERATING = (
     "CausalLM",
@@ -32,8 +34,8 @@ def read_config(stock: Callable[..., Any], cls: type, /, pretrained_model_name_o
     if not replaced or _head(next(iter(stored.get("architectures") or ()), "")) not in heads:
         return stock(cls, path, **kwargs)
     kept = {name: code for name, code in auto_map.items() if name not in replaced}
-    inform_once(f"{path} has remote code, but we take transformers' own {stored['model_type']}, whose experts convert")
-    result = stock(cls, path, **others, trust_remote_code=False)
+    inform_once(f"{path} has remote code, but we take transformers' own {own_type(stored)}, whose experts convert")
+    result = own_config(path, functools.partial(stock, cls), **others)
     config = result[0] if isinstance(result, tuple) else result
     if kept:
         config.auto_map = kept
@@ -54,7 +56,7 @@ def _head(class_name: str) -> str:
 
 def _modeling_names(stored: Mapping[str, Any]) -> list[str]:
     """The names in transformers' module for this config's type of model. Empty if there is none."""
-    if (model_type := stored.get("model_type", "")) not in CONFIG_MAPPING:
+    if (model_type := own_type(stored)) not in CONFIG_MAPPING:
         return []
     home = CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_")
     return (

@@ -115,7 +115,7 @@ class ParallelExperts(MoE):
         return None if packed is None else packed.bits
 
     def stacks(self) -> dict[str, Tensor]:
-        """This rank's weights, each [e, ...]. A packed one has a stand-in."""
+        """This rank's weights, each [e, ...]. A packed one has a placeholder."""
         return stacked_weights(self)
 
     def meta_stacks(self) -> dict[str, Tensor]:
@@ -197,8 +197,8 @@ def blocks(model: nn.Module) -> dict[str, ParallelExperts]:
     return {path: module for path, module in shards.moe_layers(model).items() if isinstance(module, ParallelExperts)}
 
 
-def expert_parallel_blocks(model: nn.Module) -> dict[str, ParallelExperts]:
-    """The converted experts by path, except those whose stacks are ordinary weights to ZeRO-3 and to a saver."""
+def streamed_blocks(model: nn.Module) -> dict[str, ParallelExperts]:
+    """The converted experts that are saved expert by expert, by path. The others are dense weights of ZeRO-3's."""
     return {path: block for path, block in blocks(model).items() if block.bits or not block.is_dense}
 
 

@@ -25,7 +25,7 @@ from ds_moe_npu.experts.recognise import as_clamped_swiglu, has_hooks, name_acti
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
 from ds_moe_npu.hf import liger
-from ds_moe_npu.hf.expert_bits import packed_matrix, stand_in
+from ds_moe_npu.hf.expert_bits import packed_matrix, placeholder
 from ds_moe_npu.kernels.indices import expert_of_row
 from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection
 from ds_moe_npu.utils.log import inform_once
@@ -69,11 +69,11 @@ def weight_names(module: Any) -> list[str]:
 
 
 def stacked_weights(module: Any) -> dict[str, Tensor]:
-    """The weights and biases by name. A packed matrix has a stand-in."""
+    """The weights and biases by name. A packed matrix has a placeholder."""
     weights = {name: getattr(module, name) for name in weight_names(module)}
     for name in matrix_names(module) if f"down_proj{SCALES}" in module._parameters else ():
         if packed := packed_matrix(module, name):
-            weights[name] = stand_in(module, packed)
+            weights[name] = placeholder(module, packed)
     return weights
 
 

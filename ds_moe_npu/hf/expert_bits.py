@@ -31,7 +31,7 @@ def packed_matrix(module: nn.Module, name: str) -> Packed | None:
     return None if scales is None else Packed(module.get_parameter(name), scales)
 
 
-def stand_in(module: Any, packed: Packed) -> Tensor:
+def placeholder(module: Any, packed: Packed) -> Tensor:
     """A tensor without memory, of the shape and dtype that the stack had. It is NaN, in case anything reads it."""
     matrices = filled(math.nan, (1,), packed.scales.dtype, packed.scales.device).expand(packed.shape)
     return oriented(module, matrices)

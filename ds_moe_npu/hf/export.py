@@ -11,7 +11,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from torch import Tensor
 from tqdm import tqdm
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from ds_moe_npu.checkpoint.export import Weight, whole_weights
 from ds_moe_npu.checkpoint.model import find_tag
@@ -20,6 +20,7 @@ from ds_moe_npu.hf.compute import weight_names
 from ds_moe_npu.hf.folder import write_in_chunks, write_index
 from ds_moe_npu.hf.layout import batch_size, layouts_for
 from ds_moe_npu.utils.atomic_write import check_output, staged
+from ds_moe_npu.utils.model_configs import forget_quantisation, own_config
 
 Shapes = dict[str, tuple[int, ...]]
 # The files of a model's tokenizer, processors and generation settings.
@@ -63,8 +64,8 @@ def export_folder(source: Path, output: Path, original: str, tag: str | None = N
 
 def _meta_model(original: str, shapes: Shapes) -> Any:
     """The model on the meta device: of the class that the config names, or the causal model that is part of that."""
-    config = AutoConfig.from_pretrained(original, trust_remote_code=False)
-    vars(config).pop("quantization_config", None)  # What has been trained is not quantized.
+    config = own_config(original)
+    forget_quantisation(config)  # What has been trained is not quantised.
     own = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     builders = [own] if own else []
     if own is None or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -24,9 +24,10 @@ from ds_moe_npu.hf import balancing, convert, expert_bits
 from ds_moe_npu.hf.block import ParallelExperts, Request, blocks
 from ds_moe_npu.hf.compute import matrix_names, on_meta, weight_names
 from ds_moe_npu.hf.layout import ExpertReader
-from ds_moe_npu.hf.stored import Quantisation, Stored, open_files
+from ds_moe_npu.hf.stored import Quantisation, Stored, open_files, refuse_unnamed_fp8
 from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.utils.log import inform_once, warn_once
+from ds_moe_npu.utils.model_configs import forget_quantisation, own_type
 from ds_moe_npu.utils.patching import calling_class, replaced
 from ds_moe_npu.utils.private import TRANSFORMERS
 
@@ -62,11 +63,14 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_c
     return result
 
 
-def _classes(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The class to load with, and the one that the folder names, if transformers has it."""
+def _classes(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The class to load with, and the one that the folder names, if transformers has it. This may add to `kwargs`."""
     hub_arguments = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
     stored, _ = PreTrainedConfig.get_config_dict(path, **hub_arguments)
     own = getattr(transformers, next(iter(stored.get("architectures") or ()), ""), None)
+    if own is not None and own_type(stored) != stored.get("model_type"):
+        kwargs["model_type"] = own_type(stored)
+        return own, own
     is_causal = stored.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored
     return AutoModelForCausalLM if is_causal or own is None else own, own
 
@@ -163,12 +167,12 @@ class _Loader:
         self._is_quantised = any(stored)
         if not (self._is_quantised or wanted) or not _has_experts(config):
             return choose(config, wanted, *args, **kwargs)
-        folder, config = config.name_or_path, copy.deepcopy(config)
+        folder, config = config.name_or_path or "The model", copy.deepcopy(config)
         if self._is_quantised:
             self._quantisation = Quantisation(_as_dict(stored[0] or stored[1]), folder)
             inform_once(f"{folder} is quantised, and is dequantised as it is read")
-        for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-            getattr(each, "__dict__", {}).pop("quantization_config", None)
+            config.dtype = config.dtype or torch.bfloat16  # transformers might take that of the scales
+        forget_quantisation(config)
         return choose(config, None, *args, **kwargs)
 
     def _read_dense(
@@ -185,6 +189,8 @@ class _Loader:
         tensors = open_files(checkpoint_files, load_config.weights_only)
         if self._quantisation is not None:
             state_dict = tensors = self._quantisation.dequantised(tensors)
+        else:
+            refuse_unnamed_fp8(tensors, model.name_or_path)
         self._set_dtypes(model, load_config.dtype_plan)
         self._leave_experts_out(model, tensors, load_config)
         dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
@@ -248,6 +254,7 @@ class _Loader:
 
 
 def _as_dict(settings: Any) -> Mapping[str, Any]:
+    """A `quantization_config` as a dict. Some classes leave `dequantize` out of `to_dict`."""
     return settings if isinstance(settings, Mapping) else settings.to_dict() | vars(settings)
 
 

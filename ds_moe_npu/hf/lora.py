@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.experts.module import tag
-from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
+from ds_moe_npu.hf.block import ParallelExperts, blocks, streamed_blocks
 from ds_moe_npu.hf.compute import LoRADelta, matrix_names
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import PEFT
@@ -57,6 +58,8 @@ class _ShardedParamWrapper:
                     factor.out_features, factor.in_features = getattr(factor.weight, "ds_shape", factor.weight.shape)
                     tag(factor, shard.group_name)
         save_guards.guard()
+        if self.get_base_layer().bits:
+            _guard_merging()
 
     def get_param(self: Any) -> Tensor:
         """The stack, or a tensor of its shape if it is partitioned or packed. PEFT reads the shape from it."""
@@ -102,13 +105,30 @@ class _ShardedParamWrapper:
 
     @torch.no_grad()
     def _add(self: Any, delta: LoRADelta) -> None:
-        if self.get_base_layer().bits:
-            raise ValueError(
-                "An adapter cannot be merged into experts that moe_npu.expert_bits has packed, since rounding would "
-                "lose it. ds_moe_npu.hf.save_pretrained and named_weights give the merged weights in 16 bits."
-            )
+        _refuse_merging_into_packed(self)
         stack = getattr(self.get_base_layer(), delta.name)
         stack.baddbmm_(delta.left, delta.right, alpha=delta.scale)
+
+
+def _refuse_merging_into_packed(model: nn.Module) -> None:
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _ShardedParamWrapper)]
+    if any(wrapper.get_base_layer().bits for wrapper in wrappers):
+        raise ValueError(
+            "An adapter cannot be merged into experts that moe_npu.expert_bits has packed, since rounding would "
+            "lose it. ds_moe_npu.hf.save_pretrained and named_weights give the merged weights in 16 bits."
+        )
+
+
+@functools.cache
+def _guard_merging() -> None:
+    """Make PEFT refuse before it merges any layer. The layers that it had unloaded would be lost to the adapter."""
+
+    def check(stock: Any, tuner: nn.Module, args: Any, kwargs: Any) -> None:
+        _refuse_merging_into_packed(tuner)
+        stock(*args, **kwargs)
+
+    PEFT.get("_check_merge_allowed")
+    wrapt.wrap_function_wrapper("peft.tuners.lora", "LoraModel._check_merge_allowed", check)
 
 
 def _pending_adapters(layer: Any) -> list[tuple[str, int]]:
@@ -239,12 +259,12 @@ def _wrappers_on(model: nn.Module, block: ParallelExperts) -> list[Any]:
 
 def plain_state(model: nn.Module) -> dict[str, Tensor]:
     """The Parameters and buffers that are neither in converted experts nor in PEFT's wrappers."""
-    left_out = tuple(f"{path}." for path in (*dict(_outermost_wrappers(model)), *expert_parallel_blocks(model)))
+    left_out = tuple(f"{path}." for path in (*dict(_outermost_wrappers(model)), *streamed_blocks(model)))
     return {key: value for key, value in model.state_dict(keep_vars=True).items() if not key.startswith(left_out)}
 
 
 def dense_wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not expert_parallel_blocks(wrapper)]
+    return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not streamed_blocks(wrapper)]
 
 
 @contextlib.contextmanager

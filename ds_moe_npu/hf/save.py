@@ -18,7 +18,7 @@ from ds_moe_npu.engine.shards import moe_layers
 from ds_moe_npu.engine.zero3 import gathered, is_partitioned
 from ds_moe_npu.experts.stacked import outermost_path
 from ds_moe_npu.hf import lora
-from ds_moe_npu.hf.block import ParallelExperts, blocks, expert_parallel_blocks
+from ds_moe_npu.hf.block import ParallelExperts, blocks, streamed_blocks
 from ds_moe_npu.hf.convert import refuse_ties
 from ds_moe_npu.hf.expert_bits import oriented, packed_matrix
 from ds_moe_npu.hf.folder import replacing, write_in_chunks, write_index
@@ -53,7 +53,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
         state = _dense_state(model, barrier)
         with _staged_model(model, Path(path), state) if _is_rank_0() else contextlib.nullcontext() as staging:
             layout_of = layouts_for(model)
-            for number, (at, block) in enumerate(expert_parallel_blocks(model).items()):
+            for number, (at, block) in enumerate(streamed_blocks(model).items()):
                 if partitioned:
                     barrier()
                 wrapped = model.get_submodule(outermost_path(at))
@@ -106,7 +106,7 @@ def _dense_state(model: nn.Module, barrier: Barrier) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def _staged_model(model: Any, folder: Path, dense_state: dict[str, Tensor]) -> Iterator[Path]:
     """A hidden folder that lacks only the sharded experts. If the block ends well, it replaces the folder's model."""
-    if expert_parallel_blocks(model):
+    if streamed_blocks(model):
         refuse_ties(model)
     with replacing(folder) as staging:
         with replaced(model, "_hf_peft_config_loaded", False):

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.modeling_utils import load_state_dict
 
-_FORMATS = ("fp8", "mxfp4", "float-quantized", "pack-quantized", "mxfp4-pack-quantized")
+_FORMATS = ("fp8", "mxfp8", "mxfp4", "float-quantized", "pack-quantized", "mxfp4-pack-quantized")
 # What takes the place of "weight" in the name of an FP8 or FP4 matrix's scales.
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 _ACTIVATION_SCALES = ("activation_scale", "input_scale", ".k_scale", ".v_scale")  # which serve only inference
@@ -44,7 +44,7 @@ class Dequantised:
 
     @property
     def shape(self) -> Sequence[int]:
-        """That of the codes, which is right in the first dimension."""
+        """The codes' shape. Only its first dimension is the weight's."""
         return self.parts[0].shape
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -71,7 +71,7 @@ class Quantisation:
 
     def __init__(self, settings: Mapping[str, Any], folder: str) -> None:
         self._folder, self._block = folder, settings.get("weight_block_size")
-        method = settings.get("quant_method", "bitsandbytes" if settings.get("load_in_4bit") else "an unnamed method")
+        method = settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method")
         self._packed_groups: list[dict[str, Any]] = []
         if method != "compressed-tensors":
             self._require(method in _FORMATS, getattr(method, "value", method))
@@ -109,12 +109,13 @@ class Quantisation:
                 found = {name: tensors.pop(stem + name) for name in names if stem + name in tensors}
                 decompress = functools.partial(self._decompress, [*found])
                 tensors[stem + "weight"] = Dequantised(decompress, [*found.values()])
-            elif _is_narrow(stored[key]):
+            elif _is_narrow(stored[key]) or f"{key}_scale_inv" in stored:
                 siblings = (key.removesuffix("weight") + name for name in _SCALE_NAMES)
                 if scales := next(filter(tensors.__contains__, (f"{key}_scale_inv", f"{key}_scale", *siblings)), None):
                     tensors[key] = Dequantised(self._scale, [tensors[key], tensors.pop(scales)])
         # transformers would cast such codes, and take them for the weights.
-        if unscaled := [key for key, tensor in tensors.items() if _is_narrow(tensor) and len(tensor.shape) > 1]:
+        matrices = (key for key, each in tensors.items() if len(each.shape) > 1 and not key.endswith("_zero_point"))
+        if unscaled := [key for key in matrices if _is_narrow(tensors[key])]:
             raise ValueError(f"{unscaled[0]} in {self._folder} is quantised, but the files have no scales for it.")
         return tensors
 
@@ -147,6 +148,13 @@ class Quantisation:
         group = self._packed_groups[0]
         compressor, scheme = BaseCompressor.get_value_from_registry(group["format"]), QuantizationScheme(**group)
         return compressor.decompress(dict(zip(names, parts, strict=True)), scheme)["weight"]
+
+
+def refuse_unnamed_fp8(tensors: Mapping[str, Stored], folder: str) -> None:
+    """Raise if a folder without a `quantization_config` has codes and scales. transformers would ignore the scales."""
+    for key, tensor in tensors.items():
+        if _is_narrow(tensor) and (f"{key}_scale_inv" in tensors or f"{key}_scale" in tensors):
+            raise ValueError(f"{key} in {folder} is quantised, but the config has no quantization_config. Restore it.")
 
 
 def _is_narrow(tensor: Stored) -> bool:

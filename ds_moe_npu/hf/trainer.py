@@ -16,7 +16,7 @@ from ds_moe_npu.engine.save_guards import roll_call
 from ds_moe_npu.engine.shards import moe_layers, sharded_by_key
 from ds_moe_npu.engine.stats import read_stats, summary
 from ds_moe_npu.engine.zero3 import is_partitioned
-from ds_moe_npu.hf.block import blocks, expert_parallel_blocks
+from ds_moe_npu.hf.block import blocks, streamed_blocks
 from ds_moe_npu.hf.save import save_pretrained
 from ds_moe_npu.utils.patching import calling, replaced
 
@@ -130,7 +130,7 @@ def _ep_sizes(model: nn.Module) -> list[int]:
 
 def _trainer_saves_experts(model: nn.Module) -> bool:
     """Whether Trainer would write converted experts. It writes only the adapters, or a value head, if there are any."""
-    if not expert_parallel_blocks(model) or getattr(model, "peft_config", None):
+    if not streamed_blocks(model) or getattr(model, "peft_config", None):
         return False
     return not sharded_by_key(model).keys().isdisjoint(model.state_dict())
 

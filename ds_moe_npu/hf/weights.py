@@ -11,7 +11,7 @@ from ds_moe_npu.engine.balancing import balancers
 from ds_moe_npu.engine.shards import sharded_weights
 from ds_moe_npu.engine.zero3 import gathered
 from ds_moe_npu.hf import lora
-from ds_moe_npu.hf.block import ParallelExperts, expert_parallel_blocks
+from ds_moe_npu.hf.block import ParallelExperts, streamed_blocks
 from ds_moe_npu.hf.save import own_experts, unwrap
 from ds_moe_npu.utils.log import warn_once
 
@@ -40,8 +40,8 @@ def _moved_biases(model: nn.Module) -> NamedWeights:
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> NamedWeights:
-    if (isinstance(module, ParallelExperts) and expert_parallel_blocks(module)) or lora.is_wrapper(module):
-        held = list(expert_parallel_blocks(module).values())
+    if (isinstance(module, ParallelExperts) and streamed_blocks(module)) or lora.is_wrapper(module):
+        held = list(streamed_blocks(module).values())
         for name, weight in _stacks(module, held[0]) if held else _merged(module):
             yield prefix + name, weight
         return

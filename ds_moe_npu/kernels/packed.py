@@ -1,7 +1,7 @@
 """Frozen weights in 8 or 4 bits. A weight is a signed integer, its *code*, times a scale.
 
 The layout is the one that the weight-only mode of Ascend's grouped matmul reads. At 8 bits each output has one scale.
-At 4 bits it has one for each run of 32 inputs, and two neighbouring outputs share a byte, the first in its low half.
+At 4 bits it has one for each block of 32 inputs, and two neighbouring outputs share a byte, the first in its low half.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-RUN = 32  # or the largest divisor of it that divides the number of inputs
+BLOCK = 32  # or the largest divisor of it that divides the number of inputs
 
 
 class Packed(NamedTuple):
@@ -21,7 +21,7 @@ class Packed(NamedTuple):
     """
 
     codes: Tensor  # [G, in, out * bits / 8] uint8, since DeepSpeed takes an int8 Parameter for one of its own
-    scales: Tensor  # [G, runs, out], in the model's dtype
+    scales: Tensor  # [G, blocks, out], in the model's dtype
 
     @property
     def bits(self) -> int:
@@ -41,24 +41,24 @@ class Packed(NamedTuple):
     def empty(cls, like: Tensor, bits: int, device: torch.device) -> "Packed":
         """Room for matrices of the shape [G, out, in] and the dtype of `like`."""
         count, outputs, inputs = like.shape
-        runs = 1 if bits == 8 else inputs // math.gcd(inputs, RUN)
+        blocks = 1 if bits == 8 else inputs // math.gcd(inputs, BLOCK)
         codes = torch.empty(count, inputs, math.ceil(outputs * bits / 8), dtype=torch.uint8, device=device)
-        return cls(codes, torch.empty(count, runs, outputs, dtype=like.dtype, device=device))
+        return cls(codes, torch.empty(count, blocks, outputs, dtype=like.dtype, device=device))
 
     @torch.no_grad()
     def store(self, expert: int, matrix: Tensor) -> None:
         """Quantise one expert's matrix [out, in]."""
         matrix = matrix.to(self.scales.device, self.scales.dtype)
-        runs = matrix.float().unflatten(1, (self.scales.shape[1], -1))
-        least, most = runs.amin(2, keepdim=True), runs.amax(2, keepdim=True)
+        blocks = matrix.float().unflatten(1, (self.scales.shape[1], -1))
+        least, most = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
         extreme = torch.where(-least > most, least, most)
         if self.bits == 8:
-            codes, scales = _rounded(runs, extreme / 127, 127)
+            codes, scales = _rounded(blocks, extreme / 127, 127)
         else:
-            # A run's extreme weight goes to whichever end of the codes fits the run better. So the weights of a
+            # A block's extreme weight goes to whichever end of the codes fits the block better. So the weights of a
             # checkpoint that had such codes get them back.
-            low, high = _rounded(runs, extreme / -8, 7), _rounded(runs, extreme / 7, 7)
-            errors = [torch.addcmul(runs, *each, value=-1).square_().sum(2, keepdim=True) for each in (low, high)]
+            low, high = _rounded(blocks, extreme / -8, 7), _rounded(blocks, extreme / 7, 7)
+            errors = [torch.addcmul(blocks, *each, value=-1).square_().sum(2, keepdim=True) for each in (low, high)]
             codes, scales = (torch.where(errors[0] <= errors[1], *pair) for pair in zip(low, high, strict=True))
             codes = functional.pad(codes, (0, 0, 0, 0, 0, len(codes) % 2))
             codes = codes[::2].remainder(16).add_(codes[1::2], alpha=16)
@@ -81,7 +81,7 @@ def _shape(tensor: Tensor) -> torch.Size:
     return getattr(tensor, "ds_shape", tensor.shape)
 
 
-def _rounded(runs: Tensor, scales: Tensor, highest: int) -> tuple[Tensor, Tensor]:
+def _rounded(blocks: Tensor, scales: Tensor, highest: int) -> tuple[Tensor, Tensor]:
     """The nearest codes, and the scales as bf16 holds them, so that a later cast of the model keeps them."""
     scales = scales.bfloat16().float()
-    return (runs / scales).nan_to_num_(0).round_().clamp_(-highest - 1, highest), scales
+    return (blocks / scales).nan_to_num_(0).round_().clamp_(-highest - 1, highest), scales

@@ -320,6 +320,7 @@ PEFT = PrivateNames(
     ("0.18", "0.22"),
     {
         "peft.tuners.lora": {"ParamWrapper": "LoRA on converted experts"},
+        "peft.tuners.lora:LoraModel": {"_check_merge_allowed": "LoRA on packed experts"},
         "peft.tuners.lora:ParamWrapper": {"_check_forward_args": "LoRA on converted experts"},
         "peft.tuners.tuners_utils": {"check_adapters_to_merge": "merging LoRA into converted experts"},
     },

@@ -54,6 +54,21 @@ def mxfp4_beside_fp8(name, weight):
     return {name: _random_bytes(name, outputs, inputs // 2).view(torch.int8), name.replace("weight", "scale"): scales}
 
 
+def mxfp4_linears(name, weight):
+    if ".experts." not in name:
+        return {name: weight}
+    codes, scales = mxfp4_beside_fp8(name, weight).values()
+    return {f"{name}_packed": codes.view(torch.uint8), f"{name}_scale": scales}
+
+
+def mxfp8(name, weight):
+    """A scale is a power of two, stored as its exponent plus 127."""
+    if not _is_linear(name):
+        return {name: weight}
+    scales = _random_bytes(name, len(weight), weight.shape[1] // 32, low=120, high=124)
+    return {name: (32 * weight).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+
 def int4(name, weight):
     if ".experts." not in name and not name.endswith("o_proj.weight"):
         return {name: weight}
@@ -78,6 +93,11 @@ FORMATS = {
     "fp8 channels": (fp8_channels, _compressed("float-quantized", num_bits=8, type="float", strategy="channel")),
     "mxfp4": (mxfp4_stacks, {"quant_method": "mxfp4"}),
     "mxfp4 beside fp8": (mxfp4_beside_fp8, _FP8),
+    "mxfp4 linears": (
+        mxfp4_linears,
+        _compressed("mxfp4-pack-quantized", num_bits=4, type="float", strategy="group", group_size=32),
+    ),
+    "mxfp8": (mxfp8, _FP8 | {"weight_block_size": [1, 32], "scale_fmt": "ue8m0"}),
     "int4": (int4, _compressed("pack-quantized", num_bits=4, type="int", strategy="group", group_size=32)),
 }
 

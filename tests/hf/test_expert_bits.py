@@ -219,13 +219,36 @@ def test_what_would_change_the_packed_weights_is_refused(tmp_path):
         partial(model.save_pretrained, tmp_path / "plain"),
         partial(model.load_state_dict, build("gpt_oss").state_dict(), strict=False),
         partial(convert(build("gpt_oss"), {}).load_state_dict, model.state_dict(), strict=False),
-        lambda: with_lora(copy.deepcopy(model), init_lora_weights=False).merge_and_unload(),
     ]
     for call in refused:
         with pytest.raises(ValueError, match="expert_bits"):
             call()
     assert logits(model).equal(before)
     assert not (tmp_path / "plain").exists()
+
+
+def test_a_refused_merge_leaves_the_whole_adapter():
+    model = with_lora(convert(build(), config_with(4)), init_lora_weights=False)
+    before = copy.deepcopy(model.state_dict())
+    for call in (model.merge_and_unload, model.merge_adapter, model.base_model.model.model.layers[0].mlp.experts.merge):
+        with pytest.raises(ValueError, match="cannot be merged"):
+            call()
+    close(model.state_dict(), before, rtol=0, atol=0)
+    dense = with_lora(convert(build(), config_with(4)), init_lora_weights=False, target_parameters=None)
+    close(logits(dense), logits(dense.merge_and_unload()))
+
+
+@restoring_linear()
+def _in_16_bits(key, stage):
+    settings = {key: {"enabled": True, **({"loss_scale": 1} if key == "fp16" else {})}}
+    packed = start(with_lora(build()), config_with(4, 2, stage) | settings, initialize)
+    plain = start(with_lora(rounded(build(), 4)), config_with(None, 2, stage) | settings, initialize)
+    close(train(packed, 2), train(plain, 2), atol=0.03)
+
+
+@pytest.mark.parametrize(("key", "stage"), [("bf16", 3), ("fp16", 2)])
+def test_an_engine_in_16_bits(ranks, key, stage):
+    ranks(2, _in_16_bits, key, stage)
 
 
 def _without_adapter():

@@ -9,11 +9,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations import HfDeepSpeedConfig
 
 from ds_moe_npu import hf
+from ds_moe_npu.cli.model_sizes import read_sizes
+from ds_moe_npu.enabling.remote_code import read_config
 from ds_moe_npu.hf.load import load
+from ds_moe_npu.utils.model_configs import forget_quantisation
 from tests.hf.models import build, close, reopen, restoring_linear, section, train
 from tests.hf.quantised import BLOCK, FORMATS, SIZES, quantise
 from tests.hf.test_expert_bits import config_with, rounded
@@ -28,6 +31,8 @@ CASES = [
     ("fp8 channels", "deepseek_v3"),
     ("mxfp4", "gpt_oss"),
     ("mxfp4 beside fp8", "qwen3_moe"),
+    ("mxfp4 linears", "mixtral"),
+    ("mxfp8", "qwen3_moe"),
     ("int4", "mixtral"),
     ("int4", "qwen3_moe"),
 ]
@@ -90,6 +95,41 @@ def test_a_last_block_may_be_cut_short(tmp_path):
     codes, scales = stored[key].float(), stored[f"{key}_scale_inv"]
     expected = [[codes[row, at] * scales[row // BLOCK, at // BLOCK] for at in range(64)] for row in range(24)]
     assert hf.from_pretrained(tmp_path, section(1)).get_parameter(key).equal(torch.tensor(expected).bfloat16())
+
+
+def edit_config(folder, *dropped, **changes):
+    stored = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: stored[key] for key in stored if key not in dropped}))
+
+
+def test_kimi_k2_is_a_deepseek_v3(tmp_path):
+    expected = dict(plainly(write(tmp_path, "fp8 channels", "deepseek_v3")).named_parameters())
+    auto_map = {"AutoConfig": "absent.Config", "AutoModelForCausalLM": "absent.Model"}
+    edit_config(tmp_path, model_type="kimi_k2", auto_map=auto_map)
+    close(weights(hf.from_pretrained(tmp_path, section(1))), expected, **exactly)
+    config = read_config(AutoConfig.from_pretrained.__func__, AutoConfig, tmp_path, trust_remote_code=True)
+    model = load(functools.partial(AutoModelForCausalLM.from_pretrained, tmp_path, config=config), section(1))
+    close(weights(model), expected, **exactly)
+    assert read_sizes(tmp_path).name == "DeepseekV3ForCausalLM"
+
+
+def test_the_text_model_may_have_the_quantization_config():
+    config = AutoConfig.for_model("qwen3_vl_moe", text_config={"quantization_config": FORMATS["int4"][1]})
+    forget_quantisation(config)
+    assert "quantization_config" not in config.to_json_string()
+
+
+def test_a_config_without_a_dtype_gives_bf16(tmp_path):
+    file = write(tmp_path, "fp8 blocks", "qwen3_moe") / "model.safetensors"
+    save_file({key: each.float() if each.itemsize > 1 else each.clone() for key, each in load_file(file).items()}, file)
+    edit_config(tmp_path, "dtype")
+    assert hf.from_pretrained(tmp_path, section(1)).dtype == torch.bfloat16
+
+
+def test_codes_without_a_quantization_config_are_refused(tmp_path):
+    edit_config(write(tmp_path, "fp8 blocks", "qwen3_moe"), "quantization_config")
+    with pytest.raises(ValueError, match="the config has no quantization_config"):
+        hf.from_pretrained(tmp_path, section(1))
 
 
 def test_a_quantised_folder_gives_packed_experts(tmp_path):

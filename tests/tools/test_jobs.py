@@ -111,3 +111,9 @@ def test_a_quantised_folder_is_tuned_with_4_bit_experts_and_resumed(tool, kind, 
     ours, plain, resumed = (losses(tmp_path / name / "checkpoint-4") for name in ("ours", "plain", "resumed"))
     close(ours, plain, atol=1e-4, rtol=1e-3)
     close(resumed, ours, atol=1e-6, rtol=1e-6)
+
+
+def test_a_tools_qlora_is_refused_with_expert_bits_named(tmp_path):
+    write_model(tmp_path / "model")
+    with pytest.raises(AssertionError, match=r"For QLoRA, set moe_npu\.expert_bits"):
+        TOOLS[2].train(tmp_path / "model", tmp_path / "out", options={"load_in_4bit": "true"})

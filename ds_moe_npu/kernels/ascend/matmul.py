@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ds_moe_npu.kernels.indices import Groups, filled
 from ds_moe_npu.kernels.mlp import Stack, stacked
-from ds_moe_npu.kernels.packed import RUN, Packed
+from ds_moe_npu.kernels.packed import BLOCK, Packed
 from ds_moe_npu.kernels.portable import TorchBackend
 from ds_moe_npu.utils.log import warn_once
 
@@ -54,11 +54,9 @@ def grouped_matmul(
 
 
 def multiplies_packed(packed: Packed, dtype: torch.dtype) -> bool:
-    """Whether the operator's weight-only mode takes these matrices. Its scales lie along the outputs, so it has no use
-    going backward.
-    """
+    """Whether the operator's weight-only mode takes these matrices. It cannot compute input gradients."""
     count, *widths = packed.shape
-    fits = 1 < count <= MAX_GROUPS and all(width % RUN == 0 and width <= MAX_WIDTH for width in widths)
+    fits = 1 < count <= MAX_GROUPS and all(width % BLOCK == 0 and width <= MAX_WIDTH for width in widths)
     return fits and packed.scales.dtype == dtype != torch.float32
 
 
@@ -67,7 +65,7 @@ def _weight_only(rows: Tensor, groups: Groups, packed: Packed, bias: Stack | Non
         return rows.new_empty(0, packed.shape[1])
     codes, scales = packed
     codes, scales = (packed.signed, scales[:, 0]) if packed.bits == 8 else (codes.view(torch.int32), scales)
-    offsets = filled(0, scales.shape, scales.dtype, scales.device)  # A2 and A3 demand them
+    offsets = filled(0, scales.shape, scales.dtype, scales.device)  # Only newer CANN does without, at 4 bits.
     biases = None if bias is None else [_readable_bias(bias, rows.dtype)]
     factors = {"antiquant_scale": [scales], "antiquant_offset": [offsets]}
     return _call(dense(rows), [codes], biases, groups.on_device, _SPLIT_ROWS, **factors)

@@ -26,7 +26,7 @@ void widen_codes(const int8_t* bytes, int64_t count, bool halves, float* codes) 
 }  // namespace
 
 void unpack(Dtype dtype, const View& codes, const View& scales, const Groups& groups, const View& weights) {
-  const int64_t width = weights.columns, inputs = weights.rows / groups.count(), run = weights.rows / scales.rows;
+  const int64_t width = weights.columns, inputs = weights.rows / groups.count(), block = weights.rows / scales.rows;
   const bool halves = codes.columns < width;
   with_type(dtype, [&](auto element) {
     using T = decltype(element);
@@ -35,7 +35,7 @@ void unpack(Dtype dtype, const View& codes, const View& scales, const Groups& gr
       alignas(kCacheLine) float widened[kSpan];
       for (int64_t start = 0; start < width; start += kSpan) {
         const int64_t span = std::min(kSpan, width - start);
-        const T* scale = scales.row<T>(row / run) + start;
+        const T* scale = scales.row<T>(row / block) + start;
         T* to = weights.row<T>(row) + start;
         widen_codes(codes.row<int8_t>(row) + (halves ? start / 2 : start), span, halves, widened);
         for (int64_t at = 0, count = span; count > 0; at += kLanes, count -= kLanes) {
