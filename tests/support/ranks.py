@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import threading
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -34,6 +35,7 @@ CONTEXT = multiprocessing.get_context("forkserver" if accelerator.device().type 
 CONTEXT.set_forkserver_preload(_PRELOADED)
 TIMEOUT_S = 240
 MAX_THREADS = 70
+MAX_IDLE_S = 20
 _PORTS = iter(range(20000, 29000))
 _claims = collections.deque(maxlen=64)  # The older ones have been bound by now, or are done with.
 
@@ -132,9 +134,11 @@ class Pool:
 
 class Pools:
     def __init__(self):
-        self.pools = {}
+        self.pools, self.timers = {}, {}
 
     def run(self, world_size, function, *args, **kwargs):
+        if timer := self.timers.pop(world_size, None):
+            timer.cancel()
         pool = self.pools.pop(world_size, None) or Pool(world_size)
         try:
             results = pool.run(function, *args, **kwargs)
@@ -147,8 +151,16 @@ class Pools:
             pool.close()
         else:
             self.pools[world_size] = pool
+            # Those threads poll in an idle pool too.
+            timer = self.timers[world_size] = threading.Timer(MAX_IDLE_S, self._close, [world_size])
+            timer.daemon = True
+            timer.start()
         return results
 
-    def close(self):
-        for pool in self.pools.values():
+    def _close(self, world_size):
+        if pool := self.pools.pop(world_size, None):
             pool.close()
+
+    def close(self):
+        for world_size in list(self.pools):
+            self._close(world_size)
