@@ -38,7 +38,8 @@ def compare_compiled(kind):
     assert_same(*results)
     assert graphs
     places = torch._dynamo.utils.counters["graph_break"]  # each counted again for every frame around it
-    assert traces_timers or len(places) == 1, places
+    # A converted model also breaks where it starts and ends, to find its padding.
+    assert traces_timers or len([place for place in places if "Padding." not in place]) == 1, places
     torch.compiler.reset()
 
 
