@@ -1,5 +1,6 @@
 """Loading quantised folders, against plain transformers with `dequantize=True`."""
 
+import contextlib
 import functools
 import json
 import math
@@ -21,6 +22,7 @@ from tests.hf.models import build, close, reopen, restoring_linear, section, tra
 from tests.hf.quantised import BLOCK, FORMATS, SIZES, quantise
 from tests.hf.test_expert_bits import config_with, rounded
 from tests.hf.test_files import _peak_rise
+from tests.support.ranks import Pools
 from tests.support.training import start
 
 exactly = {"rtol": 0, "atol": 0}
@@ -184,11 +186,16 @@ def _peak(folder, bits):
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's count of peak memory")
 @pytest.mark.parametrize(("kind", "family"), [("fp8 channels", "mixtral"), ("mxfp4", "gpt_oss"), ("int4", "mixtral")])
-def test_no_rank_needs_room_for_half_the_model_or_for_its_experts_in_16_bits(ranks, tmp_path, kind, family):
+def test_no_rank_needs_room_for_half_the_model_or_for_its_experts_in_16_bits(tmp_path, kind, family):
     write(tmp_path / "small", kind, family)
     write(tmp_path / "large", kind, family, hidden_size=256, intermediate_size=512, num_local_experts=128)
     size = 2 * 2 * 128 * 3 * 256 * 512
-    packed, plain = (max(ranks(4, _peak, tmp_path, bits)) / size for bits in (4, None))
+
+    def share(bits):
+        with contextlib.closing(Pools()) as new_ranks:  # Used ones would fill memory that they had freed.
+            return max(new_ranks.run(4, _peak, tmp_path, bits)) / size
+
+    packed, plain = share(4), share(None)
     print(f"{kind}: {plain:.2f} of the 16-bit model, and {packed:.2f} at 4 bits")
     assert plain < 1 / 2
     assert packed < 1 / 4
