@@ -95,6 +95,10 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
     # Generation in DeepSpeed and in TRL takes the hooks off, and has them made anew by this recursive method.
     hooks = getattr(result, "parameter_offload", result)
     hooks._register_deepspeed_module = partial(_hook_module, hooks._register_deepspeed_module, set(units))
+    # Older releases gather the persistent weights as one dtype, so packed experts' codes cannot be among them.
+    for weight in hooks.persistent_parameters:
+        weight.ds_persist = weight.is_floating_point()
+    hooks.persistent_parameters[:] = [weight for weight in hooks.persistent_parameters if weight.ds_persist]
     for path, layer in moe_layers(engine.module).items():
         if is_dense(engine, layer):
             continue

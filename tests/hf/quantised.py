@@ -33,7 +33,7 @@ def fp8_blocks(name, weight):
 def fp8_channels(name, weight):
     if not _is_linear(name):
         return {name: weight}
-    scales = (weight.abs().amax(1, keepdim=True) / 440).bfloat16()
+    scales = weight.abs().amax(1, keepdim=True) / 440
     return {name: (weight.float() / scales).to(torch.float8_e4m3fn), f"{name}_scale": scales}
 
 
