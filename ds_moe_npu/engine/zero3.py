@@ -5,11 +5,12 @@ DeepSpeed has that machinery for AutoEP. It reads attributes of the Parameters, 
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import deepspeed
 import torch.distributed as dist
+import wrapt
 from deepspeed.moe.layer import MoE
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
@@ -35,6 +36,19 @@ def refuse_older() -> None:
 def is_dense(engine: Any, layer: MoE) -> bool:
     """Whether the layer's stacks are ordinary weights to ZeRO-3, which then needs no particular release or setting."""
     return engine.zero_optimization_partition_weights() and is_converted(layer) and layer.ep_size == 1
+
+
+@cache
+def gather_each_dtype_apart() -> None:
+    """Let ZeRO-3 gather packed experts' codes beside other weights. Older releases take a list to have one dtype."""
+
+    def gather(stock: Callable[..., None], _init: Any, args: Any, kwargs: Any) -> None:
+        weights, *rest = args
+        for dtype in dict.fromkeys(weight.dtype for weight in weights):
+            stock([weight for weight in weights if weight.dtype == dtype], *rest, **kwargs)
+
+    DEEPSPEED.get("_allgather_params_coalesced")
+    wrapt.wrap_function_wrapper(deepspeed.zero.Init, "_allgather_params_coalesced", gather)
 
 
 def place(model: nn.Module, layer: MoE) -> None:
@@ -95,10 +109,6 @@ def partition(engine: Any, configure: Callable[..., Any], optimizer: Any) -> Any
     # Generation in DeepSpeed and in TRL takes the hooks off, and has them made anew by this recursive method.
     hooks = getattr(result, "parameter_offload", result)
     hooks._register_deepspeed_module = partial(_hook_module, hooks._register_deepspeed_module, set(units))
-    # Older releases gather the persistent weights as one dtype, so packed experts' codes cannot be among them.
-    for weight in hooks.persistent_parameters:
-        weight.ds_persist = weight.is_floating_point()
-    hooks.persistent_parameters[:] = [weight for weight in hooks.persistent_parameters if weight.ds_persist]
     for path, layer in moe_layers(engine.module).items():
         if is_dense(engine, layer):
             continue

@@ -90,6 +90,8 @@ def finish_conversion(model: nn.Module, request: Request) -> None:
     count_whole_models()
     for path, block in blocks(model).items():
         block.dispatcher.label = f"MoE layer {path!r}"
+        if block.bits:
+            zero3.gather_each_dtype_apart()
         if block.dispatcher.settings.lora_experts:
             lora_experts.adapt_experts_too()
     for module in model.modules():

@@ -163,6 +163,9 @@ DEEPSPEED = PrivateNames(
         "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": {
             "_register_deepspeed_module": "keeping ZeRO-3's hooks off the experts"
         },
+        "deepspeed.runtime.zero.partition_parameters:Init": {
+            "_allgather_params_coalesced": "packed experts under ZeRO-3"
+        },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.
         "deepspeed.runtime.bf16_optimizer": {"get_norm_with_moe_layers": "the gradient norm of a pipeline"},

@@ -114,9 +114,9 @@ def _life_cycle(folder, family, bits, ep_size, stage, source):
         ("qwen3_moe", 8, 1, 0, "memory"),
         ("gpt_oss", 4, 2, 3, "folder"),
         ("qwen3_moe", 4, 1, 3, "folder"),
-        pytest.param("qwen3_moe", 8, 1, 3, "memory", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", 4, 2, 3, "zero.Init", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", 8, 1, 3, "zero.Init", marks=pytest.mark.slow),
+        ("qwen3_moe", 8, 1, 3, "memory"),
+        ("qwen3_moe", 4, 2, 3, "zero.Init"),
+        ("qwen3_moe", 8, 1, 3, "zero.Init"),
     ],
 )
 def test_lora_trains_resumes_and_is_merged(ranks, tmp_path, family, bits, ep_size, stage, source):
