@@ -23,6 +23,7 @@ from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.experts.module import tag
 from ds_moe_npu.hf.block import ParallelExperts, blocks, streamed_blocks
 from ds_moe_npu.hf.compute import LoRADelta, matrix_names
+from ds_moe_npu.hf.expert_bits import packed_matrix, placeholder
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import PEFT
 
@@ -63,7 +64,9 @@ class _ShardedParamWrapper:
 
     def get_param(self: Any) -> Tensor:
         """The stack, or a tensor of its shape if it is partitioned or packed. PEFT reads the shape from it."""
-        stack = self.get_base_layer().stacks()[self.parameter_name]
+        layer, name = self.get_base_layer(), self.parameter_name
+        packed = packed_matrix(layer, name)
+        stack = getattr(layer, name) if packed is None else placeholder(layer, packed)
         return stack.new_empty(()).expand(stack.ds_shape) if hasattr(stack, "ds_shape") and not stack.numel() else stack
 
     def forward(self: Any, x: Tensor, *args: Any, deltas: Sequence[LoRADelta] = (), **kwargs: Any) -> Tensor:
