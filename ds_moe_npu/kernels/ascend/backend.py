@@ -103,9 +103,8 @@ class AscendBackend(Backend):
             return packed.unpack(dtype)
         # The operator takes only one scale for each column, so it gives the codes. It has no fp32 result.
         one, wide = filled(1, (1,), torch.float32, packed.codes.device), dtype == torch.float32
-        codes = torch.ops.npu.npu_anti_quant(
-            packed.codes.view(torch.int32), one, dst_dtype=torch.bfloat16 if wide else dtype, src_dtype=torch.quint4x2
-        )
+        words = packed.codes.view(torch.int32)  # which tells it that they are int4
+        codes = torch.ops.npu.npu_anti_quant(words, one, dst_dtype=torch.bfloat16 if wide else dtype)
         return packed.scaled(codes.to(dtype))
 
     def sort_and_permute(
