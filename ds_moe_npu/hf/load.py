@@ -238,14 +238,14 @@ class _Loader:
             # Allocate all shards before reading any. Mixed with the reader's temporaries, they would fragment the heap.
             for path, block in blocks(model).items():
                 _allocate(block, _device_of(model, path))
-            convert.finish_conversion(model, self._request)
             for path, block in blocks(model).items():
                 _read(block, path, self._reader)
                 if block.ep_size > 1:
-                    ownership.note_sharded(block)
+                    ownership.note_sharded(block)  # while that needs no gathering
                 if self.zero_init is not None:  # at once, so that a rank holds only one layer's experts whole
                     convert.place_for_zero3(block)
                     deepspeed.zero.Init(block, config_dict_or_path=deepspeed_config())
+            convert.finish_conversion(model, self._request)
         elif any(map(is_from_transformers, model.modules())):  # transformers has loaded them whole
             convert.convert_experts(model, self._config, alone=True)
         if self.zero_init is not None:
