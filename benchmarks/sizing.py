@@ -22,10 +22,12 @@ def cell(model: Sizes, job: Job) -> str:
 
 
 def main() -> None:
+    # Before the first line, since DeepSpeed may print as it is imported.
+    folder = Path(__file__).parents[1] / "configs" / "models"
+    models = {name: read_sizes(folder / f"{file}.json") for name, file in MODELS.items()}
     print("| Model | Tuning |", *(f"{cards} cards |" for cards in CARDS))
     print("|---" * (2 + len(CARDS)) + "|")
-    for name, file in MODELS.items():
-        model = read_sizes(Path(__file__).parents[1] / "configs" / "models" / f"{file}.json")
+    for name, model in models.items():
         for way, job in WAYS.items():
             print(f"| {name} | {way} |", *(f"{cell(model, job._replace(ranks=cards))} |" for cards in CARDS))
 
