@@ -10,9 +10,11 @@ from torch import Tensor
 from ds_moe_npu.kernels.backward import MLPBackward
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert
 from ds_moe_npu.kernels.interface import Backend, ChunkPolicy
-from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, LoRA, Saved, Stack
+from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, LoRA, Saved, Stack, stacked
 from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.op_builder.cpu import CpuBuilder
+
+_MAX_PACKED_ROWS = 4  # on average, for the experts that have any
 
 
 class CpuBackend(Backend):
@@ -47,7 +49,11 @@ class CpuBackend(Backend):
     def grouped_matmul(
         self, rows: Tensor, groups: Groups, weight: Stack, bias: Stack | None = None, *, backward: bool = False
     ) -> Tensor:
-        return self.kernels.grouped_matmul(rows, groups.tokens_per_expert, weight, bias, backward)
+        counts = groups.tokens_per_expert
+        if isinstance(weight, Packed):
+            biases = None if bias is None else stacked(bias)
+            return self.kernels.packed_matmul(rows, counts, weight.signed, weight.scales, biases)
+        return self.kernels.grouped_matmul(rows, counts, weight, bias, backward)
 
     def grouped_weight_grad(self, grad: Tensor, rows: Tensor, groups: Groups) -> Tensor:
         return self.kernels.weight_grad([(grad, rows, groups.tokens_per_expert)], False, False)
@@ -55,6 +61,11 @@ class CpuBackend(Backend):
     def unpack(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None) -> Tensor:
         sizes = tokens_per_expert or [1] * len(packed.codes)
         return self.kernels.unpack(packed.signed, packed.scales.to(dtype), sizes).mT
+
+    def multiplies_packed(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None) -> bool:
+        """That kernel unpacks again for each row, so it serves decoding, where an expert has only a few."""
+        counts = tokens_per_expert or ()
+        return packed.scales.dtype == dtype and 0 < sum(counts) <= _MAX_PACKED_ROWS * sum(map(bool, counts))
 
     def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
         return mlp.to(dtype)
@@ -95,7 +106,8 @@ class CpuBackend(Backend):
 
 
 def _can_fuse(mlp: MLP) -> bool:
-    return isinstance(mlp.activation.function, str) and len(mlp.ups) <= 1 + mlp.activation.gated
+    activation = mlp.activation
+    return isinstance(activation.function, str) and len(mlp.ups) <= 1 + activation.gated and not mlp.down.packed
 
 
 class _Term(NamedTuple):

@@ -152,17 +152,20 @@ class Backend(ABC):
         """The matrices [G, out, in]. Those of an expert without tokens may hold anything."""
         return packed.unpack(dtype)
 
-    def multiplies_packed(self, packed: Packed, dtype: torch.dtype) -> bool:
-        """Whether `grouped_matmul` takes these matrices as they are, going forward."""
+    def multiplies_packed(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None) -> bool:
+        """Whether `grouped_matmul` is to take these matrices as they are, going forward."""
         return False
 
     def unpacked(
         self, mlp: MLP, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None, *, forward: bool = False
     ) -> MLP:
         """The MLP with its matrices unpacked, for one pass. A `forward` pass keeps those that need no unpacking."""
+        if not mlp.down.packed:
+            return mlp
 
         def usable(projection: Projection) -> Projection:
-            if (packed := projection.packed) is None or (forward and self.multiplies_packed(packed, dtype)):
+            packed = projection.packed
+            if packed is None or (forward and self.multiplies_packed(packed, dtype, tokens_per_expert)):
                 return projection
             return projection._replace(weight=self.unpack(packed, dtype, tokens_per_expert), packed=None)
 

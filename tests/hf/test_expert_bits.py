@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import partial
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -66,6 +67,19 @@ def test_a_folder_and_a_model_in_memory_give_the_rounded_weights(tmp_path, famil
     assert not any(weight.requires_grad for weight in experts_of(loaded).parameters())
     assert loaded.num_parameters() == plain.num_parameters()
     assert f"in {bits} bits" in explain(loaded)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_few_tokens_need_no_unpacking_on_a_cpu_and_have_the_same_gradients(family, bits):
+    models = convert(build(family), config_with(bits)), rounded(build(family), bits)
+    ours, plain = (with_lora(model, init_lora_weights=False).cpu() for model in models)
+    ids = torch.tensor([[3, 5, 8]])
+    with mock.patch.object(choose("cpu")[0], "unpack", side_effect=AssertionError):
+        losses = [model(ids, labels=ids).loss for model in (ours, plain)]
+    close(*losses)
+    trained = ([weight for weight in model.parameters() if weight.requires_grad] for model in (ours, plain))
+    close(*map(torch.autograd.grad, losses, trained))
 
 
 def _life_cycle(folder, family, bits, ep_size, stage, source):

@@ -45,7 +45,7 @@ kernels = CpuBuilder().load()
 print("instruction set:", "amx" if kernels.has_matrix_unit() else kernels.instruction_set)
 """
 KERNEL_TESTS = """
-files = [f"tests/kernels/test_{part}.py" for part in ("permute", "matmul", "mlp", "cpu_checks")]
+files = [f"tests/kernels/test_{part}.py" for part in ("permute", "matmul", "mlp", "packed", "cpu_checks")]
 sys.exit(pytest.main(["-qx", "--capture=sys", "-p", "no:cacheprovider", "-k", "cpu or fusing or round", *files]))
 """
 OVERRUN = """

@@ -71,8 +71,30 @@ def test_zeros_stay_and_what_is_not_finite_shows(bits):
     assert [bool(row.isfinite().all()) for row in (with_nan, with_infinity, plain)] == [False, False, True]
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(3, 256, 64), (3, 7, 12), (3, 1, 5), (3, 1157, 72)])
+def test_the_cpu_multiplies_by_packed_weights(cpu, shape, dtype, bits):
+    packed, counts, experts = packed_from(normal(*shape).to(dtype), bits), [2, 0, 3], [0, 0, 2, 2, 2]
+    rows, bias = normal(shape[2], 5).T.to(dtype), normal(*shape[:2]).to(dtype)
+    expected, groups = (read(packed)[experts] * rows.double()[:, None]).sum(2), cpu.groups(counts, rows.device)
+    tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 1e-4}
+    torch.testing.assert_close(cpu.grouped_matmul(rows, groups, packed).double(), expected, **tolerance)
+    with_bias = cpu.grouped_matmul(rows, groups, packed, bias)
+    torch.testing.assert_close(with_bias.double(), expected + bias[experts], **tolerance)
+    assert cpu.grouped_matmul(rows[:0], cpu.groups([0] * 3, rows.device), packed).shape == (0, shape[1])
+
+
 def test_the_cpu_kernel_refuses_tensors_that_do_not_fit(cpu):
     codes, scales = packed_from(normal(2, 8, 32), 4)
     for arguments in [(codes[:, :, :3], scales), (codes, scales[:1]), (codes[:, :3], scales.repeat(1, 2, 1))]:
         with pytest.raises(ValueError, match=r"codes|scales"):
             cpu.unpack(Packed(*arguments), torch.float32)
+    groups = cpu.groups([1, 1], codes.device)
+    for name, rows, bias in [
+        ("rows", normal(2, 31), None),
+        ("rows", normal(3, 32), None),
+        ("bias", normal(2, 32), normal(2, 7)),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            cpu.grouped_matmul(rows, groups, Packed(codes, scales), bias)

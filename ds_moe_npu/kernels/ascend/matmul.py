@@ -1,7 +1,7 @@
 """The experts' matmuls on `npu_grouped_matmul`, within that operator's limits."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -53,7 +53,7 @@ def grouped_matmul(
     return _call(dense(rows), matrices, biases, groups.on_device, _SPLIT_ROWS)
 
 
-def multiplies_packed(packed: Packed, dtype: torch.dtype) -> bool:
+def multiplies_packed(packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None) -> bool:
     """Whether the operator's weight-only mode takes these matrices. It cannot compute input gradients."""
     count, *widths = packed.shape
     fits = 1 < count <= MAX_GROUPS and all(width % BLOCK == 0 and width <= MAX_WIDTH for width in widths)

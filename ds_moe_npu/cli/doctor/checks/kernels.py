@@ -19,6 +19,7 @@ from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.utils.private import TORCH
 
 EXPERTS, CHOICES = 8, 2
+_ONE_ROW_EACH = [1] * EXPERTS
 _SWIGLU = Activation("silu", gated=True)
 _CLAMPED = Activation(ClampedSwiGLU(1.5, 1.702, 1.0, interleaved=True))
 
@@ -68,7 +69,7 @@ def checks(site: Site, dtype: torch.dtype) -> Iterator[Check]:
             packed.store(expert, matrix)
         packed = Packed._make(each.to(site.device) for each in packed)
         yield check(f"unpack {bits} bits", "npu_anti_quant" * (bits == 4), _unpacked, packed)
-        if site.backend.multiplies_packed(packed, dtype):
+        if site.backend.multiplies_packed(packed, dtype, _ONE_ROW_EACH):
             yield check(f"matmul, {bits}-bit weights", gmm, _packed_matmul, inputs, groups, packed, bias)
     yield check("swiglu", "npu_swiglu", "activate", pre, _SWIGLU)
     yield check("swiglu gradient", "npu_swiglu_backward", _activation_grad, grad, pre, _SWIGLU)
@@ -94,7 +95,7 @@ def _unpacked(backend: Backend, packed: Packed) -> Tensor:
 
 
 def _packed_matmul(backend: Backend, rows: Tensor, groups: Groups, packed: Packed, bias: Tensor) -> Tensor:
-    weight = packed if backend.multiplies_packed(packed, rows.dtype) else _unpacked(backend, packed)
+    weight = packed if backend.multiplies_packed(packed, rows.dtype, _ONE_ROW_EACH) else _unpacked(backend, packed)
     return backend.grouped_matmul(rows, groups, weight, bias)
 
 

@@ -108,20 +108,43 @@ Tensor grouped_matmul(const Tensor& rows, const Sizes& sizes, py::handle weight,
   return output;
 }
 
-Tensor unpack(const Tensor& codes, const Tensor& scales, const Sizes& sizes) {
-  Call call(scales);
-  const Groups groups = groups_of(sizes);
+struct Packed {
+  View codes, scales;  // with all groups' rows one after another
+  int64_t in, out;
+};
+
+Packed packed_of(Call& call, const Tensor& codes, const Tensor& scales, const Groups& groups) {
   const int8_t* bytes = call.array<int8_t>(codes, "codes", {groups.count(), kAny, kAny});
   check(scales, "scales", scales.scalar_type(), {groups.count(), kAny, kAny});
   const int64_t in = codes.size(1), width = codes.size(2), out = scales.size(2);
   MOE_REQUIRE(codes.numel() > 0 && scales.numel() > 0 && in % scales.size(1) == 0 &&
                   (width == out || width == ceil_div(out, 2)),
               "codes of shape ", codes.sizes(), " do not fit scales of shape ", scales.sizes());
-  const View from{const_cast<int8_t*>(bytes), groups.count() * in, width, width};
-  const View factors = call.matrix(scales.flatten(0, 1), "scales");
-  const Tensor weights = allocate({groups.count(), in, out}, scales.scalar_type());
-  without_gil([&] { moe::unpack(call.dtype(), from, factors, groups, {weights.data_ptr(), from.rows, out, out}); });
+  const View rows{const_cast<int8_t*>(bytes), groups.count() * in, width, width};
+  return {rows, call.matrix(scales.flatten(0, 1), "scales"), in, out};
+}
+
+Tensor unpack(const Tensor& codes, const Tensor& scales, const Sizes& sizes) {
+  Call call(scales);
+  const Groups groups = groups_of(sizes);
+  const Packed packed = packed_of(call, codes, scales, groups);
+  const Tensor weights = allocate({groups.count(), packed.in, packed.out}, scales.scalar_type());
+  const View to{weights.data_ptr(), packed.codes.rows, packed.out, packed.out};
+  without_gil([&] { moe::unpack(call.dtype(), packed.codes, packed.scales, groups, to); });
   return weights;
+}
+
+Tensor packed_matmul(const Tensor& rows, const Sizes& sizes, const Tensor& codes, const Tensor& scales,
+                     const std::optional<Tensor>& bias) {
+  Call call(rows);
+  const Groups groups = groups_of(sizes);
+  const Packed packed = packed_of(call, codes, scales, groups);
+  const View from = call.matrix(rows, "rows", groups.rows(), packed.in);
+  const View biases = bias ? call.matrix(*bias, "bias", groups.count(), packed.out) : View{};
+  const Tensor output = call.result(from.rows, packed.out);
+  without_gil(
+      [&] { moe::packed_matmul(call.dtype(), from, groups, packed.codes, packed.scales, biases, view_of(output)); });
+  return output;
 }
 
 // Each piece is (grad, inputs, sizes, slot_of_row, choices); the last two matter only if a factor is gathered.
@@ -209,6 +232,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("activate_backward", activate_backward);
   module.def("grouped_matmul", grouped_matmul);
   module.def("unpack", unpack);
+  module.def("packed_matmul", packed_matmul);
   module.def("weight_grad", weight_grad);
   module.def("mlp_up", mlp_up);
   module.def("mlp_down", mlp_down);

@@ -32,6 +32,10 @@ void grouped_matmul(Dtype dtype, const View& rows, const Groups& groups, const L
 // without rows are not written.
 void unpack(Dtype dtype, const View& codes, const View& scales, const Groups& groups, const View& weights);
 
+// `grouped_matmul` by such weights, without storing them. `biases` [G, out] may have no data.
+void packed_matmul(Dtype dtype, const View& rows, const Groups& groups, const View& codes, const View& scales,
+                   const View& biases, const View& output);
+
 // One factor of a weight gradient, for one piece: its rows, or if `gathered` the tokens that they come from.
 struct Factor {
   View values;
