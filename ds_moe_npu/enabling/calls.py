@@ -10,24 +10,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ds_moe_npu.api import convert, initialize_with, is_convertible
-from ds_moe_npu.config import MOE_ARGUMENTS, SECTION, load_section, read_ds_config
+from ds_moe_npu.config import MOE_ARGUMENTS, SECTION, MoEConfig, load_section, read_ds_config
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.enabling import environment
 from ds_moe_npu.engine.parallelism import expert_groups
 from ds_moe_npu.engine.shards import moe_layers
-from ds_moe_npu.kernels import choose
+from ds_moe_npu.utils.lazy_names import start_back_end
 from ds_moe_npu.utils.log import inform_once, warn_once
 from ds_moe_npu.utils.patching import calling
 from ds_moe_npu.utils.private import DEEPSPEED
 
 _converted = False
 
-# Bind the device and build now, before any collective.
-choose(get_accelerator().device_name())
+start_back_end()
 
 
 def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +33,7 @@ def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwa
 
     from ds_moe_npu.hf.load import load
 
-    config = _with_the_tools(config, deepspeed_config())
+    config = _with_section(config, deepspeed_config())
     result = load(functools.partial(stock, *args, **kwargs), config, under_run=bool(environment.config()))
     _report(result[0] if isinstance(result, tuple) else result)
     return result
@@ -63,7 +61,7 @@ def trainer(config: Any, stock: Callable[..., None], self: Any, /, *args: Any, *
 def train(config: Any, stock: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_convertible(self.model):
         tools_own = getattr(self.args.deepspeed_plugin, "deepspeed_config", None)
-        _require_conversion(_with_the_tools(config, tools_own), self.model)
+        _require_conversion(_with_section(config, tools_own), self.model)
     return stock(self, *args, **kwargs)
 
 
@@ -97,15 +95,15 @@ def _check_at_each_step(config: Any, engine: Any) -> None:
     DEEPSPEED.set("_take_model_step", engine, step)
 
 
-def _with_the_tools(enabled: Any, own: dict[str, Any] | None) -> dict[str, Any]:
-    """The tool's `own` ds_config, which its engine will get, if it has one. The enabled section's keys are added."""
-    enabled = read_ds_config(enabled)
-    return enabled if own is None else own | {SECTION: (own.get(SECTION) or {}) | enabled[SECTION]}
-
-
-def _with_section(enabled: Any, own: dict[str, Any]) -> dict[str, Any]:
-    """A tool's own ds_config, such as ms-swift's `zero2`, with the enabled section added if it has none."""
-    return own if own.get(SECTION) is not None else own | {SECTION: read_ds_config(enabled)[SECTION]}
+def _with_section(enabled: Any, own: dict[str, Any] | None) -> Any:
+    """The tool's `own` ds_config, such as ms-swift's `zero2`, with those keys of the enabled section that it lacks."""
+    if own is None:
+        return enabled
+    sections = (each.get(SECTION) or {} for each in (read_ds_config(enabled), own))
+    ours, theirs = (MoEConfig.parse(section).model_dump(exclude_unset=True) for section in sections)
+    for key in (key for key in theirs if theirs[key] != ours.get(key, theirs[key])):
+        inform_once(f"the tool's ds_config has {SECTION}.{key}={theirs[key]!r}, which overrides {ours[key]!r}")
+    return own | {SECTION: ours | theirs}
 
 
 def _report(model: nn.Module) -> None:

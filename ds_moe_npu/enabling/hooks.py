@@ -57,7 +57,7 @@ def _wrap_config(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
-        from ds_moe_npu.enabling.remote_code import read_config
+        from ds_moe_npu.utils.model_configs import read_config
 
         return read_config(stock, *args, **kwargs)
 
@@ -84,7 +84,7 @@ def _wrap_llamafactory(module: Any) -> None:
     stock = module.configure_quantization
 
     def configure(config: Any, *args: Any, **kwargs: Any) -> None:
-        from ds_moe_npu.enabling.remote_code import is_moe_type
+        from ds_moe_npu.utils.model_configs import is_moe_type
 
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
         if method != "compressed-tensors" or not is_moe_type(config.to_dict()):

@@ -25,7 +25,7 @@ from transformers import (
 )
 from transformers.integrations import HfDeepSpeedConfig
 
-from ds_moe_npu import NPUMoE, hf, initialize
+from ds_moe_npu import MoEConfig, NPUMoE, hf, initialize
 from ds_moe_npu.enabling import calls, environment
 from ds_moe_npu.hf.block import blocks
 from ds_moe_npu.utils.log import inform_once
@@ -170,6 +170,24 @@ def _stage_of_the_tool(folder):
 
 def test_the_tools_own_ds_config_decides_the_zero_stage_and_may_add_keys(enabled):
     enabled(_stage_of_the_tool)
+
+
+def _two_sections(folder):
+    hf.enable(MoEConfig(ep_size=2, chunks=2, overlap=False))
+    own = section(2) | {"moe_npu": {"chunks": 3, "skip_padding": False}}
+    alive = HfDeepSpeedConfig(own)
+    with mock.patch.object(calls, "inform_once") as said:
+        loaded = AutoModelForCausalLM.from_pretrained(folder / "moe")
+    del alive
+    said.assert_any_call("the tool's ds_config has moe_npu.chunks=3, which overrides 2")
+    for model in (loaded, start(build(), own, deepspeed.initialize).module):
+        for settings in (block.dispatcher.settings for block in blocks(model).values()):
+            assert (settings.ep_size, settings.chunks, settings.overlap, settings.skip_padding) == (2, 3, False, False)
+    hf.enable(section(2))
+
+
+def test_the_tools_own_section_and_the_enabled_one_are_joined_alike_in_loading_and_in_training(enabled):
+    enabled(_two_sections)
 
 
 def _loading(folder):

@@ -15,9 +15,8 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from ds_moe_npu import hf
 from ds_moe_npu.cli.model_sizes import read_sizes
-from ds_moe_npu.enabling.remote_code import read_config
 from ds_moe_npu.hf.load import load
-from ds_moe_npu.utils.model_configs import forget_quantisation
+from ds_moe_npu.utils.model_configs import forget_quantisation, read_config
 from tests.hf.models import build, close, reopen, restoring_linear, section, train
 from tests.hf.quantised import BLOCK, FORMATS, SIZES, quantise
 from tests.hf.test_expert_bits import config_with, rounded
