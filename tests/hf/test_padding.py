@@ -142,6 +142,15 @@ def test_the_key_says_when_a_mask_is_not_of_the_tokens(lines):
     assert "not 2-D" in lines[0]
 
 
+def test_the_key_says_when_the_backbones_hooks_do_not_run(lines):
+    backbone, inputs = ours(skip_padding=True).model, padded()
+    backbone(inputs["input_ids"], inputs["attention_mask"])
+    assert (routed(backbone), lines) == (sum(LENGTHS), [])
+    backbone.forward(inputs["input_ids"], inputs["attention_mask"])  # as PEFT calls it
+    assert routed(backbone) == 7 * len(LENGTHS)
+    assert "hooks have not run" in lines[0]
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpoint_around_two_calls_of_the_model(reentrant):
     models = build(output_router_logits=False).train(), ours(build(output_router_logits=False))
