@@ -5,11 +5,12 @@ import argparse
 import torch
 from torch import Tensor, nn
 
-from ds_moe_npu.cli.bench import add_shape_argument, baselines, machine
+import common
+from ds_moe_npu.cli.bench import add_shape_argument, baselines
 from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case
 from ds_moe_npu.cli.bench.measure import step
-from ds_moe_npu.cli.bench.report import columns
 from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.utils.log import columns
 
 QUANTITIES = ("output", "input gradient", "router gradient", "gate and up gradient", "down gradient")
 
@@ -44,7 +45,7 @@ def main() -> None:
     add_shape_argument(parser)
     case = Case("accuracy", parser.parse_args().shape)
     errors = {}
-    with machine.single_rank() as device:
+    with common.single_rank() as device:
         workload = Workload.make(case, device)
         expected = reference(workload)
         for name in (OURS, STOCK):

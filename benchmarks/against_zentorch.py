@@ -16,11 +16,11 @@ from torch.nn import functional
 
 from ds_moe_npu import ops
 from ds_moe_npu.cli.bench.cases import CASES
-from ds_moe_npu.cli.bench.report import columns
 from ds_moe_npu.cli.bench.workload import Workload, route
 from ds_moe_npu.kernels.cpu import CpuBackend
 from ds_moe_npu.kernels.indices import count_ids
 from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, Projection
+from ds_moe_npu.utils.log import columns
 
 ROUNDS = {1: 400, 64: 60, 2048: 15}  # by the number of tokens
 

@@ -23,9 +23,9 @@ from ds_moe_npu import MoeDistributeBuffer, convert, decoding
 from ds_moe_npu.cli.bench import baselines, machine
 from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case, Shape
 from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.cli.bench.report import columns
 from ds_moe_npu.cli.bench.workload import Workload
 from ds_moe_npu.decode.buffer import open_exchange
+from ds_moe_npu.utils.log import columns
 
 TRIP_HIDDEN, EXPERTS, K = 2048, 64, 8
 LAYER = Shape(tokens=1, hidden=1024, width=384, experts=EXPERTS, k=K)

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from ds_moe_npu import hf
-from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.utils.log import columns
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LENGTH = 512

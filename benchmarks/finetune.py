@@ -16,14 +16,16 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from scaling import peak_bytes
 from transformers import AutoModelForCausalLM
 
+import common
 from ds_moe_npu import hf
 from ds_moe_npu.cli.bench import add_shape_argument, machine
 from ds_moe_npu.cli.bench.baselines import qwen3_config
 from ds_moe_npu.cli.bench.cases import Shape
-from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.utils.log import columns
+from ds_moe_npu.utils.private import skip_cpu_all_reduce
+from scaling import peak_bytes
 
 LAYERS, VOCABULARY, HEAD = 2, 4096, 64
 HOST = torch.device("cpu")
@@ -81,13 +83,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["memory"])
     add_shape_argument(parser)
-    parser.add_argument("--local_rank", type=int, help="passed by the launcher")
-    args = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start this script with the launcher: deepspeed --num_accelerators 4 finetune.py memory")
+    args = common.parse_launched(parser)
 
-    # Otherwise DeepSpeed spends over a minute compiling a shared-memory all-reduce.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_cpu_all_reduce()
     deepspeed.init_distributed(verbose=False)
     torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1")), 1))
     lines = memory(args.shape)

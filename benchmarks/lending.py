@@ -6,7 +6,6 @@ It counts rows and times nothing, so the ranks may share cores.
 """
 
 import argparse
-import os
 import statistics
 from pydoc_data.topics import topics
 
@@ -15,9 +14,8 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from transformers import AutoTokenizer
 
+import common
 from ds_moe_npu import hf, routing_stats
-from ds_moe_npu.cli.bench import machine
-from ds_moe_npu.cli.bench.report import columns
 
 LENGTH = 512
 
@@ -28,13 +26,10 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=2, help=f"of {LENGTH} tokens, on each rank (default: 2)")
     parser.add_argument("--spare-experts", type=int, default=2, help="default: 2")
     parser.add_argument("--seed", type=int, default=0, help="chooses the passages (default: 0)")
-    parser.add_argument("--local_rank", type=int, help="passed by the launcher")
-    args = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start this script with the launcher: deepspeed --num_accelerators 8 lending.py")
+    args = common.parse_launched(parser)
     if args.sequences < 1 or args.spare_experts < 1:
         parser.error("--sequences and --spare-experts must be at least 1")
-    machine.join_launched()
+    common.join_launched()
     device, world = get_accelerator().current_device_name(), dist.get_world_size()
 
     text = torch.tensor(AutoTokenizer.from_pretrained(args.model).encode("\n".join(topics.values())))
@@ -50,10 +45,7 @@ def main() -> None:
     for name, field in (("without lending", "rank_load"), ("with it", "rank_load_after_lending")):
         ratios = [max(load) / statistics.mean(load) for load in (getattr(layer, field) for layer in layers)]
         rows.append([name, f"{statistics.mean(ratios):.3f}", f"{max(ratios):.3f}"])
-    if dist.get_rank() == 0:
-        print(*columns(rows), sep="\n")
-    dist.barrier()
-    dist.destroy_process_group()
+    common.print_and_leave(rows)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ds_moe_npu.cli.bench import add_shape_argument, baselines, machine
+import common
+from ds_moe_npu.cli.bench import add_shape_argument, baselines
 from ds_moe_npu.cli.bench.cases import OURS, STOCK, Case
 from ds_moe_npu.cli.bench.measure import step
-from ds_moe_npu.cli.bench.report import columns
 from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.utils.log import columns
 
 
 class Census(TorchDispatchMode):
@@ -77,7 +78,7 @@ def main() -> None:
     args = parser.parse_args()
     fewer = dataclasses.replace(args.shape, experts=max(args.shape.experts // 4, args.shape.k))
     rows, details = [["", "experts", "calls", "views", "synchronisations"]], []
-    with machine.single_rank() as device:
+    with common.single_rank() as device:
         for shape in (fewer, args.shape):
             workload = Workload.make(Case("calls", shape), device)
             for name in (OURS, STOCK):

@@ -10,9 +10,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import os
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -23,10 +21,9 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+import common
 from ds_moe_npu import convert, routing_stats
-from ds_moe_npu.cli.bench import add_shape_argument, cases, machine, steps
-from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.cli.bench import add_shape_argument, cases, steps
 
 
 def now() -> float:
@@ -110,22 +107,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_shape_argument(parser)
     parser.add_argument("--repeats", type=int, default=5, help="default: 5")
-    parser.add_argument("--local_rank", type=int, help="passed by the launcher")
-    args = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start this script with the launcher: deepspeed --num_accelerators 2 padding.py")
+    args = common.parse_launched(parser)
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if not WARM_ALLOCATOR.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, **WARM_ALLOCATOR})
-    machine.join_launched()
+    common.use_warm_allocator()
+    common.join_launched()
     rows = measure(
         dataclasses.replace(cases.CASES["step-full"], shape=args.shape, ranks=dist.get_world_size()), args.repeats
     )
-    if dist.get_rank() == 0:
-        print(*columns(rows), sep="\n")
-    dist.barrier()
-    dist.destroy_process_group()
+    common.print_and_leave(rows)
 
 
 if __name__ == "__main__":

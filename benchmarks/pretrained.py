@@ -9,7 +9,6 @@ help, since the routes depend on it.
 import argparse
 import functools
 import itertools
-import os
 import statistics
 import sys
 import time
@@ -21,12 +20,12 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import common
 import ds_moe_npu.hf
 from ds_moe_npu.cli.bench import machine
 from ds_moe_npu.cli.bench.cases import DTYPES, OURS
-from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
-from ds_moe_npu.cli.bench.report import columns
 from ds_moe_npu.cli.bench.steps import TOLERANCE
+from ds_moe_npu.utils.log import columns
 
 PEER = "grouped_mm"
 PROMPT = 32  # tokens
@@ -83,8 +82,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.tokens < 2 or min(args.new_tokens, args.repeats) < 1:
         parser.error("--tokens must be at least 2, and --new_tokens and --repeats at least 1")
-    if not WARM_ALLOCATOR.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, **WARM_ALLOCATOR})
+    common.use_warm_allocator()
 
     device, text = get_accelerator().device_name(), "\n".join(topics[name] for name in sorted(topics))
     tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -5,7 +5,6 @@ deepspeed --num_accelerators 2 benchmarks/rollouts.py routes
 """
 
 import argparse
-import os
 import statistics
 import sys
 import time
@@ -17,9 +16,8 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 from transformers import AutoTokenizer
 
+import common
 from ds_moe_npu import convert, explain, hf, recording_routes, replaying_routes
-from ds_moe_npu.cli.bench import machine
-from ds_moe_npu.cli.bench.report import columns
 
 TOPICS = ("tides", "rainbows", "inflation", "vaccines", "compilers", "glaciers", "magnets", "elections")
 ASKS = ("Explain {} to a child.", "Write a short story about {}.")
@@ -110,19 +108,13 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="default: %(default)s")
     parser.add_argument("--tokens", type=int, default=48, help="new ones in each sequence (default: 48)")
     parser.add_argument("--repeats", type=int, default=3, help="of speed (default: 3)")
-    parser.add_argument("--local_rank", type=int, help="passed by the launcher")
-    args = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start this script with the launcher: deepspeed --num_accelerators 2 rollouts.py speed")
+    args = common.parse_launched(parser)
     if args.tokens < 2 or args.repeats < 1:
         parser.error("--tokens must be at least 2, and --repeats at least 1")
-    machine.join_launched()
+    common.join_launched()
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     rows = {"speed": speed, "routes": routes}[args.what](args, tokenizer)
-    if dist.get_rank() == 0:
-        print(*columns(rows), sep="\n")
-    dist.barrier()
-    dist.destroy_process_group()
+    common.print_and_leave(rows)
 
 
 if __name__ == "__main__":

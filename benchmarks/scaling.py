@@ -4,20 +4,18 @@ import argparse
 import ctypes
 import dataclasses
 import functools
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ds_moe_npu.cli.bench import add_shape_argument, baselines, machine
+import common
+from ds_moe_npu.cli.bench import add_shape_argument, baselines
 from ds_moe_npu.cli.bench.cases import OURS, Case
-from ds_moe_npu.cli.bench.launch import WARM_ALLOCATOR
 from ds_moe_npu.cli.bench.measure import median_seconds, step
-from ds_moe_npu.cli.bench.report import columns
 from ds_moe_npu.cli.bench.workload import Workload
+from ds_moe_npu.utils.log import columns
 
 FACTOR = 10
 REPEATS = 11
@@ -46,9 +44,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_shape_argument(parser)
     shape = parser.parse_args().shape
-    if not WARM_ALLOCATOR.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, **WARM_ALLOCATOR})
-    with machine.single_rank() as device:
+    common.use_warm_allocator()
+    with common.single_rank() as device:
         shapes = (shape, dataclasses.replace(shape, tokens=FACTOR * shape.tokens))
         workloads = [Workload.make(Case(f"{each.tokens} tokens", each), device) for each in shapes]
         workloads.append(Workload.make(Case("skewed", shape, skewed=True), device))

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import ds_moe_npu
 from ds_moe_npu.cli.bench import machine
-from ds_moe_npu.cli.bench.report import columns
+from ds_moe_npu.utils.log import columns
 
 HIDDEN, EXPERTS_PER_RANK, MAX_TOKENS = 32, 2, 512
 ALLOWED_GROWTH_MIB = 8

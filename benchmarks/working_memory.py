@@ -30,10 +30,10 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import ds_moe_npu
 from ds_moe_npu.cli import planner
-from ds_moe_npu.cli.bench.report import columns
 from ds_moe_npu.cli.model_sizes import read_sizes
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.interface import Backend
+from ds_moe_npu.utils.log import columns
 
 MIB = 2**20
 SEQUENCE = 128

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from tqdm import tqdm
 
 from ds_moe_npu.checkpoint.format import FORMAT, FORMAT_KEY, TIED, ExpertKey
@@ -146,24 +147,15 @@ def export(source: Path, output: Path, tag: str | None = None) -> str:
 
 def _write(folder: Path, tensors: dict[str, Stored], version: int, advance: Callable[[int], object]) -> None:
     folder.mkdir(exist_ok=True)
-    shards = _shards(tensors)
-    for file, shard in shards.items():
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        shard = {name: tensors[name] for name in names}
         write_safetensors(folder / file, shard, {"format": "pt", FORMAT_KEY: str(version)}, advance)
-    if len(shards) > 1:
-        weight_map = {name: file for file, shard in shards.items() for name in shard}
-        index = {"metadata": {"total_size": sum(each.nbytes for each in tensors.values())}, "weight_map": weight_map}
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
-def _shards(tensors: dict[str, Stored]) -> dict[str, dict[str, Stored]]:
-    shards: list[dict[str, Stored]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if size and size + tensor.nbytes > SHARD_BYTES:
-            shards.append({})
-            size = 0
-        shards[-1][name] = tensor
-        size += tensor.nbytes
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, start=1)}

@@ -10,6 +10,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from ds_moe_npu.utils.log import message_of
+
 COMMANDS = ("run", "build", "doctor", "bench", "plan", "export", "reshard")
 
 
@@ -23,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback:
             raise
-        print(f"ds_moe_npu {args.command}: {str(error).strip() or repr(error)}", file=sys.stderr)
+        print(f"ds_moe_npu {args.command}: {message_of(error)}", file=sys.stderr)
         return 1
     return 0
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_moe_npu.cli.planner import CARD_GIB, GIB, PACKED_BYTES, Job, Sizes, Working, best, ds_config, plans
+from ds_moe_npu.utils.log import columns
 
 _MAXIMA = {"ranks": 2**20, "memory": 2**20, "tokens": 2**24, "lora": 2**16}
 # The options that save memory, each with the values to advise, the mildest first.
@@ -110,8 +111,6 @@ def _resized(model: Sizes, job: Job, memory: float, changed: Sequence[str]) -> J
 
 
 def _report(model: Sizes, job: Job, memory: float) -> list[str]:
-    from ds_moe_npu.cli.bench.report import columns
-
     totals = [["stage", "ep_size", "weights", "gradients", "optimizer", "working*", "total*", "host", "sent*", "fits*"]]
     parts = [["stage", "ep_size", *Working._fields]]
     for plan in plans(model, job):

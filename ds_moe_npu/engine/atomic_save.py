@@ -22,6 +22,7 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from ds_moe_npu.checkpoint.format import COMPLETE, STAGING, Place, Record
 from ds_moe_npu.engine import parallelism
 from ds_moe_npu.engine.shards import ep_rank_of, expert_weights, is_converted, moe_layers
+from ds_moe_npu.kernels.indices import shape_of
 from ds_moe_npu.utils.atomic_write import flush
 from ds_moe_npu.utils.collective_errors import Barrier, together
 from ds_moe_npu.utils.log import warn_once
@@ -143,7 +144,7 @@ def _placement(engine: Any) -> list[Place | None]:
 def _expert_shapes(layer: Any) -> dict[str, tuple[int, ...]]:
     """The shapes of one expert's weights. A converted layer has stacks instead, which the model file lists."""
     weights = () if is_converted(layer) else layer.deepspeed_moe.experts.deepspeed_experts[0].named_parameters()
-    return {name: tuple(getattr(weight, "ds_shape", weight.shape)) for name, weight in weights}
+    return {name: tuple(shape_of(weight)) for name, weight in weights}
 
 
 def _staged_path(path: Path) -> Path:

@@ -11,7 +11,6 @@ import inspect
 import os
 import sys
 import time
-import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -29,7 +28,7 @@ from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import shards, zero3
 from ds_moe_npu.engine.balancing import balancers
 from ds_moe_npu.utils.collective_errors import together
-from ds_moe_npu.utils.patching import replaced
+from ds_moe_npu.utils.patching import replaced, wrap_in_place
 from ds_moe_npu.utils.private import TORCH
 
 State = Mapping[str, Any]
@@ -46,9 +45,10 @@ def guard() -> None:
         if not (stock := getattr(owner, name, None)) or hasattr(stock, _GUARDED):
             continue
         if inspect.isfunction(stock) and stock.__closure__ is None:
-            _wrap_in_place(stock, wrapper)
+            wrap_in_place(stock, functools.partial(_wrapped, wrapper=wrapper))
         else:
             setattr(owner, name, _wrapped(stock, wrapper))
+        setattr(getattr(owner, name), _GUARDED, True)
 
 
 def roll_call(saver: str, cure: str = "Call it on all ranks, and rank 0 will write") -> None:
@@ -211,20 +211,7 @@ def _wrapped(stock: Callable[..., Any], wrapper: Callable[[Callable[..., Any], A
 
         return wrapper(run, kwargs | signature.bind(*args, **kwargs).arguments)
 
-    setattr(call, _GUARDED, True)
     return call
-
-
-def _wrap_in_place(function: Any, wrapper: Callable[[Callable[..., Any], Arguments], Any]) -> None:
-    """Wrap a function by replacing its code, since the program may already hold it, imported or bound to a model."""
-
-    def call(*args: Any, _wrapped_stock: Callable[..., Any], **kwargs: Any) -> Any:
-        return _wrapped_stock(*args, **kwargs)
-
-    stock = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
-    stock.__kwdefaults__ = function.__kwdefaults__
-    function.__code__, function.__kwdefaults__ = call.__code__, {"_wrapped_stock": _wrapped(stock, wrapper)}
-    vars(function).update({"__wrapped__": stock, _GUARDED: True})
 
 
 def _is_ours(model: object) -> bool:

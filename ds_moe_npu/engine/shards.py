@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ds_moe_npu.checkpoint.format import join_shards, take_shard
 from ds_moe_npu.dispatch import ExpertPlacement
+from ds_moe_npu.kernels.indices import shape_of
 from ds_moe_npu.utils.private import DEEPSPEED
 
 MARK = "shard"
@@ -54,8 +55,8 @@ class ShardedWeight(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of this rank's shard, also while ZeRO-3 has partitioned it."""
-        return tuple(getattr(self.parameter, "ds_shape", self.parameter.shape))
+        """That of this rank's shard."""
+        return tuple(shape_of(self.parameter))
 
     @property
     def whole_shape(self) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from ds_moe_npu.experts.form import NotAnMLP, form_of
 from ds_moe_npu.experts.snapshot import HOOKS, ExecutedLines, Reach, Snapshot, recording_lines
 from ds_moe_npu.experts.trace import MISFIT, Trace
 from ds_moe_npu.kernels.expert_weights import GroupedExperts
+from ds_moe_npu.kernels.indices import shape_of
 from ds_moe_npu.kernels.mlp import MLP, ClampedSwiGLU, Projection
 from ds_moe_npu.utils.log import warn_once
 from ds_moe_npu.utils.private import TORCH
@@ -191,7 +192,7 @@ class _Probe:
     def _trace(self, dtype: torch.dtype, gradients: bool) -> Trace:
         """Run the copy with symbols for its weights. Raises `NotAnMLP`."""
         trace = Trace(dtype)
-        symbols = [trace.weight(index, getattr(w, "ds_shape", w.shape)) for index, w in enumerate(self._weights)]
+        symbols = [trace.weight(index, shape_of(w)) for index, w in enumerate(self._weights)]
         for table, name, index in self._slots:
             table[name] = symbols[index]
         with torch.set_grad_enabled(gradients):

@@ -11,7 +11,7 @@ from ds_moe_npu.utils.private import TRANSFORMERS
 
 TRANSFORMERS.refuse_too_old()  # before the imports that it would fail in
 
-from ds_moe_npu.hf import compute, liger, lora  # noqa: E402
+from ds_moe_npu.hf import compute, lora, patches  # noqa: E402
 
 if TYPE_CHECKING:
     from ds_moe_npu.enabling.hooks import enable
@@ -33,7 +33,7 @@ __getattr__, __dir__ = lazy_names(
     },
 )
 compute.register()
-liger.watch()
+patches.watch_liger()
 lora.watch_for_wrappers()
 if "LOCAL_RANK" in os.environ:  # The offline commands import this package too, and need no device.
     start_back_end()

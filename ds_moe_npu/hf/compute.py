@@ -1,21 +1,18 @@
 """Running an experts module of transformers on our kernels.
 
 The module's flags, activation and gating say what the experts compute. Its stacked weights hold all experts, or only
-this rank's once it is converted. The end of the file checks a `forward` that a tool has put in place of the stock one.
+this rank's once it is converted.
 """
 
 import copy
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import wrapt
-from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
 from transformers.integrations import moe
 
@@ -24,20 +21,13 @@ from ds_moe_npu.engine.shards import SCALES
 from ds_moe_npu.experts.recognise import as_clamped_swiglu, has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
 from ds_moe_npu.experts.stacked import stacked_experts
-from ds_moe_npu.hf import liger
-from ds_moe_npu.hf.expert_bits import packed_matrix, placeholder
-from ds_moe_npu.kernels.indices import expert_of_row
+from ds_moe_npu.hf.expert_bits import packed_matrix, stack_of
+from ds_moe_npu.kernels.indices import expert_of_row, shape_of
 from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection
-from ds_moe_npu.utils.log import inform_once
 from ds_moe_npu.utils.private import TRANSFORMERS
 
 IMPLEMENTATION = "ds_moe_npu"
 _unhooked: "weakref.WeakKeyDictionary[nn.Module, nn.Module]" = weakref.WeakKeyDictionary()
-# Patches that cannot be tried, since they run only on Ascend. By their source, they compute what the stock one does.
-_KNOWN_PATCHES = {("swift", "npu_packed_moe_experts_forward"), ("llamafactory", "npu_moe_experts_v5_forward")}
-_TOKENS, _CHOICES = 64, 2
-_STEP = 64  # elements from one expert's trial weights to the next's
-_SCALES = (1, 64)  # the larger shows a clamp
 
 
 class LoRADelta(NamedTuple):
@@ -70,11 +60,8 @@ def weight_names(module: Any) -> list[str]:
 
 def stacked_weights(module: Any) -> dict[str, Tensor]:
     """The weights and biases by name. A packed matrix has a placeholder."""
-    weights = {name: getattr(module, name) for name in weight_names(module)}
-    for name in matrix_names(module) if f"down_proj{SCALES}" in module._parameters else ():
-        if packed := packed_matrix(module, name):
-            weights[name] = placeholder(module, packed)
-    return weights
+    read = stack_of if f"down_proj{SCALES}" in module._parameters else getattr
+    return {name: read(module, name) for name in weight_names(module)}
 
 
 def register() -> None:
@@ -126,8 +113,7 @@ def explain(dispatcher: Dispatcher, local: LocalWeights) -> str:
 
 
 def on_meta(weight: Tensor) -> Tensor:
-    """The weight on the meta device. Between its uses, ZeRO-3 leaves a weight with no shape of its own."""
-    return torch.empty(getattr(weight, "ds_shape", weight.shape), dtype=weight.dtype, device="meta")
+    return torch.empty(shape_of(weight), dtype=weight.dtype, device="meta")
 
 
 def _local_experts(local: LocalWeights) -> LocalExperts:
@@ -184,82 +170,3 @@ def _name_under_zero3(function: Any) -> str | None:
             vars(_unhooked[function]).update({name: {} for name in HOOKS}, _parameters=dict(function._parameters))
         function = _unhooked[function]
     return name_activation(function)
-
-
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether the experts bypass transformers' choice of an implementation."""
-    if "forward" in vars(module):
-        return True
-    return getattr(type(module).forward, "__globals__", None) is not vars(moe)
-
-
-def patch_problem(module: Any) -> str | None:
-    """Why our kernels cannot replace these experts' `forward`, or None. The weights may be on the meta device."""
-    if not has_own_forward(module) or liger.gives_way(module.forward):
-        return None
-    reason = "their forward is not that of transformers' experts interface"
-    if not inspect.ismethod(forward := module.forward) or forward.__self__ is not module:
-        return f"{reason}, nor a method of theirs"
-    function = forward.__func__
-    home, name = str(function.__module__), getattr(function, "__name__", "forward")
-    if (home.partition(".")[0], name) not in _KNOWN_PATCHES:
-        try:
-            if not _matches_plain_loop(module, function):
-                return f"{reason}, and {home}.{name} computes something else"
-        except Exception as error:
-            return f"{reason}, and a trial of {home}.{name} raised {error!r}"
-    inform_once(f"our kernels take the place of {home}.{name}, which computes the same")
-    return None
-
-
-def _matches_plain_loop(module: Any, function: Callable[..., Tensor]) -> bool:
-    """Whether `function` gives the outputs and input gradients of a plain loop, in training and in evaluation."""
-    device, dtype = torch.device(get_accelerator().current_device_name()), module.down_proj.dtype
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int, scale: float = 1) -> Tensor:
-        return (scale * torch.randn(shape, generator=generator, device="cpu")).to(device, dtype)
-
-    trial = copy.copy(module)
-    trial._parameters = {}
-    for name, stack in stacked_weights(module).items():
-        count, *shape = on_meta(stack).shape
-        one = torch.empty(shape, device="meta")
-        # Overlapping windows give every expert weights of its own, in the memory of one.
-        values = random(one.numel() + count * _STEP, scale=shape[-1] ** -0.5)
-        trial._parameters[name] = values.as_strided((count, *shape), (_STEP, *one.stride()))
-    hidden, tokens = trial.down_proj.shape[1 + module.is_transposed], max(_TOKENS, count)
-    tolerance = max(1e-4, 3 * torch.finfo(dtype).eps)
-    with torch.device(device), torch.inference_mode(False), torch.enable_grad():
-        # Every expert gets a token, and the first gets all of them, which shows a capacity.
-        ids = torch.stack([1 + torch.arange(tokens) % max(count - 1, 1), torch.zeros(tokens).long()], 1) % count
-        for trial.training, scale in zip((True, False), _SCALES, strict=True):
-            inputs = random(tokens, hidden, scale=scale), random(tokens, _CHOICES)
-            inputs[0].requires_grad_(), inputs[1].requires_grad_()
-            gradient, results = random(tokens, hidden), []
-            for forward in (function, _plain_loop):
-                output = forward(trial, inputs[0], ids, inputs[1])
-                gradients = torch.autograd.grad(output, inputs, gradient, materialize_grads=True)
-                results.append([each.float() for each in (output, *gradients)])
-            for found, expected in zip(*results, strict=True):
-                if not (found - expected).norm() <= tolerance * expected.norm():  # NaN fails too
-                    return False
-    return True
-
-
-def _plain_loop(module: Any, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    def project(rows: Tensor, name: str, number: int) -> Tensor:
-        weight = getattr(module, name)[number]
-        bias = getattr(module, f"{name}_bias")[number] if module.has_bias else None
-        return linear(rows, weight.T if module.is_transposed else weight, bias)
-
-    up, down = matrix_names(module)
-    activate = TRANSFORMERS.get("_apply_gate", module) if module.has_gate else module.act_fn
-    total = torch.zeros_like(tokens)
-    for number in range(len(module.down_proj)):
-        token, choice = torch.where(ids == number)
-        rows = project(activate(project(tokens[token], up, number)), down, number)
-        if getattr(module, "has_post_expert_norm", False):
-            rows = module._apply_post_expert_norm(rows, ids[token, choice])
-        total = total.index_add(0, token, (rows * weights[token, choice, None]).to(total.dtype))
-    return total

@@ -16,7 +16,7 @@ from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import ownership, shards, zero3
 from ds_moe_npu.experts.module import tag_weights
 from ds_moe_npu.experts.stacked import is_from_transformers
-from ds_moe_npu.hf import balancing, compute, expert_bits, lora, lora_experts, padding
+from ds_moe_npu.hf import balancing, compute, expert_bits, lora, lora_experts, padding, patches
 from ds_moe_npu.hf.block import ParallelExperts, Request, blocks, expected_group
 from ds_moe_npu.hf.generation import sync_forward_passes
 from ds_moe_npu.hf.parameter_counts import count_whole_models
@@ -164,7 +164,7 @@ def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:
 def _check_forward(path: str, module: Any) -> None:
     if missing := [name for name in compute.weight_names(module) if not hasattr(module, name)]:
         raise _refusal(path, module, f"they have no {missing[0]}")
-    if problem := compute.patch_problem(module):
+    if problem := patches.patch_problem(module):
         raise _refusal(path, module, problem)
 
 
@@ -251,7 +251,7 @@ def explain_experts(model: nn.Module, experts: Any) -> str:
     """What `ds_moe_npu.explain` says of this experts module, converted or not."""
     if isinstance(experts, ParallelExperts):
         return experts.explain(lora.pending_deltas_on_meta(model, experts))
-    if compute.has_own_forward(experts):
+    if patches.has_own_forward(experts):
         return "not on ds_moe_npu: the experts' forward has been replaced. If the patch changes no result, convert."
     implementation = TRANSFORMERS.get("_experts_implementation", experts.config)
     if implementation != compute.IMPLEMENTATION:

@@ -31,10 +31,11 @@ def packed_matrix(module: nn.Module, name: str) -> Packed | None:
     return None if scales is None else Packed(module.get_parameter(name), scales)
 
 
-def placeholder(module: Any, packed: Packed) -> Tensor:
-    """A tensor without memory, of the shape and dtype that the stack had. It is NaN, in case anything reads it."""
-    matrices = filled(math.nan, (1,), packed.scales.dtype, packed.scales.device).expand(packed.shape)
-    return oriented(module, matrices)
+def stack_of(module: Any, name: str) -> Tensor:
+    """The stack with this name. A packed one has a placeholder of its shape and dtype: NaN, and without memory."""
+    if (packed := packed_matrix(module, name)) is None:
+        return getattr(module, name)
+    return oriented(module, filled(math.nan, (1,), packed.scales.dtype, packed.scales.device).expand(packed.shape))
 
 
 def oriented(module: Any, matrices: Tensor) -> Tensor:

@@ -49,9 +49,14 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_c
         kwargs: for that class's `from_pretrained`, such as `dtype`.
     """
     convert.check_request(Request.read(config))
-    own = None
+    own = None  # the class that the folder names, if transformers has it
     if model_class is None:
-        model_class, own = _classes(path, kwargs)
+        stored, _ = PreTrainedConfig.get_config_dict(path, **{k: kwargs[k] for k in _HUB_ARGUMENTS if k in kwargs})
+        model_class = own = getattr(transformers, next(iter(stored.get("architectures") or ()), ""), None)
+        if own is not None and own_type(stored) != stored.get("model_type"):
+            kwargs["model_type"] = own_type(stored)
+        elif own is None or stored.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored:
+            model_class = AutoModelForCausalLM
     result = load(functools.partial(model_class.from_pretrained, path, **kwargs), config)
     model = result[0] if isinstance(result, tuple) else result
     if not any(map(is_from_transformers, model.modules())):
@@ -62,18 +67,6 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_c
             f"as a vision tower or a head, is left out. Pass model_class={own.__name__} to keep and save it."
         )
     return result
-
-
-def _classes(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """The class to load with, and the one that the folder names, if transformers has it. This may add to `kwargs`."""
-    hub_arguments = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
-    stored, _ = PreTrainedConfig.get_config_dict(path, **hub_arguments)
-    own = getattr(transformers, next(iter(stored.get("architectures") or ()), ""), None)
-    if own is not None and own_type(stored) != stored.get("model_type"):
-        kwargs["model_type"] = own_type(stored)
-        return own, own
-    is_causal = stored.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored
-    return AutoModelForCausalLM if is_causal or own is None else own, own
 
 
 def load(stock: functools.partial[Any], config: ConfigLike, *, under_run: bool = False) -> Any:

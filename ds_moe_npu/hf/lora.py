@@ -23,7 +23,8 @@ from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.experts.module import tag
 from ds_moe_npu.hf.block import ParallelExperts, blocks, streamed_blocks
 from ds_moe_npu.hf.compute import LoRADelta, matrix_names
-from ds_moe_npu.hf.expert_bits import packed_matrix, placeholder
+from ds_moe_npu.hf.expert_bits import stack_of
+from ds_moe_npu.kernels.indices import shape_of
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import PEFT
 
@@ -56,7 +57,7 @@ class _ShardedParamWrapper:
                         _copy_from_rank_0(factor.weight)
                     shards.register(factor, shard, ["weight"], interleaved=interleaved)
                     shards.cut_to_shards(factor)
-                    factor.out_features, factor.in_features = getattr(factor.weight, "ds_shape", factor.weight.shape)
+                    factor.out_features, factor.in_features = shape_of(factor.weight)
                     tag(factor, shard.group_name)
         save_guards.guard()
         if self.get_base_layer().bits:
@@ -64,10 +65,8 @@ class _ShardedParamWrapper:
 
     def get_param(self: Any) -> Tensor:
         """The stack, or a tensor of its shape if it is partitioned or packed. PEFT reads the shape from it."""
-        layer, name = self.get_base_layer(), self.parameter_name
-        packed = packed_matrix(layer, name)
-        stack = getattr(layer, name) if packed is None else placeholder(layer, packed)
-        return stack.new_empty(()).expand(stack.ds_shape) if hasattr(stack, "ds_shape") and not stack.numel() else stack
+        stack = stack_of(self.get_base_layer(), self.parameter_name)
+        return stack if stack.numel() else stack.new_empty(()).expand(shape_of(stack))
 
     def forward(self: Any, x: Tensor, *args: Any, deltas: Sequence[LoRADelta] = (), **kwargs: Any) -> Tensor:
         PEFT.get("_check_forward_args", self)(x, *args, **kwargs)

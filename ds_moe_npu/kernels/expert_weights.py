@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.kernels.backward import wanted_parts
+from ds_moe_npu.kernels.indices import shape_of
 from ds_moe_npu.kernels.mlp import MLP, Stack, stacked
 from ds_moe_npu.utils.private import TORCH
 
@@ -94,7 +95,7 @@ class LeafMap(NamedTuple):
             if (grad := grads[index]) is not None:
                 grads[index] = grad.t()
         for index, leaf in self.unused:
-            grads[index] = leaf.new_zeros(()).expand(getattr(leaf, "ds_shape", leaf.shape))
+            grads[index] = leaf.new_zeros(()).expand(shape_of(leaf))
         return grads
 
 

@@ -86,6 +86,11 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+def shape_of(weight: Tensor) -> torch.Size:
+    """A weight's shape, also while ZeRO-3 has partitioned it and left it empty."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
 def numbers(count: int, device: torch.device) -> Tensor:
     """0 to `count` - 1 as int32, without a launch. Never write to it."""
     return _constants(1 << count.bit_length(), device)[0][:count]

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ds_moe_npu.kernels.indices import shape_of
+
 BLOCK = 32  # or the largest divisor of it that divides the number of inputs
 
 
@@ -25,7 +27,7 @@ class Packed(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 8 if _shape(self.codes)[2] == _shape(self.scales)[2] else 4
+        return 8 if shape_of(self.codes)[2] == shape_of(self.scales)[2] else 4
 
     @property
     def signed(self) -> Tensor:
@@ -34,8 +36,8 @@ class Packed(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         """[G, out, in]."""
-        count, inputs, _ = _shape(self.codes)
-        return count, _shape(self.scales)[2], inputs
+        count, inputs, _ = shape_of(self.codes)
+        return count, shape_of(self.scales)[2], inputs
 
     @classmethod
     def empty(cls, like: Tensor, bits: int, device: torch.device) -> "Packed":
@@ -75,10 +77,6 @@ class Packed(NamedTuple):
         """Turn the codes, given as floats [G, in, out], into the matrices [G, out, in]. This overwrites them."""
         codes.unflatten(1, (self.scales.shape[1], -1)).mul_(self.scales.to(codes.dtype)[:, :, None])
         return codes.mT
-
-
-def _shape(tensor: Tensor) -> torch.Size:
-    return getattr(tensor, "ds_shape", tensor.shape)
 
 
 def _rounded(blocks: Tensor, scales: Tensor, highest: int) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,10 @@ import functools
 import logging
 import os
 import re
+import signal
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 logger = logging.getLogger("ds_moe_npu")
@@ -27,6 +29,23 @@ def inform_once(message: str) -> None:
 def warn_once(message: str) -> None:
     """Warn on this rank, once however many layers and steps report it."""
     warnings.warn(f"ds_moe_npu: {message}", RuntimeWarning, stacklevel=2)
+
+
+def message_of(error: BaseException) -> str:
+    return str(error).strip() or repr(error)
+
+
+def how_it_ended(status: int) -> str:
+    """The rest of a sentence about a process with this exit status."""
+    if status == -signal.SIGKILL:
+        return "was killed, probably for lack of memory"
+    return f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+
+
+def columns(rows: Sequence[Sequence[str]], align: Callable[[str, int], str] = str.rjust) -> list[str]:
+    """The lines of a table. The first column is aligned left, and the others by `align`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([first.ljust(widths[0]), *map(align, rest, widths[1:])]).rstrip() for first, *rest in rows]
 
 
 _logged: set[str] = set()

@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any, TypeVar
 
 from ds_moe_npu.utils.log import warn_once
@@ -64,6 +65,21 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
             values.update(before)
         else:
             del values[name]
+
+
+def wrap_in_place(function: Any, make_wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Make a function without a closure call `make_wrapper(stock)`, where `stock` is a copy of it as it was.
+
+    This replaces its code, so it also reaches a program that already holds the function, imported or bound to a model.
+    """
+
+    def call(*args: Any, _wrapper: Callable[..., Any], **kwargs: Any) -> Any:
+        return _wrapper(*args, **kwargs)
+
+    stock = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    stock.__kwdefaults__, stock.__qualname__ = function.__kwdefaults__, function.__qualname__
+    function.__code__, function.__kwdefaults__ = call.__code__, {"_wrapper": make_wrapper(stock)}
+    function.__wrapped__ = stock
 
 
 def is_original(owner: Any, name: str, home: str) -> bool:

@@ -94,10 +94,8 @@ class PrivateNames:
 
     @functools.cached_property
     def version(self) -> str:
-        try:
-            return metadata.version(self.package)
-        except metadata.PackageNotFoundError:  # a checkout on the path
-            return getattr(_home(self.package), "__version__", "0")
+        # A checkout on the path has no metadata.
+        return installed_version(self.package) or getattr(_home(self.package), "__version__", "0")
 
     @functools.cached_property
     def untested(self) -> str | None:
@@ -106,6 +104,18 @@ class PrivateNames:
         if oldest <= installed and installed[: len(newest)] <= newest:
             return None
         return f"{self.package} {self.version} has not been tested. Run `ds_moe_npu doctor`. {self.advice}"
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def skip_cpu_all_reduce() -> None:
+    """Keep DeepSpeed from spending minutes on compiling its all-reduce for CPU ranks. gloo's runs instead."""
+    DEEPSPEED.get("__compatible_ops__")["deepspeed_shm_comm"] = False
 
 
 @functools.cache
@@ -164,7 +174,8 @@ DEEPSPEED = PrivateNames(
             "_register_deepspeed_module": "keeping ZeRO-3's hooks off the experts"
         },
         "deepspeed.runtime.zero.partition_parameters:Init": {
-            "_allgather_params_coalesced": "packed experts under ZeRO-3"
+            "_allgather_params_coalesced": "packed experts under ZeRO-3",
+            "_keep_in_fp32": "loading the weights that stay in fp32 under ZeRO-3",
         },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},
         # Public, but replaced all the same.
@@ -187,8 +198,13 @@ DEEPSPEED = PrivateNames(
             "_get_sequence_data_parallel_group": "giving all ranks the same balancing biases",
         },
     },
-    # Some releases before 0.19 end the backward pass as the last hook runs, so they need every one.
-    since={"_muon_param_groups": "0.19.7", "_shared_grads_norm": "0.20.4", "create_gradient_handling_hooks": "0.19"},
+    since={
+        "_keep_in_fp32": "0.20.4",
+        "_muon_param_groups": "0.19.7",
+        "_shared_grads_norm": "0.20.4",
+        # Some earlier releases end the backward pass as the last hook runs, so they need every one.
+        "create_gradient_handling_hooks": "0.19",
+    },
 )
 
 TORCH = PrivateNames(
@@ -252,6 +268,9 @@ TORCH = PrivateNames(
         "torch.utils.cpp_extension": {"JIT_EXTENSION_VERSIONER": "building the extensions"},
         "torch.autograd:Variable": {"_execution_engine": "noticing a backward pass that was left half way"},
         "torch.utils.checkpoint": {"_StopRecomputationError": "noticing an exchange that was left half way"},
+        "torch.utils.checkpoint:_CheckpointFrame": dict.fromkeys(
+            ("early_stop", "forward_completed", "weak_holders"), "ending a recomputation early"
+        ),
         "torch.distributed:ProcessGroup": {
             "_device_types": "passing on the job's timeout",
             "_get_backend": "passing on the job's timeout, the fused operators and decoding",
@@ -324,8 +343,12 @@ PEFT = PrivateNames(
     {
         "peft.tuners.lora": {"ParamWrapper": "LoRA on converted experts"},
         "peft.tuners.lora:LoraModel": {"_check_merge_allowed": "LoRA on packed experts"},
-        "peft.tuners.lora:ParamWrapper": {"_check_forward_args": "LoRA on converted experts"},
+        "peft.tuners.lora:ParamWrapper": {
+            "_check_forward_args": "LoRA on converted experts",
+            "_did_swap_in_out_features": "the layout of LoRA's factors",
+        },
         "peft.tuners.tuners_utils": {"check_adapters_to_merge": "merging LoRA into converted experts"},
     },
+    since={"_did_swap_in_out_features": "0.20"},
     refuses_older=True,
 )

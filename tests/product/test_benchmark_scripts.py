@@ -18,7 +18,8 @@ from tests.support import accelerator
 def run_script(name, words=("--shape", "256,64,48,16,3")):
     """The rows that a script of benchmarks/ prints, run on a rank that has already joined a job."""
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as printed:
-        patch.setattr("ds_moe_npu.cli.bench.machine.single_rank", lambda: contextlib.nullcontext(accelerator.device()))
+        patch.syspath_prepend(ROOT / "benchmarks")
+        patch.setattr("common.single_rank", lambda: contextlib.nullcontext(accelerator.device()))
         patch.setattr(sys, "argv", [name, *words])
         for variable, value in launch.WARM_ALLOCATOR.items():
             patch.setenv(variable, value)

@@ -10,7 +10,6 @@ import datetime
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ds_moe_npu.cli.bench.cases import Case
-from ds_moe_npu.utils.log import inform_once
+from ds_moe_npu.utils.log import how_it_ended, inform_once
 
 _LIMIT = "tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 200ms"
 _SET_UP = f"ip link set lo up && {_LIMIT}"
@@ -233,11 +232,8 @@ def _wait_for_all_ranks(workers: Workers, folder: Path, timeout_s: int, attempt:
 def _failure(workers: Workers, folder: Path) -> Failure | None:
     for rank, worker in workers.items():
         if status := worker.poll():
-            cause = f"it ended with status {status}" if status > 0 else f"it died ({signal.strsignal(-status)})"
-            if status == -signal.SIGKILL:
-                cause = "it was killed, probably for lack of memory"
             error = folder / f"error-{rank}.json"
-            cause, traceback = json.loads(error.read_text()) if error.exists() else (cause, "")
+            cause, traceback = json.loads(error.read_text()) if error.exists() else (f"it {how_it_ended(status)}", "")
             case, implementation = _turn(folder, rank)
             return Failure(rank, cause, case, implementation, traceback)
     return None

@@ -1,13 +1,8 @@
 """The device that a rank runs on, and its description."""
 
-import contextlib
-import importlib.metadata
 import os
 import platform
 import shutil
-import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +11,7 @@ import torch
 from cpuinfo import get_cpu_info  # type: ignore[import-untyped]
 from deepspeed.accelerator import get_accelerator
 
-from ds_moe_npu.utils.private import DEEPSPEED
+from ds_moe_npu.utils.private import installed_version, skip_cpu_all_reduce
 
 
 def join(meeting: Path | torch.distributed.Store, rank: int, ranks: int) -> torch.device:
@@ -31,34 +26,11 @@ def join(meeting: Path | torch.distributed.Store, rank: int, ranks: int) -> torc
     if accelerator.device_name() != "cpu":
         accelerator.set_device(index)
         device = torch.device(accelerator.device_name(index))
-    _skip_cpu_all_reduce()
+    skip_cpu_all_reduce()
     backend = accelerator.communication_backend_name()
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     return device
-
-
-def join_launched() -> None:
-    """For a script that the launcher has started. CPU ranks divide the machine's threads."""
-    if get_accelerator().device_name() == "cpu":
-        _skip_cpu_all_reduce()
-        torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1")), 1))
-    else:
-        get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
-    deepspeed.init_distributed(verbose=False)
-
-
-def _skip_cpu_all_reduce() -> None:
-    """Otherwise DeepSpeed spends over a minute compiling an all-reduce that no measured time depends on."""
-    DEEPSPEED.get("__compatible_ops__")["deepspeed_shm_comm"] = False
-
-
-@contextlib.contextmanager
-def single_rank() -> Iterator[torch.device]:
-    """Make this process a job of one rank, with DeepSpeed's chatter on standard error."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        yield join(Path(folder, "meeting"), 0, 1)
-        torch.distributed.destroy_process_group()
 
 
 def obstacle(ranks: int, slow_link: bool) -> str | None:
@@ -95,16 +67,10 @@ def describe() -> dict[str, Any]:
     if device != "cpu":
         device = getattr(torch, device).get_device_name()
     packages = ("ds_moe_npu", "torch", "deepspeed", "transformers")
+    versions = {package: installed_version(package) or "not installed" for package in packages}
     return {
         "device": device,
         "processor": get_cpu_info().get("brand_raw") or platform.machine(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
-        "versions": {"python": platform.python_version(), **{package: _version(package) for package in packages}},
+        "versions": {"python": platform.python_version(), **versions},
     }
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"

@@ -20,6 +20,7 @@ from ds_moe_npu.cli.bench.baselines import arranged
 from ds_moe_npu.cli.bench.cases import DENSE, OURS, ZENTORCH
 from ds_moe_npu.cli.bench.workload import Workload, route
 from ds_moe_npu.utils.collective_errors import gather_objects
+from ds_moe_npu.utils.log import message_of
 
 DECODE_REPEATS = 8  # times as many, since these calls take milliseconds
 DENSE_SIZES = (128, 256, 512, 1024, 2048)
@@ -142,7 +143,7 @@ def _build_and_check(name: str, workload: Workload, expected: list[Tensor], laye
     except Exception as error:
         if case.needs(name):
             raise
-        failure = _cause(error)
+        failure = message_of(error)
     if failure := _first_of_ranks(failure):
         return {"not_run": failure}
     try:
@@ -154,7 +155,7 @@ def _build_and_check(name: str, workload: Workload, expected: list[Tensor], laye
         # Other ranks may be waiting in one of the step's collectives. Only ending them all gets them out.
         if case.needs(name) or case.ranks > 1:
             raise
-        return {"not_run": _cause(error)}
+        return {"not_run": message_of(error)}
     if failure := _first_of_ranks(_fell_back(layer, case.settings.get(name, {}))):
         return {"not_run": failure}
     (difference,) = largest_of_ranks(largest_difference(results, expected))
@@ -189,10 +190,6 @@ def _first_step(layer: nn.Module, workload: Workload) -> tuple[list[Tensor], int
     digest = digest_of(results, dict(layer.named_parameters()))
     get_accelerator().synchronize()  # a device reports its errors late
     return digest, sum(storage.nbytes() for storage in saved.values())
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip() or repr(error)
 
 
 def _first_of_ranks(text: str | None) -> str | None:

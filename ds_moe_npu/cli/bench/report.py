@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ds_moe_npu.cli.bench.cases import BLOCKING, OURS, PHASES, Case, pipelined
+from ds_moe_npu.utils.log import columns
 
 Figures = dict[str, Any]
 
@@ -99,12 +100,6 @@ def render(results: Figures) -> str:
     else:
         sections += [*map(_details, cases), _summary(cases), _overlap_text(results["overlap"])]
     return "\n\n".join(filter(None, map("\n".join, sections)))
-
-
-def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines with the first column aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for first, *rest in rows]
 
 
 def _header(machine: Figures) -> Iterator[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from ds_moe_npu.cli.bench import launch
 from ds_moe_npu.cli.bench.cases import Case
 from ds_moe_npu.cli.bench.launch import POLL_S
-from ds_moe_npu.utils.log import inform_once
+from ds_moe_npu.utils.log import inform_once, message_of
 
 
 def _run(folder: Path, rank: int) -> None:
@@ -66,8 +66,7 @@ def main() -> None:
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:
-        cause = str(error).strip() or repr(error)
-        (folder / f"error-{rank}.json").write_text(json.dumps([cause, traceback.format_exc()]))
+        (folder / f"error-{rank}.json").write_text(json.dumps([message_of(error), traceback.format_exc()]))
         # If the cause is another rank's death, that shall be noticed first.
         time.sleep(5 * POLL_S)
         # An orderly exit could wait for the other ranks.

@@ -11,15 +11,16 @@ import os
 import platform
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 
 from ds_moe_npu.cli.doctor.report import Problem, Report
+from ds_moe_npu.utils.log import how_it_ended
+from ds_moe_npu.utils.private import installed_version
 
 ABSENT = "not found"
 _SETTINGS = ("HCCL_", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "ASCEND_RT_", "ASCEND_LAUNCH_", "TASK_QUEUE_ENABLE")
@@ -53,8 +54,7 @@ def _examine(report: Report, timeout_s: float) -> bool:
         with output.open("w") as log:
             command = [sys.executable, "-m", f"{__name__}.examine", str(findings)]
             try:
-                status = subprocess.run(command, stdout=log, stderr=log, timeout=timeout_s).returncode
-                ending = f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+                ending = how_it_ended(subprocess.run(command, stdout=log, stderr=log, timeout=timeout_s).returncode)
             except subprocess.TimeoutExpired:
                 ending = f"was stopped after {timeout_s:g} s"
         stage = report.read(findings)
@@ -66,7 +66,7 @@ def _examine(report: Report, timeout_s: float) -> bool:
 
 def _installation_facts() -> dict[str, str]:
     """What can be learnt without importing torch."""
-    packages = {name: _version(name) for name in ("ds_moe_npu", "torch", "torch_npu", "deepspeed")}
+    packages = {name: installed_version(name) or ABSENT for name in ("ds_moe_npu", "torch", "torch_npu", "deepspeed")}
     found = {"python": platform.python_version(), "system": platform.platform(), **packages}
     found |= {"torch build": torch_build(), "CANN": _cann_version(), "compiler": _compiler()}
     if packages["torch_npu"] != ABSENT:
@@ -133,13 +133,6 @@ def _matching(torch: str) -> str:
 
 def _minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return ABSENT
 
 
 def _cann_version() -> str:

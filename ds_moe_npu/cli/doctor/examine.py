@@ -106,8 +106,7 @@ def _prepare(findings: Findings) -> "Site | None":
 
     if ranks > 1:
         findings.add("stage", "joining the other ranks")
-        # On a CPU, DeepSpeed would first spend minutes compiling an all-reduce that is not used here.
-        private.DEEPSPEED.get("__compatible_ops__")["deepspeed_shm_comm"] = False
+        private.skip_cpu_all_reduce()
         deepspeed.init_distributed(timeout=datetime.timedelta(minutes=5), verbose=False)
         problems = list(dict.fromkeys(problem for theirs in gather_objects(problems) for problem in theirs))
         findings.add("facts", {"collectives": str(torch.distributed.get_backend())})

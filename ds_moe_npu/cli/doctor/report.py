@@ -6,6 +6,8 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ds_moe_npu.utils.log import columns
+
 
 class Problem(NamedTuple):
     what: str
@@ -69,7 +71,7 @@ class Report:
         }
 
     def as_text(self) -> str:
-        sections = [_table(list(self.facts.items()))]
+        sections = ["\n".join(columns(list(self.facts.items()), str.ljust))]
         if self.results:
             rows = [
                 (
@@ -82,13 +84,9 @@ class Report:
                 )
                 for result in self.results
             ]
-            sections.append(_table([("check", "dtype", "error", "limit", "ms", "reference ms", ""), *rows]))
+            header = "check", "dtype", "error", "limit", "ms", "reference ms", ""
+            sections.append("\n".join(columns([header, *rows], str.ljust)))
         sections += [f"PROBLEM: {what}\n{textwrap.indent(detail, '    ')}".rstrip() for what, detail in self.problems]
         if not self.failure():
             sections.append(f"All {len(self.results)} checks passed.")
         return "\n\n".join(sections)
-
-
-def _table(rows: list[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

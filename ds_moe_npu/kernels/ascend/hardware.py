@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import torch_npu
 
+from ds_moe_npu.utils.private import TORCH_NPU
+
 _FAMILIES = {"A2": r"Ascend910B\d", "A3": r"Ascend910_93", "950": r"Ascend(950|910_95)"}
 # A bare "Ascend910B" is a grade of the first 910, not an A2.
 _WITHOUT_MOE_OPERATORS = r"Ascend310|Ascend910(Pro|Premium)?[AB]?$"
@@ -30,7 +32,7 @@ def bind_device() -> None:
         return
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
     # `current_device` would start device 0 on every rank.
-    if 0 < local_rank < torch_npu.npu.device_count() and torch_npu._C._npu_getDeviceWithoutSet() <= 0:
+    if 0 < local_rank < torch_npu.npu.device_count() and TORCH_NPU.get("_npu_getDeviceWithoutSet")() <= 0:
         torch_npu.npu.set_device(local_rank)
 
 
