@@ -1,4 +1,4 @@
-"""What `expert_bits` costs a pretrained model in loss, and what it saves in bytes.
+"""What `expert_bits` costs a pretrained model in loss, and what it saves in bytes and in the time of a new token.
 
 python benchmarks/expert_bits.py
 
@@ -6,8 +6,10 @@ The text is Python's language reference, as the standard library's `pydoc_data` 
 """
 
 import argparse
+import statistics
 import time
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -18,7 +20,7 @@ from ds_moe_npu import hf
 from ds_moe_npu.utils.log import columns
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LENGTH = 512
+LENGTH, PROMPT, NEW_TOKENS = 512, 16, 20
 
 
 def passages(name: str, count: int) -> Tensor:
@@ -28,16 +30,19 @@ def passages(name: str, count: int) -> Tensor:
     return ids.unfold(0, LENGTH, (len(ids) - LENGTH) // count)[:count]
 
 
+def new_token_ms(models: dict[int, Any], ids: Tensor) -> dict[int, float]:
+    """Each model's median for one more token of each sequence in `ids`. The models take turns."""
+    caches = {bits: model(ids[:, :PROMPT]).past_key_values for bits, model in models.items()}
+    times: dict[int, list[float]] = {bits: [] for bits in models}
+    for token in ids[:, PROMPT : PROMPT + NEW_TOKENS].split(1, dim=1):
+        for bits, model in models.items():
+            started = time.perf_counter()
+            model(token, past_key_values=caches[bits]).logits.cpu()
+            times[bits].append(1000 * (time.perf_counter() - started))
+    return {bits: statistics.median(each) for bits, each in times.items()}
+
+
 @torch.no_grad()
-def measure(name: str, bits: int | None, ids: Tensor) -> tuple[float, int, float]:
-    """The mean loss, the model's bytes, and the seconds that loading took."""
-    started, device = time.perf_counter(), get_accelerator().current_device_name()
-    model = hf.from_pretrained(name, {"moe_npu": {"expert_bits": bits}}, dtype=torch.bfloat16).to(device)
-    seconds = time.perf_counter() - started
-    losses = [model(row, labels=row).loss.item() for row in ids.to(device).split(1)]
-    return sum(losses) / len(losses), sum(each.nbytes for each in (*model.parameters(), *model.buffers())), seconds
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL, metavar="NAME", help=f"default: {MODEL}")
@@ -45,12 +50,21 @@ def main() -> None:
     args = parser.parse_args()
     if args.passages < 1:
         parser.error("--passages must be at least 1")
-    ids = passages(args.model, args.passages)
-    found = {bits or 16: measure(args.model, bits, ids) for bits in (None, 8, 4)}
-    rows = [["bits", "loss", "rise", "MiB", "of 16 bits", "loading, s"]]
-    for bits, (loss, size, seconds) in found.items():
-        rise, share = loss / found[16][0] - 1, size / found[16][1]
-        rows.append([str(bits), f"{loss:.4f}", f"{rise:.2%}", f"{size / 2**20:.0f}", f"{share:.1%}", f"{seconds:.1f}"])
+    device = get_accelerator().current_device_name()
+    ids, models = passages(args.model, args.passages).to(device), {}
+    for bits in (None, 8, 4):
+        config = {"moe_npu": {"expert_bits": bits}}
+        models[bits or 16] = hf.from_pretrained(args.model, config, dtype=torch.bfloat16).to(device)
+    losses, sizes = {}, {}
+    for bits, model in models.items():
+        losses[bits] = statistics.mean(model(row, labels=row).loss.item() for row in ids.split(1))
+        sizes[bits] = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    alone, together = new_token_ms(models, ids[:1]), new_token_ms(models, ids)
+    rows = [["bits", "loss", "rise", "MiB", "of 16 bits", "a new token, ms", f"of {len(ids)} sequences"]]
+    for bits, loss in losses.items():
+        memory = f"{sizes[bits] / 2**20:.0f}", f"{sizes[bits] / sizes[16]:.1%}"
+        times = f"{alone[bits]:.1f}", f"{together[bits]:.1f}"
+        rows.append([str(bits), f"{loss:.4f}", f"{loss / losses[16] - 1:.2%}", *memory, *times])
     print(*columns(rows), sep="\n")
 
 
