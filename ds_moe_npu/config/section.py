@@ -171,7 +171,7 @@ class MoEConfig(Section):
     def _one_schedule(self) -> "MoEConfig":
         if not self.overlap and self.schedule not in (None, "blocking"):
             raise ValueError(f"overlap false means blocking, and schedule is {self.schedule!r}. Remove one of them")
-        if self.spare_experts and (not self.may_overlap or self.schedule == "fused"):
+        if self.spare_experts and not (self.overlap and self.schedule in (None, "pipelined")):
             other = f"schedule is {self.schedule!r}" if self.overlap else "overlap is false"
             raise ValueError(f"spare_experts needs the pipelined schedule, and {other}. Remove one of them")
         return self

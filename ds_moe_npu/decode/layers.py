@@ -17,6 +17,7 @@ from ds_moe_npu.decode.exchange import Exchange, Kind, check_kinds, digest, fail
 from ds_moe_npu.dispatch import Batch, Dispatcher, DispatchInfo, ExpertGroup, Plan, choose_plan, dispatchers
 from ds_moe_npu.dispatch.plan import OverlapFn
 from ds_moe_npu.kernels import DTYPES
+from ds_moe_npu.kernels.indices import TokensPerExpert
 from ds_moe_npu.utils.log import Fallback
 
 SCHEDULE = "decode buffer"
@@ -81,7 +82,7 @@ class Decoder(NamedTuple):
                 rows, scales, assist, counts, runs, expand_scales = exchange.dispatch(call, tokens)
             with exchange.errors_shared():
                 with batch.phase("experts"):
-                    rows = _run_experts(exchange, batch, rows, scales if quantize else None, counts, x.dtype)
+                    rows = _run_experts(exchange, batch, rows, scales if quantize else None, counts)
                 overlap_fn()
             with batch.phase("combine"):
                 assert tokens.weights is not None
@@ -111,27 +112,27 @@ class Ordinary(NamedTuple):
         return info._replace(reason="; ".join(filter(None, [f"no {SCHEDULE}: {self.reason}", info.reason])))
 
 
-def _run_experts(
-    exchange: Exchange, batch: Batch, rows: Tensor, scales: Tensor | None, counts: Tensor, dtype: torch.dtype
-) -> Tensor:
+def _run_experts(exchange: Exchange, batch: Batch, rows: Tensor, scales: Tensor | None, counts: Tensor) -> Tensor:
     """Run the experts on the received rows [A, H], and return their unweighted results in the same order."""
+    grouped, backend, dtype = batch.experts.grouped, batch.backend, batch.dtype
 
-    def inputs(count: int) -> Tensor:
-        return rows[:count] if scales is None else rows[:count].to(dtype).mul_(scales[:count, None].to(dtype))
+    def run(count: int, tokens_per_expert: TokensPerExpert) -> Tensor:
+        inputs = rows[:count] if scales is None else rows[:count].to(dtype).mul_(scales[:count, None].to(dtype))
+        on_host = None if isinstance(tokens_per_expert, Tensor) else tokens_per_expert
+        if grouped is None:  # Such experts get the tokens' own dtype, and autocast does the rest.
+            return batch.run_experts(inputs.to(batch.tokens.dtype), on_host or ())
+        mlp = backend.arrange(backend.unpacked(grouped.mlp, dtype, on_host, forward=True), dtype)
+        return backend.mlp_rows(inputs, backend.groups(tokens_per_expert, rows.device), mlp)
 
-    grouped, backend = batch.experts.grouped, batch.backend
     if grouped is not None and exchange.counts_on_device:
-        mlp = backend.arrange(backend.unpacked(grouped.mlp, dtype, forward=True), dtype)
         if len(counts) == 1:  # all rows are this expert's, or are never read
-            return backend.mlp_rows(inputs(len(rows)), backend.groups([len(rows)], rows.device), mlp)
-        if backend.counts_on_device(mlp, (len(rows), 1)):
-            return backend.mlp_rows(inputs(len(rows)), backend.groups(counts, rows.device), mlp)
+            return run(len(rows), [len(rows)])
+        if backend.counts_on_device(grouped.mlp, (len(rows), 1)):
+            return run(len(rows), counts)
     sizes = counts.tolist()
-    total = sum(sizes)
-    results = rows if rows.dtype == batch.dtype else torch.empty_like(rows, dtype=batch.dtype)
-    if total:
-        # Experts that run one by one get the tokens' own dtype, and autocast does the rest.
-        results[:total] = batch.run_experts(inputs(total).to(batch.tokens.dtype if grouped is None else dtype), sizes)
+    results = rows if rows.dtype == dtype else torch.empty_like(rows, dtype=dtype)
+    if total := sum(sizes):
+        results[:total] = run(total, sizes)
     return results
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.config import MoEConfig
+from ds_moe_npu.kernels.autograd import unfused_mlp
 from ds_moe_npu.kernels.expert_weights import GroupedExperts, hold_gradients
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP
@@ -46,12 +47,11 @@ class Batch(NamedTuple):
         return torch.is_grad_enabled() and any(map(_requires_grad, inputs))
 
     def run_experts(self, rows: Tensor, tokens_per_expert: Sequence[int]) -> Tensor:
-        """Compute the unweighted outputs of rows that are sorted by expert. Grouped experts record no gradient."""
-        experts, backend = self.experts, self.backend
-        if experts.grouped is not None:
-            mlp = backend.unpacked(experts.grouped.mlp, self.dtype, tokens_per_expert, forward=True)
-            mlp = backend.arrange(mlp, self.dtype)
-            return backend.mlp_rows(rows, backend.groups(tokens_per_expert, rows.device), mlp)
+        """Compute the unweighted outputs of rows that are sorted by expert, under ordinary autograd."""
+        experts, grouped = self.experts, self.experts.grouped
+        rows = hold_gradients(rows, experts.parameters, zeros=bool(grouped and grouped.leaf_map().unused))
+        if grouped is not None:
+            return unfused_mlp(self.backend, grouped.mlp, rows.to(self.dtype), tokens_per_expert)
         assert experts.loop is not None
         # All ranks must send one dtype, and a rank whose experts are idle cannot learn which one they would return.
-        return experts.loop(self, hold_gradients(rows, experts.parameters), tokens_per_expert).to(self.dtype)
+        return experts.loop(self, rows, tokens_per_expert).to(self.dtype)

@@ -1,4 +1,6 @@
-"""The schedule of experts that are not grouped. Each runs once, on all its rows, so it may be any module.
+"""The plainest schedule: dispatch, experts and combine in turn, under ordinary autograd.
+
+It takes any experts, and is chosen for those that are not grouped. Each runs once, on all its rows.
 
 It makes the same collectives in the same order as `pipeline.py` does with one chunk, since the experts of one rank may
 be grouped while those of another are not.

@@ -27,7 +27,10 @@ OverlapFn = Callable[[], None]
 # Dispatch, experts and combine. A schedule returns each token's weighted sum of its experts' outputs, [T, H], and:
 # - calls `overlap_fn` once, after it has started its last all-to-all;
 # - starts the same collectives in the same order on all ranks, in backward too;
-# - gives its first autograd node an `anchor`, and saves a tensor in its last, if need be with `save_marker`.
+# - gives its first autograd node an `anchor`;
+# - saves a tensor in its last node, if need be with `save_marker` and `load_marker`;
+# - hands the experts their gradients in one order, as `Batch.run_experts` does. See `deliver_in_order`.
+# It may leave out work if the plan `skips_output`.
 Schedule = Callable[[Batch, "Plan", OverlapFn], Tensor]
 
 

@@ -91,7 +91,7 @@ class NPUExperts(Experts):
         if inputs.dim() != 2 or sum(sizes) != inputs.shape[0]:
             raise ValueError(f"tokens_per_expert asks for inputs [{sum(sizes)}, H], not {list(inputs.shape)}.")
         if isinstance(grouped, str):
-            return run_one_by_one(self.deepspeed_experts, inputs, sizes)
+            return call_each_expert(self.deepspeed_experts, inputs, sizes)
         return self._run(grouped, inputs, sizes)
 
     def _run(self, grouped: GroupedExperts, inputs: Tensor, sizes: list[int]) -> Tensor:
@@ -149,7 +149,7 @@ class NPUExperts(Experts):
         self.tag()
 
 
-def run_one_by_one(experts: nn.ModuleList, rows: Tensor, sizes: Sequence[int]) -> Tensor:
+def call_each_expert(experts: nn.ModuleList, rows: Tensor, sizes: Sequence[int]) -> Tensor:
     """Call each expert with its rows as [1, 1, n, H]. An idle expert is not called: not every module takes no rows."""
     rows = hold_gradients(rows, experts.parameters(), zeros=True)
     outputs = []

@@ -63,7 +63,7 @@ class ComposedBackward(MLPBackward):
         backend, mlp, saved = self._backend, self._mlp, next(self._unfinished)
         groups = Groups(saved.tokens_per_expert, saved.groups_on_device)
         permutation = Permutation(len(saved.pre), saved.row_of_slot, saved.slot_of_row)
-        grad_pre, grad_weights = self._down_backward(backend.permute(grad, permutation), saved, groups, permutation)
+        grad_pre, routing_grad = self._down_backward(backend.permute(grad, permutation), saved, groups, permutation)
 
         grad_rows, lora_hidden = None, iter(saved.lora_hidden)
         for index, (up, part) in enumerate(zip(mlp.ups, grad_pre.chunk(len(mlp.ups), dim=1), strict=True)):
@@ -72,7 +72,7 @@ class ComposedBackward(MLPBackward):
             term = _Term(groups, part, grad_lora_hidden, list(itertools.islice(lora_hidden, len(up.loras))))
             if any(self._wanted[index]):
                 self._terms[index].append(term)
-        return backend.unpermute(grad_rows, permutation), grad_weights
+        return backend.unpermute(grad_rows, permutation), routing_grad
 
     def weight_grads(self) -> list[Stack | None]:
         down = self._down_grads()  # first, since its terms take the most memory
@@ -89,19 +89,19 @@ class ComposedBackward(MLPBackward):
         """From the output's gradient, permuted, to those of the pre-activation and of the routing weights."""
         backend, down, wanted = self._backend, self._mlp.down, any(self._wanted[-1])
         grad_hidden, grad_lora_hidden = self._projection_backward(down, grad, groups)
-        grad_pre, grad_weights, hidden = backend.weighted_activate_backward(
+        grad_pre, routing_grad, hidden = backend.weighted_activate_backward(
             grad_hidden, saved.pre, self._mlp.activation, permutation, saved.weights, wanted
         )
         row_weights = None
         if down.bias is not None:  # it is weighted too, so it acts as a matrix whose input is the routing weight
             by_slot = permutation.slot_by_slot()
             dots = backend.unpermute(backend.grouped_matmul(grad, groups, stacked(down.bias)[:, None]), by_slot)
-            grad_weights = grad_weights + dots.view(grad_weights.shape)
+            routing_grad = routing_grad + dots.view(routing_grad.shape)
             row_weights = backend.permute(saved.weights.reshape(-1, 1).to(grad.dtype), by_slot) if wanted else None
         if wanted:
             lora_hidden = [lora.scaled(backend.grouped_matmul(hidden, groups, lora.a)) for lora in down.loras]
             self._terms[-1].append(_Term(groups, grad, grad_lora_hidden, lora_hidden, hidden, row_weights))
-        return grad_pre, grad_weights
+        return grad_pre, routing_grad
 
     def _projection_backward(self, projection: Projection, grad: Tensor, groups: Groups) -> tuple[Tensor, list[Tensor]]:
         """From the gradient of a projection's output to those of its input and of each LoRA's hidden rows."""

@@ -134,9 +134,9 @@ class _FusedBackward(MLPBackward):
     def input_grads(self, grad: Tensor) -> tuple[Tensor, Tensor]:
         saved = self._saved[len(self._terms)]
         routes = saved.weights, saved.slot_of_row, saved.tokens_per_expert
-        grad_tokens, grad_weights, *rest = self._kernels.mlp_backward(grad, saved.pre, *routes, self._mlp)
+        grad_tokens, routing_grad, *rest = self._kernels.mlp_backward(grad, saved.pre, *routes, self._mlp)
         self._terms.append(_Term(grad, *rest))
-        return grad_tokens, grad_weights
+        return grad_tokens, routing_grad
 
     def weight_grads(self) -> list[Stack | None]:
         mlp, saved, wants = self._mlp, self._saved, iter(self._wanted)

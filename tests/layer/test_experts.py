@@ -154,7 +154,7 @@ UNUSUAL = {
 def test_usual_expert_takes_the_grouped_path(backend_name, form, monkeypatch):
     ours = assert_like_stock(tokens(21), {"backend": backend_name}, expert=USUAL[form], k=2)
     assert f"experts: grouped matmul ({form}" in ours.explain()
-    monkeypatch.setattr("ds_moe_npu.experts.module.run_one_by_one", lambda *_: pytest.fail("an expert was called"))
+    monkeypatch.setattr("ds_moe_npu.experts.module.call_each_expert", lambda *_: pytest.fail("an expert was called"))
     assert ours(tokens(21))[0].shape == (21, HIDDEN)
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+from ds_moe_npu.dispatch import choice
 from ds_moe_npu.dispatch.group import ExpertGroup, Transfer
 from ds_moe_npu.kernels import backend_for, cpu
 from ds_moe_npu.kernels.backward import ComposedBackward
@@ -74,6 +75,18 @@ def test_schedules_agree_with_skew_empty_ranks_and_idle_experts(ranks, backend, 
 )
 def test_ranks_may_hold_different_numbers_of_tokens(ranks, counts, arguments):
     ranks(2, compare_schedules, FASTEST, counts, SCHEDULES[::2], **{"num_experts": 4, **arguments})
+
+
+def compare_the_plainest_schedule():
+    x, arguments = tokens(13 + 9 * rank()), {"ep_size": 2, "k": 2, **PLAIN}
+    for expert in (Gated, two_layer):
+        expected = step(build(expert=expert, **arguments), x)
+        with mock.patch.object(choice, "run_pipeline", choice.run_one_by_one):
+            assert_same(step(build(expert=expert, section={"overlap": False}, **arguments), x), expected)
+
+
+def test_the_schedule_that_the_manual_says_to_copy_trains_grouped_experts(ranks):
+    ranks(2, compare_the_plainest_schedule)
 
 
 def starve_rank_one(expert, overlap):
