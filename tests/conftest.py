@@ -1,8 +1,11 @@
 import gc
+import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
+from cpuinfo import get_cpu_info
 
 from tests.support import accelerator
 from tests.support.long import is_long
@@ -10,6 +13,9 @@ from tests.support.ranks import Pools, preload
 
 # On a GPU, transformers would otherwise ask the Hub for kernels. The ranks inherit this.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
+_SITE = str(Path(__file__).parent / "support" / "site")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _SITE]))
+os.environ["DS_MOE_NPU_TEST_CPU_INFO"] = json.dumps(get_cpu_info())
 
 
 def pytest_itemcollected(item):

@@ -50,6 +50,7 @@ class Tool:
             "DS_ACCELERATOR": "cpu",
             "OMP_NUM_THREADS": 1,
             "PYTHONPATH": PYTHONPATH,
+            "TORCHDYNAMO_DISABLE": 1,  # or each rank would import the compiler, for DeepSpeed's Muon
         }
         return execute(home / "bin" / name, *words, cwd=cwd, **settings | environment)
 

@@ -62,7 +62,8 @@ def test_liger_and_remote_code_give_the_results_of_the_plain_command(tool, optio
     if tool.name == "swift":
         close(*(load_file(each / "adapter_model.safetensors") for each in (ours, plain)))
     else:
-        close(reopen(ours).state_dict(), reopen(plain).state_dict())
+        for saved in (ours, ours.parent):
+            close(reopen(saved).state_dict(), reopen(plain).state_dict())
     if tool.name == "llamafactory":  # Given an auto_map, it would save transformers' source files as remote code.
         assert not list(ours.glob("model*.py"))
         assert "auto_map" not in json.loads((ours / "config.json").read_text())

@@ -10,23 +10,10 @@ from safetensors.torch import load_file
 
 from tests.hf.models import close, reopen
 from tests.support.ranks import free_port
-from tests.tools.commands import RECIPES, TOOLS, Swift, Trl, losses, write_model
+from tests.tools.commands import RECIPES, TOOLS, Trl, losses, write_model
 
 pytestmark = [pytest.mark.tools, pytest.mark.slow]
 each_tool = pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool.name)
-
-OPEN = """
-import sys, torch
-from transformers import AutoModelForCausalLM
-from peft import PeftModel
-
-def logits(folder):
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(sys.argv[1]), folder)
-    return model(torch.arange(16)[None]).logits
-
-torch.testing.assert_close(logits(sys.argv[2]), logits(sys.argv[3]), atol=2e-4, rtol=2e-4)
-assert "ds_moe_npu" not in sys.modules
-"""
 
 
 @pytest.fixture(scope="module")
@@ -60,23 +47,38 @@ def _results(checkpoint, name):
     return [folder for folder in (checkpoint, checkpoint.parent) if folder == checkpoint or (folder / name).exists()]
 
 
-@each_tool
-def test_full_tuning_matches_resumes_and_saves(tool, model, tmp_path):
-    plain, ours = _compare(tool, model, tmp_path, tool.full)
+@pytest.mark.parametrize(
+    ("tool", "options"),
+    [
+        (TOOLS[0], TOOLS[0].full),
+        # accelerate gives the engine a CPU Adam over the optimizer's groups, and ms-swift schedules the first one.
+        (TOOLS[1], TOOLS[1].full | {"deepspeed": "zero2_offload", "warmup_steps": 2}),
+        (TOOLS[2], TOOLS[2].full),
+    ],
+    ids=["llamafactory", "swift under its own zero2_offload, with warm-up", "trl"],
+)
+def test_full_tuning_matches_resumes_and_saves(tool, options, model, tmp_path):
+    plain, ours = _compare(tool, model, tmp_path, options)
     for expected, found in zip(_results(plain, "config.json"), _results(ours, "config.json"), strict=True):
         close(reopen(found).state_dict(), reopen(expected).state_dict())
     assert len(list(ours.glob("global_step4/layer_*_shard_*"))) == 2 * 2
 
 
+def _adapter_config(folder):
+    config = json.loads((folder / "adapter_config.json").read_text())
+    return {key: sorted(value) if isinstance(value, list) else value for key, value in config.items()}
+
+
 @each_tool
-def test_lora_matches_resumes_and_saves(tool, model, tmp_path):
-    plain, ours = _compare(tool, model, tmp_path, {})
+def test_lora_matches_and_saves(tool, model, tmp_path):
+    """test_jobs.py resumes adapters, and has plain PEFT open them."""
+    plain, ours = _compare(tool, model, tmp_path, {}, resume=False)
     name = "adapter_model.safetensors"
     for expected, found in zip(_results(plain, name), _results(ours, name), strict=True):
         close(load_file(found / name), load_file(expected / name))
+        assert _adapter_config(found) == _adapter_config(expected)
     # LLaMA-Factory has no option for adapters on a Parameter.
     assert any(".experts." in key for key in load_file(ours / name)) == (tool.name != "llamafactory")
-    tool.program("python", "-c", OPEN, model, ours, plain)  # Releases of PEFT differ in an adapter's layout.
 
 
 @pytest.mark.parametrize(
@@ -101,27 +103,6 @@ def _zero_3(folder):
     config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
     (folder / "zero3.json").write_text(json.dumps(config))
     return folder / "zero3.json"
-
-
-def test_a_tool_trains_and_saves_under_zero_3(model, tmp_path):
-    tool = Trl()
-    with ThreadPoolExecutor() as pool:
-        without_us = pool.submit(tool.train, model, tmp_path / "plain", ours=False, options=tool.full)
-        printed = tool.train(model, tmp_path / "ours", config=_zero_3(tmp_path), options=tool.full).stderr
-        without_us.result()
-    assert "each rank holds 4 of 8 experts" in printed
-    ours, plain = (tmp_path / name / "checkpoint-4" for name in ("ours", "plain"))
-    assert list(ours.glob("global_step4/zero_pp_rank_1_*_model_states.pt"))
-    close(losses(ours), losses(plain), atol=1e-4, rtol=1e-4)
-    close(reopen(ours.parent).state_dict(), reopen(plain).state_dict())
-
-
-def test_swift_keeps_its_schedule_under_its_own_zero2_offload(model, tmp_path):
-    """accelerate gives the engine a CPU Adam over the optimizer's groups, and ms-swift schedules the first one."""
-    tool = Swift()
-    options = tool.full | {"deepspeed": "zero2_offload", "warmup_steps": 2}
-    plain, ours = _compare(tool, model, tmp_path, options, resume=False)
-    close(reopen(ours).state_dict(), reopen(plain).state_dict())
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,14 @@
 """On PYTHONPATH for the tools' commands, with or without us. It also shows that `ds_moe_npu run` keeps such a file."""
 
 import functools
-import gc
 import os
 import re
 import sys
 from pathlib import Path
 
 from wrapt import when_imported
+
+import tests.support.site.sitecustomize  # noqa: F401
 
 
 @when_imported("deepspeed")
@@ -86,6 +87,5 @@ def _measure_loading(folder):
         module.Trainer.train = train
 
 
-gc.set_threshold(100_000)  # These imports make many objects, and little garbage.
 if folder := os.environ.get("MEASURE_LOADING"):
     _measure_loading(folder)
