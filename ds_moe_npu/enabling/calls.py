@@ -16,6 +16,7 @@ from ds_moe_npu.api import convert, initialize_with, is_convertible
 from ds_moe_npu.config import MOE_ARGUMENTS, SECTION, MoEConfig, load_section, read_ds_config
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.enabling import environment
+from ds_moe_npu.engine.config_validation import engine_config
 from ds_moe_npu.engine.parallelism import expert_groups
 from ds_moe_npu.engine.shards import moe_layers
 from ds_moe_npu.utils.lazy_names import start_back_end
@@ -80,7 +81,7 @@ def initialize(config: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: 
         raise ValueError("OpenRLHF would send vLLM only one rank's experts. Set moe_npu.ep_size to 1 for its PPO.")
     is_policy_elsewhere = actor is not None and not hasattr(actor, "vllm_engines")
     if not (_converted or expert_groups(engine) or is_policy_elsewhere):
-        _check_at_each_step(config, engine)
+        _check_at_each_step(_with_section(config, engine_config(engine)), engine)
     return results
 
 
@@ -99,7 +100,7 @@ def _with_section(enabled: Any, own: dict[str, Any] | None) -> Any:
     """The tool's `own` ds_config, such as ms-swift's `zero2`, with those keys of the enabled section that it lacks."""
     if own is None:
         return enabled
-    sections = (each.get(SECTION) or {} for each in (read_ds_config(enabled), own))
+    sections = ({} if each.get(SECTION) is None else each[SECTION] for each in (read_ds_config(enabled), own))
     ours, theirs = (MoEConfig.parse(section).model_dump(exclude_unset=True) for section in sections)
     for key in (key for key in theirs if theirs[key] != ours.get(key, theirs[key])):
         inform_once(f"the tool's ds_config has {SECTION}.{key}={theirs[key]!r}, which overrides {ours[key]!r}")

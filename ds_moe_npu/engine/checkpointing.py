@@ -16,6 +16,7 @@ from torch import nn
 from ds_moe_npu.checkpoint.format import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey, stacks_of
 from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, zero3
 from ds_moe_npu.engine.atomic_save import save_atomically
+from ds_moe_npu.engine.config_validation import engine_config
 from ds_moe_npu.engine.save_guards import gather, is_partial, roll_call
 from ds_moe_npu.utils.patching import by_name, confirm, replaced
 from ds_moe_npu.utils.private import DEEPSPEED
@@ -43,7 +44,7 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
                 confirm(engine, "_get_non_moe_state_dict", vital=at_risk)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(engine, "config", DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))))
+        stack.enter_context(replaced(engine, "config", engine_config(engine)))
         if optimizer is not None and not engine.zero_optimization() and not hasattr(optimizer, "bf16_groups"):
             groups = getattr(optimizer, "optimizer", optimizer).param_groups
             held = getattr(optimizer, "fp16_groups", [group["params"] for group in groups])

@@ -66,12 +66,13 @@ def _check_ties(model: nn.Module) -> None:
             )
 
 
-def _ds_config(engine: Any) -> dict[str, Any]:
+def engine_config(engine: Any) -> dict[str, Any]:
+    """The ds_config as a dict, also if the engine was given a path."""
     return DEEPSPEED.get("_param_dict", DEEPSPEED.get("_config", engine))
 
 
 def _conflicts_at_stage_3(engine: Any) -> Iterator[str]:
-    config = _ds_config(engine)
+    config = engine_config(engine)
     zero = config["zero_optimization"]
     yield from (f"zero_optimization.{key}" for key in _NOT_AT_STAGE_3 if zero.get(key) not in (None, False))
     if engine.zero_hpz_partition_size() > 1:
@@ -142,7 +143,7 @@ def _conflicts(engine: Any, layers: Sequence[MoE]) -> Iterator[tuple[str, str, s
             "the experts' gradients would be too small",
             "Use stage 1 or 2",
         )
-    config = _ds_config(engine)
+    config = engine_config(engine)
     if any(layer.ep_size > 1 for layer in trained):
         mixing = "it would average different experts' gradients"
         if isinstance(zero := config.get("zero_optimization"), dict) and zero.get("zenflow") is not None:

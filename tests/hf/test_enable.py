@@ -71,11 +71,11 @@ def _nothing_converted(folder):
         with pytest.raises(ValueError, match=r"ep_size is 2, but nothing was converted: (Llama|Pipeline)"):
             training()
     forget_groups()
-    hf.enable(section(1))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(start(build("llama"), section(1), deepspeed.initialize))
-    hf.enable(section(2))
+        train(start(build("llama"), section(1), deepspeed.initialize))  # The tool's ep_size counts.
+    with pytest.raises(ValueError, match="moe_npu is False"):
+        start(build("llama"), section(1) | {"moe_npu": False}, deepspeed.initialize)
     said = [str(each.message) for each in caught if "nothing was converted: LlamaForCausalLM" in str(each.message)]
     assert len(said) == (torch.distributed.get_rank() == 0)
 

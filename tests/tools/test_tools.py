@@ -22,14 +22,22 @@ def model(tmp_path_factory):
     return folder
 
 
-def _compare(tool, model, folder, options, resume=True):
+def _zero_3(folder):
+    config = json.loads((RECIPES / "cpu_ep2.json").read_text())
+    config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
+    (folder / "zero3.json").write_text(json.dumps(config))
+    return folder / "zero3.json"
+
+
+def _compare(tool, model, folder, options, resume=True, config=RECIPES / "cpu_ep2.json"):
     """Trains without us, with us, and with us from the middle. Returns the last checkpoints of the first two."""
     plain, ours, resumed = (folder / name for name in ("plain", "ours", "resumed"))
     with ThreadPoolExecutor() as pool:  # Much of a command's time is its launcher's, on one core.
         without_us = pool.submit(tool.train, model, plain, ours=False, options=options)
-        printed = tool.train(model, ours, options=options).stderr
+        printed = tool.train(model, ours, config=config, options=options).stderr
         if resume:
-            tool.train(model, resumed, options={**options, "resume_from_checkpoint": ours / "checkpoint-2"})
+            resuming = options | {"resume_from_checkpoint": ours / "checkpoint-2"}
+            tool.train(model, resumed, config=config, options=resuming, TORCHDYNAMO_DISABLE=0)
         assert "[ds_moe_npu]" not in without_us.result().stderr
     assert printed.count("[ds_moe_npu] converted 2 MoE layers: each rank holds 4 of 8 experts\n") == 1
     assert "nothing was converted" not in printed
@@ -53,15 +61,21 @@ def _results(checkpoint, name):
         (TOOLS[0], TOOLS[0].full),
         # accelerate gives the engine a CPU Adam over the optimizer's groups, and ms-swift schedules the first one.
         (TOOLS[1], TOOLS[1].full | {"deepspeed": "zero2_offload", "warmup_steps": 2}),
-        (TOOLS[2], TOOLS[2].full),
     ],
-    ids=["llamafactory", "swift under its own zero2_offload, with warm-up", "trl"],
+    ids=["llamafactory", "swift under its own zero2_offload, with warm-up"],
 )
 def test_full_tuning_matches_resumes_and_saves(tool, options, model, tmp_path):
     plain, ours = _compare(tool, model, tmp_path, options)
     for expected, found in zip(_results(plain, "config.json"), _results(ours, "config.json"), strict=True):
         close(reopen(found).state_dict(), reopen(expected).state_dict())
     assert len(list(ours.glob("global_step4/layer_*_shard_*"))) == 2 * 2
+
+
+def test_full_tuning_under_zero_3_matches_resumes_and_saves(model, tmp_path):
+    plain, ours = _compare(Trl(), model, tmp_path, Trl.full, config=_zero_3(tmp_path))
+    assert list(ours.glob("global_step4/zero_pp_rank_1_*_model_states.pt"))
+    for saved in (ours, ours.parent):
+        close(reopen(saved).state_dict(), reopen(plain).state_dict())
 
 
 def _adapter_config(folder):
@@ -96,13 +110,6 @@ def test_a_tool_freezes_what_it_freezes_without_us(tool, options, model, tmp_pat
     assert "model.layers.0.mlp.experts.down_proj" in frozen
     assert found == frozen != set(before)
     close(ours, plain)
-
-
-def _zero_3(folder):
-    config = json.loads((RECIPES / "cpu_ep2.json").read_text())
-    config["zero_optimization"] |= {"stage": 3, "stage3_param_persistence_threshold": 0}
-    (folder / "zero3.json").write_text(json.dumps(config))
-    return folder / "zero3.json"
 
 
 @pytest.fixture(scope="module")
