@@ -61,16 +61,6 @@ def test_scaling_script_compares_ten_times_the_tokens(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(accelerator.device().type != "cpu", reason="counts the tensors of CPU ranks")
-def test_working_memory_script_prints_the_plan_beside_the_peak(tmp_path):
-    pytest.importorskip("peft")
-    printed = commands.launch(ROOT / "benchmarks" / "working_memory.py", "--cases", 6, cwd=tmp_path).stdout
-    planned, measured, ratio = map(float, re.search(r"^6 +wide .* step(.*)", printed, re.MULTILINE)[1].split())
-    assert ratio == pytest.approx(planned / measured, abs=0.02)
-    assert ratio == pytest.approx(1, abs=0.2)
-
-
-@pytest.mark.slow
 def test_padding_script_sends_about_half_of_a_half_padded_batch(tmp_path):
     pytest.importorskip("transformers")
     words = ["--shape", "256,64,48,16,3", "--repeats", 1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import io
 import json
 import re
 from unittest import mock
@@ -260,6 +261,26 @@ def test_the_working_memory_is_within_a_fifth_of_the_measured_peak(ranks, peak, 
     plan, peaks = ranks(2, working_memory.measure, SMALL | {"vocab_size": vocabulary}, job, stage, 2)[0]
     assert max(peaks, key=peaks.get) == peak
     assert plan.working.total - planner.RESERVE == pytest.approx(peaks[peak], rel=0.2)
+
+
+def _working_memory_script():
+    with (
+        mock.patch.dict(working_memory.MODELS, wide=SMALL),
+        mock.patch("sys.argv", ["working_memory.py", "--cases", "6"]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        working_memory.main()
+    return printed.getvalue()
+
+
+@pytest.mark.skipif(accelerator.device().type != "cpu", reason="counts the tensors of CPU ranks")
+def test_working_memory_script_prints_the_plan_beside_the_peak(ranks):
+    first, second = ranks(2, _working_memory_script)
+    number, *_, planned, measured, ratio = first.splitlines()[-1].split()
+    assert number == "6"
+    assert float(planned) == pytest.approx(float(ratio) * float(measured), abs=1.2)  # in whole MiB
+    assert float(ratio) == pytest.approx(1, abs=0.2)
+    assert "ratio" not in second
 
 
 @pytest.mark.timeout(60)
