@@ -73,7 +73,7 @@ def choose_plan(batch: Batch, ep_group: ExpertGroup | None, reuse: Reuse = Reuse
         lending=lending,
     )
     # Each schedule is one branch from here on. It completes the plan with its function, its name and its exchange.
-    # Only the pipeline can run with loans, so the config refuses `spare_experts` beside any other schedule.
+    # Only the pipeline can lend experts, so the config refuses `spare_experts` beside any other schedule.
     if not (least.grouped and least.overlap):
         return _plan_blocking(batch, plan, ep_group, counts)
     if lending or not wants_fused:  # the fused operators would have to wait for the borrowed weights

@@ -1,6 +1,6 @@
 """The plainest schedule: dispatch, experts and combine in turn, under ordinary autograd.
 
-It takes any experts, and is chosen for those that are not grouped. Each runs once, on all its rows.
+It takes any experts, and is chosen for those that are not grouped. Each of those runs once, on all its rows.
 
 It makes the same collectives in the same order as `pipeline.py` does with one chunk, since the experts of one rank may
 be grouped while those of another are not.

@@ -29,8 +29,8 @@ OverlapFn = Callable[[], None]
 # - starts the same collectives in the same order on all ranks, in backward too;
 # - gives its first autograd node an `anchor`;
 # - saves a tensor in its last node, if need be with `save_marker` and `load_marker`;
-# - hands the experts their gradients in one order, as `Batch.run_experts` does. See `deliver_in_order`.
-# It may leave out work if the plan `skips_output`.
+# - hands the experts their gradients in the same order on all ranks, as `Batch.run_experts` does.
+# It may leave out the down projection and the combine if the plan `skips_output`.
 Schedule = Callable[[Batch, "Plan", OverlapFn], Tensor]
 
 

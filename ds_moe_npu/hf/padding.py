@@ -52,7 +52,7 @@ class Padding:
     def drop(self, ids: Tensor) -> Tensor:
         """The expert ids [T, K], with -1 at the positions to skip."""
         if self.setting and threading.get_ident() not in self._passes and not is_recomputation():
-            _inform("the backbone's hooks have not run, as when PEFT wraps a model without a head")
+            _inform("the backbone's hooks have not run, as when PEFT wraps a bare backbone, such as AutoModel's")
         if not self._has_skipped or (skipped := self._find()) is None:
             return ids
         if len(skipped) != len(ids):

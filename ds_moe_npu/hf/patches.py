@@ -1,8 +1,8 @@
 """A `forward` that a tool has put in place of the experts' own. Our kernels replace it if it computes the same.
 
-Liger is known to. Before loading, it puts its class `LigerExperts` in place of the model's own. We give that class
-transformers' experts interface, so it is converted like any other. After loading, it binds that class's `forward` to
-the experts, or to PEFT's wrapper around them. We make that function step aside where the experts are converted.
+Liger's needs no trial. Before loading, Liger puts its class `LigerExperts` in place of the model's own. We give that
+class transformers' experts interface, so it is converted like any other. After loading, Liger binds that class's
+`forward` to the experts, or to PEFT's wrapper around them. We make that function step aside for converted experts.
 """
 
 import copy

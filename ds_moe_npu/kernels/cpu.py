@@ -14,7 +14,7 @@ from ds_moe_npu.kernels.mlp import MLP, Activation, Chunk, LoRA, Saved, Stack, s
 from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.op_builder.cpu import CpuBuilder
 
-_MAX_PACKED_ROWS = 4  # on average, for the experts that have any
+_MAX_PACKED_ROWS = 6  # mean rows per expert, not counting idle experts
 
 
 class CpuBackend(Backend):
@@ -63,7 +63,7 @@ class CpuBackend(Backend):
         return self.kernels.unpack(packed.signed, packed.scales.to(dtype), sizes).mT
 
     def multiplies_packed(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None) -> bool:
-        """That kernel unpacks again for each row, so it serves decoding, where an expert has only a few."""
+        """True if the experts have few rows, as in decoding. `packed_matmul` unpacks again for each row."""
         counts = tokens_per_expert or ()
         return packed.scales.dtype == dtype and 0 < sum(counts) <= _MAX_PACKED_ROWS * sum(map(bool, counts))
 

@@ -153,7 +153,7 @@ class Backend(ABC):
         return packed.unpack(dtype)
 
     def multiplies_packed(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None) -> bool:
-        """Whether `grouped_matmul` is to take these matrices as they are, going forward."""
+        """Whether the forward `grouped_matmul` should read these matrices packed."""
         return False
 
     def unpacked(

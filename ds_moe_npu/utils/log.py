@@ -36,9 +36,9 @@ def message_of(error: BaseException) -> str:
 
 
 def how_it_ended(status: int) -> str:
-    """The rest of a sentence about a process with this exit status."""
+    """What a process with this exit status did, such as "ended with status 1"."""
     if status == -signal.SIGKILL:
-        return "was killed, probably for lack of memory"
+        return "was killed (probably for lack of memory)"
     return f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
 
 

@@ -34,11 +34,11 @@ def test_torch_that_cannot_be_imported_is_reported_with_its_error(tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "ending"),
-    [("import os; os.kill(os.getpid(), 9)", "died"), ("import time; time.sleep(99)", "was stopped")],
+    [("import os; os.kill(os.getpid(), 9)", "was killed"), ("import time; time.sleep(99)", "was stopped")],
 )
 def test_crash_or_hang_names_the_stage(tmp_path, source, ending):
     install(tmp_path, "torch", "2.9.0", source)
-    result = doctor("--json", "--timeout", "60" if ending == "died" else "3", path=tmp_path)
+    result = doctor("--json", "--timeout", "60" if ending == "was killed" else "3", path=tmp_path)
     assert result.returncode == 1
     problem = report_of(result)["problems"][-1]["what"]
     assert ending in problem

@@ -330,7 +330,7 @@ def test_two_ranks_of_torchrun_go_on_without_implementations_that_fail_on_one(tm
     printed = python(*torchrun, *words, cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}").stdout
     figures = json.loads(printed)["cases"][0]["warm"]["contenders"]
     assert figures[STOCK] == {"not_run": "failed on rank 1: out of memory\non device 1"}
-    assert figures[VENDOR] == {"not_run": "failed on rank 1: it was killed, probably for lack of memory"}
+    assert figures[VENDOR] == {"not_run": "failed on rank 1: it was killed (probably for lack of memory)"}
     assert {name for name in figures if "ms" in figures[name]} == {OURS, BLOCKING, pipelined(3), AUTOEP}
 
 

@@ -82,7 +82,7 @@ def test_python_starts_light_and_keeps_the_users_own_sitecustomize(folder):
 def test_a_rank_whose_python_lacks_us_says_so(folder):
     site = without(folder, "ds_moe_npu.enabling.hooks")
     words = ["sh", "-c", 'RANK=0 PYTHONPATH="$PYTHONPATH:$1" "$0" -c pass', sys.executable, site]
-    assert f"{sys.executable} runs without us" in python(*RUN, *words, cwd=folder).stderr
+    assert f"{sys.executable} runs without us" in python(*RUN, *words, cwd=folder, PYTHONPATH="").stderr
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ SWEEPS = [
     ("decode/test_layers.py", "test_every_form_of_layer", ["-2]"]),
     ("decode/test_options.py", "test_random_mixes", ["[2]"]),
     ("decode/test_windows.py", "test_thousands_of_round_trips", []),
-    ("doctor/test_broken.py", "test_crash_or_hang", ["died"]),
+    ("doctor/test_broken.py", "test_crash_or_hang", ["was killed"]),
     ("engine/test_training.py", "test_engine_matches_stock", ["[zero 2]", "[accumulation]"]),
     ("engine/test_training.py", "test_activation_checkpointing", ["[non-reentrant]"]),
     ("engine/test_training.py", "test_tensor_parallelism_matches_stock", ["[True-2-1]"]),

@@ -8,7 +8,7 @@ import sys
 import types
 
 gc.set_threshold(100_000)  # These imports make many objects, and little garbage.
-atexit.register(gc.freeze)  # or Python would search them all for garbage as it ends
+atexit.register(gc.freeze)  # skips the last garbage collection
 
 # `import deepspeed` asks py-cpuinfo, which spins for a second to measure the clock. The suite has asked it once.
 if answer := os.environ.get("DS_MOE_NPU_TEST_CPU_INFO"):

@@ -32,7 +32,7 @@ void grouped_matmul(Dtype dtype, const View& rows, const Groups& groups, const L
 // without rows are not written.
 void unpack(Dtype dtype, const View& codes, const View& scales, const Groups& groups, const View& weights);
 
-// `grouped_matmul` by such weights, without storing them. `biases` [G, out] may have no data.
+// `grouped_matmul` with packed weights, as `unpack` takes them. `biases` [G, out] may have no data.
 void packed_matmul(Dtype dtype, const View& rows, const Groups& groups, const View& codes, const View& scales,
                    const View& biases, const View& output);
 

@@ -11,8 +11,8 @@ typedef int32_t Words __attribute__((vector_size(sizeof(Vec))));
 constexpr int64_t kDepth = 32;   // inputs that are summed before the scales apply
 constexpr int64_t kSpan = 1024;  // outputs of one task
 
-// Adds one vector of words for each of `depth` inputs to `totals`. A word holds the codes of neighbouring outputs.
-// `bytes` is how many remain in a row of the codes.
+// Multiplies `depth` inputs by their codes, and adds the sums times `scales` to `totals`. Each input has one vector of
+// words, and a word holds the codes of neighbouring outputs. `bytes` is how many remain in a row of the codes.
 template <int CodeBits>
 MOE_INLINE void add_strip(const float* inputs, int64_t depth, const int8_t* codes, int64_t stride, int64_t bytes,
                           const float* scales, float* totals) {
