@@ -63,6 +63,7 @@ _MAX_ITEMS = 1000  # of a container that is watched
 _MAX_OBJECTS = 10_000  # that the experts have in common
 # Their code is not read.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "torch_npu", "numpy", "deepspeed", "pydantic", "ds_moe_npu"}
+_OUR_EXPERTS = ("ds_moe_npu.experts.", "ds_moe_npu.cli.")  # These define experts, which are read as a user's are.
 # The qualified names of libraries' classes and functions whose results depend only on their arguments, on what `Reach`
 # watches in them, or on the job's accelerator.
 _PURE = re.compile(
@@ -380,7 +381,7 @@ def _qualified_name(value: Any) -> str:
 
 
 def _is_library(name: str) -> bool:
-    return name.partition(".")[0] in _LIBRARIES and not name.startswith("ds_moe_npu.experts.")
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith(_OUR_EXPERTS)
 
 
 def _is_read(name: str) -> bool:

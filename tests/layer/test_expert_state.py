@@ -26,6 +26,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from ds_moe_npu import NPUMoE, ops
+from ds_moe_npu.cli.bench.baselines import Expert
+from ds_moe_npu.experts.module import SwiGLU
 from ds_moe_npu.experts.trace import Trace
 from ds_moe_npu.utils.log import warn_once
 from tests.support.calls import package_calls
@@ -377,6 +379,16 @@ def like_megatron():
 
         return VARIABLE.get() + 0 * is_initialized()
     return 1.0
+
+
+@pytest.mark.parametrize("expert", [Gated, two_layer, lambda: SwiGLU(HIDDEN, 12), lambda: Expert(HIDDEN, 12)])
+def test_usual_experts_and_those_of_bench_are_traced_only_in_the_first_pass(expert):
+    layer = build(expert=expert, **PLAIN)
+    layer(tokens(9))
+    with mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run) as traces:
+        layer(tokens(9))
+    assert traces.call_count == 0
+    assert "grouped matmul" in layer.explain()
 
 
 def test_libraries_in_a_branch_that_is_not_taken_cost_no_trace_until_it_is(monkeypatch):
