@@ -100,7 +100,9 @@ def _with_section(enabled: Any, own: dict[str, Any] | None) -> Any:
     """The tool's `own` ds_config, such as ms-swift's `zero2`, with those keys of the enabled section that it lacks."""
     if own is None:
         return enabled
-    sections = ({} if each.get(SECTION) is None else each[SECTION] for each in (read_ds_config(enabled), own))
+    sections: list[Any] = [
+        {} if each.get(SECTION) is None else each[SECTION] for each in (read_ds_config(enabled), own)
+    ]
     ours, theirs = (MoEConfig.parse(section).model_dump(exclude_unset=True) for section in sections)
     for key in (key for key in theirs if theirs[key] != ours.get(key, theirs[key])):
         inform_once(f"the tool's ds_config has {SECTION}.{key}={theirs[key]!r}, which overrides {ours[key]!r}")
