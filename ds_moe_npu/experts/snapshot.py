@@ -20,7 +20,7 @@ import re
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from itertools import chain, pairwise
 from logging import Logger
@@ -56,8 +56,11 @@ _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, torch.jit.ScriptFu
 _TABLES = ("_parameters", "_buffers", "_modules")
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque, tuple, frozenset)
 _WRAPPERS = (CellType, MethodType, functools.partial, staticmethod, classmethod, property, slice)
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
 # The garbage collector shows all that these hold.
-_TRANSPARENT = frozenset({object, SimpleNamespace, argparse.Namespace, *_CONTAINERS, *_WRAPPERS})
+_TRANSPARENT = frozenset({object, *_NAMESPACES, *_CONTAINERS, *_WRAPPERS})
+# Formatting an object, or comparing two namespaces, reads attributes that the code does not name.
+_FORMATTING, _COMPARING = {"format", "format_map", "str"}, {"__eq__", "count", "index"}
 _IMMUTABLE_TYPE = 1 << 8  # the flag that most classes written in C have
 _MAX_ITEMS = 1000  # of a container that is watched
 _MAX_OBJECTS = 10_000  # that the experts have in common
@@ -186,6 +189,9 @@ class Reach:
                 self._pending += self._shared_contents(value)
                 if len(seen) > _MAX_OBJECTS:
                     self.obstacle = "can reach more code and state than can be watched"
+        if self.names & _COMPARING:
+            in_common = _count_namespaces(seen.values())
+            self.is_complete &= all(in_common + _count_namespaces(own.objects) < 2 for own in self.own)
 
     def _own_state(self, expert: nn.Module, snapshot: Snapshot) -> Iterator[Any]:
         """Fill the snapshot, and yield a description of the state that is the same for a copy."""
@@ -294,7 +300,7 @@ class Reach:
         if _compares_tensor_class(function.__code__):  # a trace's tensors have a class of their own
             self.obstacle = "compares the class of a tensor"
         self.names |= names | (variables & {"hasattr"})
-        self.is_complete &= not imports and not _reads_unnamed(function.__code__)
+        self.is_complete &= not (imports or (names | variables) & _FORMATTING or _reads_unnamed(function.__code__))
         found = self.shared.watch(function.__globals__, variables)
         found += self.shared.watch(vars(builtins), variables - function.__globals__.keys())
         defaults = function.__defaults__, function.__kwdefaults__
@@ -329,12 +335,21 @@ def _instructions(code: CodeType) -> list[tuple[CodeType, int | None, dis.Instru
 
 
 def _names_in(code: CodeType, executed: ExecutedLines | None) -> tuple[set[str], set[str], set[str]]:
-    """The attributes and strings, the global variables and the imports of some code."""
+    """The attributes and strings, the global variables and the imports of some code.
+
+    An operator that formats or compares counts as the method that does the same.
+    """
     names: set[str] = set()
     variables: set[str] = set()
     imports: set[str] = set()
     for owner, line, instruction in _instructions(code):
-        if (executed is None or line in executed.get(owner, ())) and isinstance(instruction.argval, str | tuple):
+        if executed is not None and line not in executed.get(owner, ()):
+            continue
+        if re.search("FORMAT|MODULO", instruction.opname) or instruction.argrepr in ("%", "%="):
+            names.add("format")
+        elif instruction.opname in ("COMPARE_OP", "CONTAINS_OP"):
+            names.add("__eq__")
+        elif isinstance(instruction.argval, str | tuple):
             # The attributes in a `case` pattern are one tuple.
             operands = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
             strings = [each for each in operands if isinstance(each, str)]
@@ -345,6 +360,11 @@ def _names_in(code: CodeType, executed: ExecutedLines | None) -> tuple[set[str],
             elif re.search("ATTR|METHOD|CONST|IMPORT_FROM", instruction.opname):
                 names.update(strings)
     return names, variables, imports
+
+
+def _count_namespaces(values: Iterable[Any]) -> int:
+    """How many are namespaces, or a class that makes them."""
+    return sum(issubclass(each if issubclass(type(each), type) else type(each), _NAMESPACES) for each in values)
 
 
 def _compares_tensor_class(code: CodeType) -> bool:

@@ -151,6 +151,22 @@ class Mode(enum.Enum):
 CONFIG, ARGUMENTS = Config(), argparse.Namespace(scale=1.0, distributed=False)
 
 
+@dataclasses.dataclass
+class Printed:
+    factor: float = 1.0
+
+    def __repr__(self):
+        return str(self.factor)
+
+
+PRINTED, FLAGS, DOUBLING = Printed(), SimpleNamespace(factor=1.0), SimpleNamespace(factor=2.0)
+WHOLE = argparse.Namespace(factor=1.0)
+
+
+def doubled(owner):
+    return lambda: mock.patch.dict(vars(owner), factor=2.0)
+
+
 def helper():
     return SCALE
 
@@ -221,6 +237,13 @@ OUTSIDE = {
     ),
     "attribute of a class": (lambda: Config.scale, lambda: mock.patch.object(Config, "scale", 2.0)),
     "attribute that hides the class's": (lambda: CONFIG.scale, lambda: mock.patch.object(CONFIG, "scale", 2.0)),
+    "object in a comparison": (lambda: 1.0 + (FLAGS == DOUBLING), doubled(FLAGS)),
+    "object in a list": (lambda: 1.0 + [DOUBLING].count(FLAGS), doubled(FLAGS)),
+    "object beside a new one": (lambda: 1.0 + (argparse.Namespace(factor=1.0) != WHOLE), doubled(WHOLE)),
+    "object in an f-string": (lambda: 1.0 + ("2" in f"{WHOLE}"), doubled(WHOLE)),
+    "object in a format": (lambda: float("{.factor}".format(FLAGS)), doubled(FLAGS)),  # noqa: UP032
+    "object after a percent sign": (lambda: 1.0 + ("2" in "%s" % FLAGS), doubled(FLAGS)),  # noqa: UP031
+    "object as a string": (lambda: float(str(PRINTED)), doubled(PRINTED)),
     "container": (lambda: TABLE["scales"][0], lambda: item_set(TABLE["scales"])),
     "array": (lambda: float(ARRAY[0]), lambda: item_set(ARRAY)),
     "environment": (
@@ -315,7 +338,7 @@ def test_patched_function_follows_stock(kind):
 class LooksItselfUp(Gated):
     def __init__(self, find):
         super().__init__()
-        self.find, self.number = find, 0
+        self.find, self.number, self.flags = find, 0, SimpleNamespace(factor=1.0)
 
     def forward(self, x):
         return self.w2(self.w3(x) * F.silu(self.w1(x)) * (1.0 + self.find(self)))
@@ -330,6 +353,7 @@ CHOICES = {
         lambda expert: hasattr(expert, f"flag{expert.number}"),
         lambda expert: setattr(expert, "flag0", None),
     ),
+    "by a comparison": (lambda expert: expert.flags == DOUBLING, lambda expert: setattr(expert.flags, "factor", 2.0)),
     "by identity": (lambda expert: expert in CHOSEN, CHOSEN.add),
     "by id": (lambda expert: id(expert) in CHOSEN, lambda expert: CHOSEN.add(id(expert))),
     "by a layer": (lambda expert: expert.w1 in WEAKLY_CHOSEN, lambda expert: WEAKLY_CHOSEN.add(expert.w1)),
@@ -384,6 +408,20 @@ def like_megatron():
 @pytest.mark.parametrize("expert", [Gated, two_layer, lambda: SwiGLU(HIDDEN, 12), lambda: Expert(HIDDEN, 12)])
 def test_usual_experts_and_those_of_bench_are_traced_only_in_the_first_pass(expert):
     layer = build(expert=expert, **PLAIN)
+    layer(tokens(9))
+    with mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run) as traces:
+        layer(tokens(9))
+    assert traces.call_count == 0
+    assert "grouped matmul" in layer.explain()
+
+
+def test_error_message_and_comparison_with_one_namespace_cost_no_trace():
+    def read(state):
+        if state.scale != 1.0:
+            raise ValueError(f"{state} is wrong")
+        return state.scale
+
+    layer = build(expert=lambda: Scaled(SimpleNamespace(scale=1.0), read), **PLAIN)
     layer(tokens(9))
     with mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run) as traces:
         layer(tokens(9))
