@@ -133,6 +133,8 @@ def export(source: Path, output: Path, tag: str | None = None) -> str:
     folder, tag = find_tag(source, tag)
     tp_ranks = whole_weights(folder, tag, masters=True)
     weights = [weight for each in tp_ranks for weight in each.values()]
+    if not weights:
+        raise ValueError(f"{folder} has no weights to export. Save it without exclude_frozen_parameters.")
     version = FORMAT if any(weight.is_stack for weight in weights) else 1
     total = sum(weight.values.nbytes for weight in weights)
     with staged(output) as root, tqdm(total=total, desc="export", unit="B", unit_scale=True) as bar:

@@ -177,3 +177,15 @@ def test_export_hf_refuses_another_models_config(ranks, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
     assert "no tokenizer files" in succeed(*how, tmp_path / "saved", tmp_path / "out")
     assert json.loads((tmp_path / "out/config.json").read_text()) == config
+
+
+def save_no_weights(folder):
+    model, config = models.build("qwen3_moe").requires_grad_(False), models.section(2)
+    del config["optimizer"], config["zero_optimization"]
+    engine, *_ = ds_moe_npu.initialize(model=model, config=config)
+    engine.save_checkpoint(folder, exclude_frozen_parameters=True)
+
+
+def test_export_refuses_a_checkpoint_without_weights(ranks, tmp_path):
+    ranks(2, save_no_weights, tmp_path / "saved")
+    assert "no weights to export" in refusal(("export",), tmp_path / "saved")
