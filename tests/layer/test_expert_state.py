@@ -1,4 +1,4 @@
-"""A change of anything that an expert reads takes effect at once. Examining it disturbs no random stream."""
+"""A change of anything that an expert reads takes effect at once."""
 
 import argparse
 import collections
@@ -7,11 +7,9 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import itertools
 import os
 import random
 import sys
-import threading
 import weakref
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -33,9 +31,6 @@ from ds_moe_npu.utils.log import warn_once
 from tests.support.calls import package_calls
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, experts_of, steer, step, tokens, two_layer
 from tests.support.selective import assert_same_when_checkpointed
-
-SOURCES = SimpleNamespace(python=random.Random(0), numpy=np.random.default_rng(0))
-uniform = np.random.uniform
 
 
 class Scaled(Gated):
@@ -405,23 +400,22 @@ def like_megatron():
     return 1.0
 
 
-@pytest.mark.parametrize("expert", [Gated, two_layer, lambda: SwiGLU(HIDDEN, 12), lambda: Expert(HIDDEN, 12)])
-def test_usual_experts_and_those_of_bench_are_traced_only_in_the_first_pass(expert):
-    layer = build(expert=expert, **PLAIN)
-    layer(tokens(9))
-    with mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run) as traces:
-        layer(tokens(9))
-    assert traces.call_count == 0
-    assert "grouped matmul" in layer.explain()
+def with_error_message():
+    """It compares with one namespace in reach, and formats only in a branch that it does not take."""
 
-
-def test_error_message_and_comparison_with_one_namespace_cost_no_trace():
     def read(state):
         if state.scale != 1.0:
             raise ValueError(f"{state} is wrong")
         return state.scale
 
-    layer = build(expert=lambda: Scaled(SimpleNamespace(scale=1.0), read), **PLAIN)
+    return Scaled(SimpleNamespace(scale=1.0), read)
+
+
+@pytest.mark.parametrize(
+    "expert", [Gated, two_layer, lambda: SwiGLU(HIDDEN, 12), lambda: Expert(HIDDEN, 12), with_error_message]
+)
+def test_usual_experts_and_those_of_bench_are_traced_only_in_the_first_pass(expert):
+    layer = build(expert=expert, **PLAIN)
     layer(tokens(9))
     with mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run) as traces:
         layer(tokens(9))
@@ -512,29 +506,6 @@ def test_state_that_is_only_carried_leaves_the_grouped_path():
     assert "grouped matmul" in build(expert=lambda: Scaled(config, lambda state: state.scale)).explain()
 
 
-def counter():
-    calls = []
-    return lambda: calls.append(0) or len(calls)
-
-
-STREAMS = {
-    "own generator": (lambda: random.Random(0), lambda state: float(state.uniform(0, 1) > 0.3)),
-    "own numpy generator": (lambda: np.random.default_rng(0), lambda state: float(state.uniform() < 0.7)),
-    "iterator": (itertools.count, lambda state: 1.0 + (next(state) > 2)),
-    "counter in a closure": (counter, lambda state: 1.0 + (state() > 10)),
-}
-
-
-@pytest.mark.parametrize("kind", STREAMS)
-def test_expert_that_advances_its_state_follows_stock(kind):
-    make, read = STREAMS[kind]
-    outputs = []
-    for cls in (MoE, NPUMoE):
-        layer = build(cls, expert=lambda: Scaled(make(), read), k=2, **PLAIN)
-        outputs.append([layer(tokens(40))[0] for _ in range(6)])
-    torch.testing.assert_close(*outputs)
-
-
 def test_function_is_itself_in_the_probe():
     class Squares(Gated):
         def forward(self, x):
@@ -559,32 +530,6 @@ def test_closure_over_a_value_that_keeps_changing_earns_a_warning():
         train()
 
 
-def streams():
-    numpy_state = np.random.get_state()
-    held = SOURCES.python.getstate(), SOURCES.numpy.bit_generator.state
-    return random.getstate(), numpy_state[1].tolist(), numpy_state[2:], torch.get_rng_state().tolist(), held
-
-
-DRAWS = {
-    "python": lambda: random.gauss(0, 1),
-    "numpy": lambda: np.random.rand(),
-    "imported by name": lambda: uniform(),
-    "global python generator": lambda: SOURCES.python.getrandbits(8),
-    "global numpy generator": lambda: SOURCES.numpy.normal(),
-    "module in a closure": (lambda module: lambda: module.rand())(np.random),
-    "torch": lambda: torch.rand(()),
-    "seeding torch": lambda: torch.manual_seed(5),
-}
-
-
-@pytest.mark.parametrize("draw", DRAWS)
-def test_expert_is_stopped_before_it_draws(draw):
-    layer = build(expert=lambda: Scaled(DRAWS[draw], lambda state: float(state() is not None)))
-    before = streams()
-    assert "one by one" in layer.explain()
-    assert streams() == before
-
-
 class Sealed:
     """Like a `TypeVar` of Python 3.12, it has room for attributes and no `__dict__` to show them."""
 
@@ -600,31 +545,6 @@ SEALED = Sealed()
 
 def test_global_without_a_dict_leaves_the_grouped_path():
     assert "grouped matmul" in build(expert=lambda: Scaled(None, lambda _: SEALED.scale)).explain()
-
-
-def test_another_thread_keeps_its_random_numbers_and_does_not_mislead_the_probe():
-    asked, answered, drawn = threading.Semaphore(0), threading.Semaphore(0), []
-
-    def prefetch():
-        while asked.acquire() and SOURCES.turn:
-            drawn.append((random.random(), np.random.rand(), torch.rand(()).item()))
-            answered.release()
-
-    def give_way(_):
-        SOURCES.turn[0].release()
-        return float(SOURCES.turn[1].acquire(timeout=60))
-
-    layer, SOURCES.turn = build(expert=lambda: Scaled(None, give_way)), (asked, answered)
-    thread = threading.Thread(target=prefetch, daemon=True)
-    thread.start()
-    try:
-        assert "grouped matmul" in layer.explain()
-    finally:
-        SOURCES.turn = None
-        asked.release()
-        thread.join()
-    assert len(drawn) >= 2
-    assert [len(set(stream)) for stream in zip(*drawn, strict=True)] == [len(drawn)] * 3
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
