@@ -60,7 +60,7 @@ class Recognition:
             self._watch(Reach(experts))
             try:
                 self.result: GroupedExperts | str = self._group()
-                self._avoid_tracing_in_each_pass()
+                self._choose_what_to_watch()
             except NotAnMLP as refusal:
                 self.result, self._probes = str(refusal), {}
             if not (isinstance(self.result, str) and self.result.endswith(_CHANGES_STATE)):
@@ -86,14 +86,19 @@ class Recognition:
     def _watch(self, reach: Reach) -> None:
         self._reach, self._all = reach, Snapshot().take(reach.shared, *reach.own)
 
-    def _avoid_tracing_in_each_pass(self) -> None:
+    def _choose_what_to_watch(self) -> None:
         """Watch only the lines that the traces ran, if all that cannot be watched is in other branches."""
-        if self._reach.is_complete:
+        if self._reach.is_complete and not self._reach.reads_whole_objects:
             return
-        # Python records no lines while it is stopped in a debugger.
-        if (taken := Reach(self.experts, self._executed or None)).is_complete and not taken.obstacle:
+        taken = Reach(self.experts, self._executed or None)  # Python records no lines while a debugger has stopped it.
+        if taken.is_complete and not (taken.reads_whole_objects or taken.obstacle):
             self._watch(taken)
-        elif len(self._probes) > _MAX_TRACES_PER_PASS:
+            return
+        if self._reach.is_complete:  # The experts were told apart only by the attributes that their code names.
+            self._watch(Reach(self.experts, is_complete=False))
+            self._probes = {}
+            self.result = self._group()
+        if len(self._probes) > _MAX_TRACES_PER_PASS:
             raise NotAnMLP("the experts' attributes differ, and each calls code whose state cannot be watched")
 
     def _group(self) -> GroupedExperts:

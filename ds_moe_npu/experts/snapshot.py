@@ -155,12 +155,17 @@ class Reach:
         shared: likewise for the classes, closures and global variables.
         keys: one for each expert. Experts with equal keys have equal state, and so compute the same.
         not_own: by id, what the experts hold and a copy of one should share: tensors, code, and what is never read.
-        is_complete: whether the snapshots have everything. If not, only running an expert shows what it does now.
+        is_complete: whether all that the code reads is watched. If not, only running an expert shows what it does now,
+            and every attribute counts as read. Pass False to assume that from the start.
+        reads_whole_objects: whether the code formats or compares objects. What that reads is not watched.
         obstacle: why the experts must run one by one whatever their trace shows, if they must.
     """
 
-    def __init__(self, experts: Sequence[nn.Module], executed: ExecutedLines | None = None) -> None:
-        self.names, self.is_complete, self._executed = set(_ENTRY_POINTS), True, executed
+    def __init__(
+        self, experts: Sequence[nn.Module], executed: ExecutedLines | None = None, *, is_complete: bool = True
+    ) -> None:
+        self.names, self.is_complete, self._executed = set(_ENTRY_POINTS), is_complete, executed
+        self.reads_whole_objects = False
         # Code that a walk finds may name more, so it is repeated. The first expert usually shows all the code.
         for some in (experts[:1], experts):
             before = None
@@ -191,7 +196,7 @@ class Reach:
                     self.obstacle = "can reach more code and state than can be watched"
         if self.names & _COMPARING:
             in_common = _count_namespaces(seen.values())
-            self.is_complete &= all(in_common + _count_namespaces(own.objects) < 2 for own in self.own)
+            self.reads_whole_objects |= any(in_common + _count_namespaces(own.objects) > 1 for own in self.own)
 
     def _own_state(self, expert: nn.Module, snapshot: Snapshot) -> Iterator[Any]:
         """Fill the snapshot, and yield a description of the state that is the same for a copy."""
@@ -300,7 +305,8 @@ class Reach:
         if _compares_tensor_class(function.__code__):  # a trace's tensors have a class of their own
             self.obstacle = "compares the class of a tensor"
         self.names |= names | (variables & {"hasattr"})
-        self.is_complete &= not (imports or (names | variables) & _FORMATTING or _reads_unnamed(function.__code__))
+        self.is_complete &= not (imports or _reads_unnamed(function.__code__))
+        self.reads_whole_objects |= bool((names | variables) & _FORMATTING)
         found = self.shared.watch(function.__globals__, variables)
         found += self.shared.watch(vars(builtins), variables - function.__globals__.keys())
         defaults = function.__defaults__, function.__kwdefaults__

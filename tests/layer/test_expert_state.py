@@ -401,14 +401,14 @@ def like_megatron():
 
 
 def with_error_message():
-    """It compares with one namespace in reach, and formats only in a branch that it does not take."""
+    """It holds an array, compares with one namespace in reach, and formats only in a branch that it does not take."""
 
     def read(state):
         if state.scale != 1.0:
             raise ValueError(f"{state} is wrong")
         return state.scale
 
-    return Scaled(SimpleNamespace(scale=1.0), read)
+    return Scaled(SimpleNamespace(scale=1.0, history=np.zeros(3)), read)
 
 
 @pytest.mark.parametrize(
@@ -421,6 +421,27 @@ def test_usual_experts_and_those_of_bench_are_traced_only_in_the_first_pass(expe
         layer(tokens(9))
     assert traces.call_count == 0
     assert "grouped matmul" in layer.explain()
+
+
+def test_array_counts_as_read_once_the_branch_that_formats_it_is_taken():
+    def read(state):
+        if state.is_printed:
+            return 1.0 + ("7" in f"{state}")
+        return 1.0
+
+    def outputs(cls):
+        state = SimpleNamespace(is_printed=False, history=np.zeros(3))
+        layer = build(cls, expert=lambda: Scaled(state, read), **PLAIN)
+        x, own = steer(layer, tokens(4), [2] * 4), experts_of(layer)[2].state
+        found = [layer(x)[0]]
+        own.is_printed = True
+        found.append(layer(x)[0])
+        own.history[0] = 7
+        return [*found, layer(x)[0]]
+
+    ours, stock = outputs(NPUMoE), outputs(MoE)
+    torch.testing.assert_close(ours, stock)
+    torch.testing.assert_close(ours[2], 2 * ours[1])
 
 
 def test_libraries_in_a_branch_that_is_not_taken_cost_no_trace_until_it_is(monkeypatch):
