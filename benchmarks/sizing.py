@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ds_moe_npu.cli.model_sizes import read_sizes
-from ds_moe_npu.cli.planner import CARD_GIB, GIB, Job, Sizes, best
+from ds_moe_npu.cli.model_sizes import Sizes, read_sizes
+from ds_moe_npu.cli.plan import CARD_GIB, GIB, Job, best
 
 MODELS = {"Qwen3-30B": "qwen3-30b-a3b", "Qwen3-235B": "qwen3-235b-a22b", "DeepSeek-V3": "deepseek-v3"}
 WAYS = {

@@ -29,7 +29,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import ds_moe_npu
-from ds_moe_npu.cli import planner
+from ds_moe_npu.cli import plan as planner
 from ds_moe_npu.cli.model_sizes import read_sizes
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.interface import Backend

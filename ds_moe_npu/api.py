@@ -17,8 +17,7 @@ from ds_moe_npu.engine.attach import attach_engine, confirm_all_stages
 from ds_moe_npu.engine.config_validation import require_adapter
 from ds_moe_npu.engine.optimizer import as_groups, moe_groups
 from ds_moe_npu.engine.shards import moe_layers, sharded_weights
-from ds_moe_npu.experts.module import tag
-from ds_moe_npu.experts.stacked import is_from_transformers
+from ds_moe_npu.experts.module import is_from_transformers, tag
 from ds_moe_npu.layer import NPUMoE
 
 Model = TypeVar("Model", bound=nn.Module)

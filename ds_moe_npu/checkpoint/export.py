@@ -11,13 +11,12 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from tqdm import tqdm
 
+from ds_moe_npu.checkpoint.files import Opaque, write_safetensors
 from ds_moe_npu.checkpoint.format import FORMAT, FORMAT_KEY, TIED, ExpertKey
 from ds_moe_npu.checkpoint.model import SavedModel, find_tag, open_mp_ranks
-from ds_moe_npu.checkpoint.reader import Opaque
-from ds_moe_npu.checkpoint.restack import Restacked
+from ds_moe_npu.checkpoint.resize import Restacked
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.checkpoint.unpartitioned import open_unpartitioned
-from ds_moe_npu.checkpoint.writers import write_safetensors
 from ds_moe_npu.checkpoint.zero import open_partitioned
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
 from ds_moe_npu.utils.atomic_write import check_output, staged

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ds_moe_npu.checkpoint.files import read
 from ds_moe_npu.checkpoint.format import (
     COMPLETE,
     FORMAT,
@@ -32,7 +33,6 @@ from ds_moe_npu.checkpoint.format import (
     shard_name,
     stacks_of,
 )
-from ds_moe_npu.checkpoint.reader import read
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.dispatch import ExpertPlacement
 

@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from ds_moe_npu.checkpoint.files import read, write_torch
 from ds_moe_npu.checkpoint.format import FORMAT_KEY, MODEL_FILE, of_mp_rank, record_of, shard_file, shard_name
-from ds_moe_npu.checkpoint.groups import groups_at
 from ds_moe_npu.checkpoint.model import SavedModel, State, find_tag, layer_files, open_mp_ranks
 from ds_moe_npu.checkpoint.optimizer import SavedFile
-from ds_moe_npu.checkpoint.reader import read
-from ds_moe_npu.checkpoint.restack import Restacked
+from ds_moe_npu.checkpoint.resize import Restacked, groups_at
 from ds_moe_npu.checkpoint.unpartitioned import open_unpartitioned
-from ds_moe_npu.checkpoint.writers import write_torch
 from ds_moe_npu.checkpoint.zero import open_partitioned
 from ds_moe_npu.checkpoint.zero3 import Stage3, is_stage_3
 from ds_moe_npu.utils.atomic_write import check_output, staged

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ds_moe_npu.checkpoint.files import read
 from ds_moe_npu.checkpoint.format import (
     DATA_FIRST,
     FORMAT_KEY,
@@ -25,7 +26,6 @@ from ds_moe_npu.checkpoint.format import (
     stage_3_model_file,
     zero_file,
 )
-from ds_moe_npu.checkpoint.groups import check_uniform, spread
 from ds_moe_npu.checkpoint.model import ZERO_TO_FP32_ADVICE, SavedModel, State, check_format
 from ds_moe_npu.checkpoint.optimizer import (
     Parameter,
@@ -37,8 +37,7 @@ from ds_moe_npu.checkpoint.optimizer import (
     options_of,
     torch_state_dict,
 )
-from ds_moe_npu.checkpoint.reader import read
-from ds_moe_npu.checkpoint.restack import Restacked
+from ds_moe_npu.checkpoint.resize import Restacked, check_uniform, spread
 from ds_moe_npu.checkpoint.stored import Stored
 from ds_moe_npu.utils.log import warn_once
 

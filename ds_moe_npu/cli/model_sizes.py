@@ -3,11 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ds_moe_npu.cli.planner import Layer, Sizes
 from ds_moe_npu.config import MAX_EXPERTS
 from ds_moe_npu.config.source import entries
 
@@ -40,6 +39,48 @@ _RANGES = {
 }
 
 
+class Layer(NamedTuple):
+    """The routed experts of one layer."""
+
+    experts: int
+    k: int
+    hidden: int
+    width: int
+    weights: int
+    sides: int  # rows plus columns, over all matrices: LoRA has so many weights for each of its ranks
+
+    @property
+    def largest_stack(self) -> int:
+        """The weights of the up projections, with their gates."""
+        return self.weights - self.experts * self.hidden * self.width
+
+
+class Sizes(NamedTuple):
+    name: str
+    dense: int  # weights outside the routed experts
+    dense_sides: int  # as `Layer.sides`, of the linear layers but the head
+    depth: int
+    hidden: int
+    vocabulary: int
+    layers: Sequence[Layer]
+
+    @property
+    def experts(self) -> int:
+        return sum(layer.weights for layer in self.layers)
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def largest_layer(self) -> Layer:
+        return max(self.layers, key=lambda layer: layer.weights)
+
+    @property
+    def dense_in_layer(self) -> float:
+        return max(self.dense - 2 * self.embedding, 0) / self.depth
+
+
 def read_layer_sizes(model: Path) -> dict[str, int]:
     """One MoE layer's `hidden`, `width`, `experts` and `k`. `model` is a config.json, or the folder that holds it."""
     path = model.expanduser()
@@ -59,7 +100,7 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
     import transformers
     from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-    from ds_moe_npu.experts.stacked import is_from_transformers
+    from ds_moe_npu.experts.module import is_from_transformers
     from ds_moe_npu.utils.model_configs import own_config
 
     # Before transformers acts on them: it would build a million layers, or divide by zero.

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ds_moe_npu.config import read_with_section
-    from ds_moe_npu.enabling.environment import for_command
+    from ds_moe_npu.enabling import environment_for
 
     command = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not command:
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     config = read_with_section(args.config)
     with tempfile.TemporaryDirectory(prefix="ds_moe_npu-run-") as folder:
         receipt = Path(folder, "converted")
-        status = _supervise(command, for_command(config, receipt))
+        status = _supervise(command, environment_for(config, receipt))
         if status == 0 and not receipt.exists():
             logger.warning(
                 f"warning: nothing was converted on this machine. Either {command[0]!r} loaded no model with experts, "

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ds_moe_npu.config.section import DecodeConfig
+from ds_moe_npu.config import DecodeConfig
 from ds_moe_npu.decode.buffer import open_exchange
 from ds_moe_npu.decode.call import Call, RankRoles, Results, check_tensors, read_size
 from ds_moe_npu.decode.exchange import Exchange, Kind, check_kinds, digest, failure_shared, notice

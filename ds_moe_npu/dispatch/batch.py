@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.config import MoEConfig
-from ds_moe_npu.kernels.autograd import unfused_mlp
-from ds_moe_npu.kernels.expert_weights import GroupedExperts, hold_gradients
+from ds_moe_npu.kernels.autograd import GroupedExperts, hold_gradients, unfused_mlp
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.kernels.mlp import MLP
 from ds_moe_npu.utils.log import Fallback

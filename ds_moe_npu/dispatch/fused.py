@@ -20,9 +20,8 @@ from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.counts import RowCounts
 from ds_moe_npu.dispatch.group import ExpertGroup
 from ds_moe_npu.dispatch.plan import OverlapFn, Plan
-from ds_moe_npu.kernels.autograd import Activate, Permute, Unpermute, load, save
+from ds_moe_npu.kernels.autograd import Activate, GroupedExperts, Permute, Unpermute, deliver_in_order, load, save
 from ds_moe_npu.kernels.backward import wanted_parts
-from ds_moe_npu.kernels.expert_weights import GroupedExperts, deliver_in_order
 from ds_moe_npu.kernels.indices import Groups, to_device
 from ds_moe_npu.kernels.interface import Backend, Counts, FusedExchange, Product
 from ds_moe_npu.kernels.mlp import MLP, matrix_shape, stacked

@@ -33,8 +33,7 @@ from ds_moe_npu.dispatch.batch import Batch
 from ds_moe_npu.dispatch.exchange import Combine
 from ds_moe_npu.dispatch.group import Transfer
 from ds_moe_npu.dispatch.plan import OverlapFn, Plan, load_marker, save_marker
-from ds_moe_npu.kernels.autograd import load, save
-from ds_moe_npu.kernels.expert_weights import deliver_in_order
+from ds_moe_npu.kernels.autograd import deliver_in_order, load, save
 from ds_moe_npu.kernels.mlp import MLP, Chunk, Saved
 from ds_moe_npu.utils.timers import profiler_phases
 

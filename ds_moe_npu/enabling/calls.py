@@ -15,7 +15,7 @@ from torch import nn
 from ds_moe_npu.api import convert, initialize_with, is_convertible
 from ds_moe_npu.config import MOE_ARGUMENTS, SECTION, MoEConfig, load_section, read_ds_config
 from ds_moe_npu.dispatch import dispatchers
-from ds_moe_npu.enabling import environment
+from ds_moe_npu.enabling import config_from_run, confirm_to_run
 from ds_moe_npu.engine.config_validation import engine_config
 from ds_moe_npu.engine.parallelism import expert_groups
 from ds_moe_npu.engine.shards import moe_layers
@@ -35,7 +35,7 @@ def from_pretrained(config: Any, stock: Callable[..., Any], /, *args: Any, **kwa
     from ds_moe_npu.hf.load import load
 
     config = _with_section(config, deepspeed_config())
-    result = load(functools.partial(stock, *args, **kwargs), config, under_run=bool(environment.config()))
+    result = load(functools.partial(stock, *args, **kwargs), config, under_run=bool(config_from_run()))
     _report(result[0] if isinstance(result, tuple) else result)
     return result
 
@@ -114,7 +114,7 @@ def _report(model: nn.Module) -> None:
     if not (layers := [dispatcher.settings for _, _, dispatcher in dispatchers(model)]):
         return
     _converted = True
-    environment.confirm()
+    confirm_to_run()
     # The line does not name the model, so it is logged once, however the model is wrapped later.
     counts = dict.fromkeys(f"{each.num_experts // each.ep_size} of {each.num_experts}" for each in layers)
     inform_once(f"converted {len(layers)} MoE layers: each rank holds {' or '.join(counts)} experts")

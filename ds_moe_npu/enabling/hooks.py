@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
-from ds_moe_npu.enabling import environment
+from ds_moe_npu.enabling import config_from_run
 
 if TYPE_CHECKING:
     from ds_moe_npu.config import ConfigLike
@@ -37,7 +37,7 @@ def enable(config: "ConfigLike") -> None:
 
 def start() -> None:
     """What Python runs as it starts under `ds_moe_npu run`, which has checked the config."""
-    if config := environment.config():
+    if config := config_from_run():
         _install(config)
 
 

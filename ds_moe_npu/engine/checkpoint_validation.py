@@ -30,9 +30,18 @@ from ds_moe_npu.checkpoint.model import check_format, find_tag, open_mp_ranks
 from ds_moe_npu.checkpoint.unpartitioned import open_unpartitioned
 from ds_moe_npu.checkpoint.zero import open_partitioned
 from ds_moe_npu.dispatch import ExpertPlacement
-from ds_moe_npu.engine import parallelism, shard_files, zero3
+from ds_moe_npu.engine import parallelism, zero3
 from ds_moe_npu.engine.atomic_save import NODE_LOCAL, finish_earlier_save
-from ds_moe_npu.engine.shards import SCALES, ep_rank_of, is_converted, moe_layers, sharded_weights
+from ds_moe_npu.engine.shards import (
+    SCALES,
+    converted_layers,
+    ep_rank_of,
+    files_needed,
+    is_converted,
+    moe_layers,
+    path_of,
+    sharded_weights,
+)
 from ds_moe_npu.utils.collective_errors import together
 from ds_moe_npu.utils.log import logger, warn_once
 from ds_moe_npu.utils.private import DEEPSPEED
@@ -94,7 +103,7 @@ def check(engine: Any, given: State, *, masters: bool) -> None:
             for index, layer in enumerate(moe_layers(engine.module).values()):
                 held = ExpertPlacement(layer.num_experts, layer.ep_size).held_by(ep_rank_of(layer))
                 names = [expert_file(index, number) for number in held]
-                for name in shard_files.files_needed(files.model, index, layer) if is_converted(layer) else names:
+                for name in files_needed(files.model, index, layer) if is_converted(layer) else names:
                     files.open(name)
             for name in parallelism.layer_files(engine):
                 files.open(name)
@@ -141,7 +150,7 @@ def _check_by_contents(folder: Path, partitioned: bool | None, data_first: bool)
 
 def _check_stacks(engine: Any, folder: Path, model_state: State, module_only: bool) -> None:
     """Refuse, for a converted model, a checkpoint of a run without us, and optimizer state of format 1."""
-    layers = shard_files.converted_layers(engine).values()
+    layers = converted_layers(engine).values()
     if not layers or STACKS_KEY in model_state:
         return
     is_stage_3 = engine.zero_optimization_partition_weights()
@@ -196,7 +205,7 @@ class _Files:
     def __init__(self, engine: Any, root: Path, tag: str) -> None:
         self._load, self.folder = engine.checkpoint_engine.load, root / tag
         name = Path(DEEPSPEED.get("_get_ckpt_name", engine)(str(root), tag)).name
-        self.path = functools.partial(shard_files.path_of, engine, root, tag)
+        self.path = functools.partial(path_of, engine, root, tag)
         advice = "The tag is wrong, or its save was cut short, or was by fewer ranks or at another ZeRO stage."
         advice = NODE_LOCAL if engine.use_node_local_storage() and engine.has_moe_layers else advice
         self.model = self._read(self.folder / name, advice)

@@ -14,7 +14,7 @@ from deepspeed.moe.utils import is_moe_param
 from torch import nn
 
 from ds_moe_npu.checkpoint.format import LAYERS_KEY, NAMES_KEY, NOT_FOR_ZERO_TO_FP32, ExpertKey, stacks_of
-from ds_moe_npu.engine import checkpoint_validation, shard_files, shards, zero3
+from ds_moe_npu.engine import checkpoint_validation, shards, zero3
 from ds_moe_npu.engine.atomic_save import save_atomically
 from ds_moe_npu.engine.config_validation import engine_config
 from ds_moe_npu.engine.save_guards import gather, is_partial, roll_call
@@ -33,7 +33,7 @@ def _save_checkpoint(engine: Any, save: Callable[..., Any], *args: Any, **kwargs
         return save(*args, **kwargs)  # which says what is wrong
     copy_settings(optimizer := engine.optimizer)
     at_risk = any("expert" in name and not ExpertKey.parse(name) for name in engine.param_names.values())
-    has_stacks = bool(shard_files.converted_layers(engine))
+    has_stacks = bool(shards.converted_layers(engine))
     if at_risk and engine.has_moe_layers:
         DEEPSPEED.get("_get_non_moe_state_dict", engine)  # before anything is written
 
@@ -66,8 +66,8 @@ def _save_experts(
     Frozen converted experts are left out if that is asked for, since they come from a pretrained folder. Those of
     `NPUMoE` may exist nowhere else, and `MoE` saves them too.
     """
-    described = shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
-    shard_files.save(engine, Path(root), tag, stacks_of(described))
+    described = shards.describe_stacks(engine, kwargs["exclude_frozen_parameters"])
+    shards.save_files(engine, Path(root), tag, stacks_of(described))
     # The engine's own list exists only under ZeRO, and misses a module that one parent holds twice.
     save(root, tag, client_state={"shared_params": _tied_weights(engine.module)} | client_state | described, **kwargs)
 
@@ -75,7 +75,7 @@ def _save_experts(
 def _save_stage_3(engine: Any, save: Callable[..., None], *args: Any, client_state: State, **kwargs: Any) -> None:
     """Record which experts this rank's files hold, since ZeRO-3 saves them under their local numbers."""
     ours = {LAYERS_KEY: checkpoint_validation.layer_records(engine), "shared_params": _tied_weights(engine.module)}
-    ours |= shard_files.describe(engine, kwargs["exclude_frozen_parameters"])
+    ours |= shards.describe_stacks(engine, kwargs["exclude_frozen_parameters"])
     ours |= zero3.untrained_state(engine, kwargs["exclude_frozen_parameters"])
     if not all(zero3.is_dense(engine, layer) for layer in shards.moe_layers(engine.module).values()):
         ours |= NOT_FOR_ZERO_TO_FP32
@@ -130,14 +130,14 @@ def _load_checkpoint(engine: Any, load: Callable[..., Any], *args: Any, **kwargs
         return load(*args, **kwargs)
     given = by_name(DeepSpeedEngine.load_checkpoint, args, kwargs)
     checkpoint_validation.check(engine, given, masters=checkpoint_validation.loads_moments(given))
-    with replaced(engine, _LOADING, given), shard_files.without_expert_files(engine), same_groups(engine.optimizer):
+    with replaced(engine, _LOADING, given), shards.without_expert_files(engine), same_groups(engine.optimizer):
         result = load(*args, **kwargs)
     if result[0] is not None and engine.has_moe_layers:
         frozen = any(is_moe_param(weight) and not weight.requires_grad for weight in engine.module.parameters())
         confirm(
             engine,
             "load_module_state_dict",
-            vital=frozen or bool(_shared_layers(engine.module) or shard_files.converted_layers(engine)),
+            vital=frozen or bool(_shared_layers(engine.module) or shards.converted_layers(engine)),
         )
     return result
 
@@ -164,7 +164,7 @@ def _load_module_stage_3(engine: Any, load: Callable[..., Any], checkpoint: Stat
 def _with_shards(engine: Any, checkpoint: State) -> State:
     """The model file's contents, with this rank's shards of the stacks and their marks."""
     given = vars(engine).get(_LOADING)
-    if given is None or not shard_files.converted_layers(engine):
+    if given is None or not shards.converted_layers(engine):
         return checkpoint
     root = Path(given["load_dir"])
     tag = (root / "latest").read_text().strip() if given["tag"] is None else str(given["tag"])
@@ -172,10 +172,10 @@ def _with_shards(engine: Any, checkpoint: State) -> State:
     if not engine.zero_optimization_partition_weights():
 
         def open_file(name: str) -> State:
-            path = shard_files.path_of(engine, root, tag, name)
+            path = shards.path_of(engine, root, tag, name)
             return engine.checkpoint_engine.load(str(path), map_location="cpu")
 
-        own |= shard_files.read(engine, checkpoint, open_file)
+        own |= shards.read_files(engine, checkpoint, open_file)
     checkpoint["module"].update(own)
     return checkpoint
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_moe_npu.dispatch import Dispatcher, dispatchers
-from ds_moe_npu.dispatch.counters import warn_if_heavy
 from ds_moe_npu.dispatch.deferred import read_pending
+from ds_moe_npu.dispatch.dispatcher import warn_if_heavy
 
 
 @dataclass(frozen=True)

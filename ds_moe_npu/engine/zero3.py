@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ds_moe_npu.engine.buckets import chunk_numel
 from ds_moe_npu.engine.shards import expert_weights, is_converted, moe_layers
-from ds_moe_npu.experts.stacked import outermost_path
+from ds_moe_npu.experts.module import outermost_path
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import DEEPSPEED
 

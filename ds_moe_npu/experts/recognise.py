@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ds_moe_npu.experts.form import NotAnMLP, form_of
 from ds_moe_npu.experts.snapshot import HOOKS, ExecutedLines, Reach, Snapshot, recording_lines
 from ds_moe_npu.experts.trace import MISFIT, Trace
-from ds_moe_npu.kernels.expert_weights import GroupedExperts
+from ds_moe_npu.kernels.autograd import GroupedExperts
 from ds_moe_npu.kernels.indices import shape_of
 from ds_moe_npu.kernels.mlp import MLP, ClampedSwiGLU, Projection
 from ds_moe_npu.utils.log import warn_once

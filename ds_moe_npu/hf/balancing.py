@@ -11,7 +11,7 @@ from ds_moe_npu.config import RouterConfig
 from ds_moe_npu.engine import zero3
 from ds_moe_npu.engine.balancing import Balancer, apply_keeping_fp32
 from ds_moe_npu.engine.shards import is_converted
-from ds_moe_npu.experts.stacked import is_from_transformers, outermost_path
+from ds_moe_npu.experts.module import is_from_transformers, outermost_path
 from ds_moe_npu.hf.compute import on_meta
 from ds_moe_npu.kernels.indices import count_ids
 

@@ -18,9 +18,9 @@ from transformers.integrations import moe
 
 from ds_moe_npu.dispatch import Dispatcher, LocalExperts
 from ds_moe_npu.engine.shards import SCALES
+from ds_moe_npu.experts.module import stacked_experts
 from ds_moe_npu.experts.recognise import as_clamped_swiglu, has_hooks, name_activation
 from ds_moe_npu.experts.snapshot import HOOKS
-from ds_moe_npu.experts.stacked import stacked_experts
 from ds_moe_npu.hf.expert_bits import packed_matrix, stack_of
 from ds_moe_npu.kernels.indices import expert_of_row, shape_of
 from ds_moe_npu.kernels.mlp import MLP, Activation, ClampedSwiGLU, LoRA, Projection

@@ -14,11 +14,10 @@ from transformers import PreTrainedModel
 from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
 from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import ownership, shards, zero3
-from ds_moe_npu.experts.module import tag_weights
-from ds_moe_npu.experts.stacked import is_from_transformers
-from ds_moe_npu.hf import balancing, compute, expert_bits, lora, lora_experts, padding, patches
+from ds_moe_npu.experts.module import is_from_transformers, tag_weights
+from ds_moe_npu.hf import balancing, compute, expert_bits, lora, padding, patches
 from ds_moe_npu.hf.block import ParallelExperts, Request, blocks, expected_group
-from ds_moe_npu.hf.generation import sync_forward_passes
+from ds_moe_npu.hf.lockstep import sync_forward_passes
 from ds_moe_npu.hf.parameter_counts import count_whole_models
 from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import TRANSFORMERS
@@ -48,7 +47,7 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
         else:
             lora.check_wrappers(model, path)
             planned[path] = checked_settings(path, module, request)
-    lora_experts.refuse_earlier_adapters(model, [path for path, settings in planned.items() if settings.lora_experts])
+    lora.refuse_earlier_adapters(model, [path for path, settings in planned.items() if settings.lora_experts])
     for path, settings in planned.items():
         if isinstance(module := found[path], ParallelExperts):
             module.dispatcher.settings, module.dispatcher.info = settings, None
@@ -93,7 +92,7 @@ def finish_conversion(model: nn.Module, request: Request) -> None:
         if block.bits:
             zero3.gather_each_dtype_apart()
         if block.dispatcher.settings.lora_experts:
-            lora_experts.adapt_experts_too()
+            lora.adapt_experts_too()
     for module in model.modules():
         layers = blocks(module).values() if isinstance(module, PreTrainedModel) else ()
         if any(block.ep_size > 1 or block.is_dense for block in layers):

@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from ds_moe_npu.checkpoint.export import Weight, whole_weights
 from ds_moe_npu.checkpoint.model import find_tag
-from ds_moe_npu.experts.stacked import is_from_transformers
+from ds_moe_npu.experts.module import is_from_transformers
 from ds_moe_npu.hf.compute import weight_names
 from ds_moe_npu.hf.folder import write_in_chunks, write_index
 from ds_moe_npu.hf.layout import batch_size, layouts_for

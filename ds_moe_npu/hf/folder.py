@@ -22,7 +22,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ds_moe_npu.checkpoint.writers import safetensors_head
+from ds_moe_npu.checkpoint.files import safetensors_head
 from ds_moe_npu.utils.atomic_write import flush, flush_all, locked_workspace
 from ds_moe_npu.utils.log import warn_once
 

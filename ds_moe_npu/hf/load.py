@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ds_moe_npu.config import ConfigLike
 from ds_moe_npu.engine import ownership
-from ds_moe_npu.experts.stacked import is_from_transformers
+from ds_moe_npu.experts.module import is_from_transformers
 from ds_moe_npu.hf import balancing, convert, expert_bits
 from ds_moe_npu.hf.block import ParallelExperts, Request, blocks
 from ds_moe_npu.hf.compute import matrix_names, on_meta, weight_names

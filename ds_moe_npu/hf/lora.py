@@ -1,15 +1,16 @@
-"""PEFT's LoRA on converted experts, and merging adapters into copies. This file imports without PEFT too.
+"""PEFT's LoRA on converted experts. This file imports without PEFT too.
 
 PEFT wraps the experts once for each of its `target_parameters`. It makes the factors for all E experts, so that they
 start as in the unconverted model. They then shrink to those of this rank's experts, and stay PEFT's own Parameters.
+
+With `moe_npu.lora_experts`, the experts' projections are added to the targets of every new LoRA.
 """
 
-import contextlib
 import contextvars
 import copy
 import functools
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +22,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.experts.module import tag
-from ds_moe_npu.hf.block import ParallelExperts, blocks, streamed_blocks
+from ds_moe_npu.hf.block import ParallelExperts, blocks
 from ds_moe_npu.hf.compute import LoRADelta, matrix_names
 from ds_moe_npu.hf.expert_bits import stack_of
 from ds_moe_npu.kernels.indices import shape_of
-from ds_moe_npu.utils.patching import replaced
 from ds_moe_npu.utils.private import PEFT
 
 _COPIED_EXPERTS = (
@@ -33,6 +33,8 @@ _COPIED_EXPERTS = (
     "Name them in target_parameters instead."
 )
 _keep_factors_whole = contextvars.ContextVar("keep_factors_whole", default=False)
+_NOT_ON_PARAMETERS = ("lora_dropout", "lora_bias", "use_dora")  # PEFT has none of them for a stacked weight
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal")  # the other values of init_lora_weights need a linear layer
 
 
 class _ShardedParamWrapper:
@@ -80,7 +82,7 @@ class _ShardedParamWrapper:
         return [self._delta(name, sign) for name, sign in self.pending_adapters()]
 
     def pending_adapters(self: Any) -> list[tuple[str, int]]:
-        return [(name, sign) for name, sign in _pending_adapters(self) if name in self.lora_A]
+        return [(name, sign) for name, sign in adapters_to_apply(self) if name in self.lora_A]
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         for name in PEFT.get("check_adapters_to_merge")(self, adapter_names):
@@ -133,7 +135,7 @@ def _guard_merging() -> None:
     wrapt.wrap_function_wrapper("peft.tuners.lora", "LoraModel._check_merge_allowed", check)
 
 
-def _pending_adapters(layer: Any) -> list[tuple[str, int]]:
+def adapters_to_apply(layer: Any) -> list[tuple[str, int]]:
     """The adapters that PEFT's forward pass adds to this layer's weights (1), or takes out of them (-1).
 
     Once any adapter is merged, no other is added. `save_pretrained` and `named_weights` follow this rule too.
@@ -217,20 +219,11 @@ def _check_wrapper(wrapper: Any, experts: nn.Module) -> None:
 
 def adopt_wrappers(model: nn.Module) -> None:
     """Take over the wrappers that PEFT has put around the experts, and shard their factors."""
-    for _, wrapper in _outermost_wrappers(model):
+    for _, wrapper in outermost_wrappers(model):
         while blocks(wrapper) and not isinstance(wrapper, ParallelExperts):
             wrapper.__class__ = _wrapper_class()
             wrapper.shard_factors()
             wrapper = wrapper.base_layer
-
-
-def base_model(model: Any) -> nn.Module:
-    """The model inside a `PeftModel` whose adapters can be merged into it. Any other model is returned as it is."""
-    if not hasattr(type(model), "get_base_model"):
-        return model
-    if model.active_peft_config.is_prompt_learning:
-        raise ValueError("A learned prompt cannot be merged into the weights. Use the PeftModel's save_pretrained.")
-    return model.get_base_model()
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -259,57 +252,62 @@ def _wrappers_on(model: nn.Module, block: ParallelExperts) -> list[Any]:
     return [wrapper for wrapper in wrappers if wrapper.get_base_layer() is block]
 
 
-def plain_state(model: nn.Module) -> dict[str, Tensor]:
-    """The Parameters and buffers that are neither in converted experts nor in PEFT's wrappers."""
-    left_out = tuple(f"{path}." for path in (*dict(_outermost_wrappers(model)), *streamed_blocks(model)))
-    return {key: value for key, value in model.state_dict(keep_vars=True).items() if not key.startswith(left_out)}
-
-
-def dense_wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(path, wrapper) for path, wrapper in _outermost_wrappers(model) if not streamed_blocks(wrapper)]
-
-
-@contextlib.contextmanager
-def without_inactive_copies(model: nn.Module) -> Iterator[None]:
-    """Inside, a module of `modules_to_save` that no active adapter has copied takes the place of its wrapper.
-
-    In PEFT 0.18, such a wrapper raises IndexError for any attribute that it lacks, and transformers asks for some.
-    """
-    with contextlib.ExitStack() as stack:
-        for path, wrapper in list(_outermost_wrappers(model)):
-            if "modules_to_save" in wrapper._modules and not wrapper.active_adapters:
-                parent, _, name = path.rpartition(".")
-                stack.enter_context(replaced(model.get_submodule(parent)._modules, name, wrapper.original_module))
-        yield
-
-
-def _outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def outermost_wrappers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, child in module.named_children():
         if is_wrapper(child):
             yield prefix + name, child
         else:
-            yield from _outermost_wrappers(child, f"{prefix}{name}.")
+            yield from outermost_wrappers(child, f"{prefix}{name}.")
 
 
-def merged(wrapper: Any) -> nn.Module:
-    """A copy of the module inside, with weights that make it compute what the wrapper computes now."""
-    if "modules_to_save" in wrapper._modules:
-        names = [] if wrapper.disable_adapters else [n for n in wrapper.active_adapters if n in wrapper.modules_to_save]
-        wrapper = wrapper.modules_to_save[names[0]] if names else wrapper.original_module
-    layer = wrapper._modules.get("token_adapter", wrapper)
-    # Parameters that ZeRO has flattened are views, and a deep copy of one would copy the whole buffer.
-    copies = {id(parameter): nn.Parameter(parameter.detach().clone()) for parameter in layer.parameters()}
-    with torch.autocast(get_accelerator().device_name(), enabled=False):
-        return _merge_in_place(copy.deepcopy(layer, copies))
+@functools.cache
+def adapt_experts_too() -> None:
+    """From now on, PEFT's LoRA also targets the experts that were converted with `lora_experts`."""
+
+    def wrap(module: Any) -> None:
+        wrapt.wrap_function_wrapper(module, "LoraModel.inject_adapter", _inject)
+
+    wrapt.register_post_import_hook(wrap, "peft.tuners.lora")
 
 
-def _merge_in_place(layer: Any) -> nn.Module:
-    if not is_wrapper(layer):
-        return layer
-    if hasattr(layer, "trainable_tokens_delta") and set(layer.active_adapters).isdisjoint(layer.trainable_tokens_delta):
-        layer.enable_adapters(False)  # Without an active adapter, this kind of layer runs as if it were disabled.
-    if _pending_adapters(layer):
-        layer.unmerge() if layer.merged else layer.merge(safe_merge=True)
-    if hasattr(layer, "unload_and_optionally_merge_module") and not is_wrapper(layer.base_layer):
-        return layer.unload_and_optionally_merge_module(False, True, None)  # It restores an attention's Parameters.
-    return _merge_in_place(layer.base_layer)
+def _inject(inject: Callable[..., None], tuner: Any, args: Any, kwargs: Any) -> None:
+    """Add the targets to a copy of the adapter's config. PEFT saves that, so the adapter opens without us."""
+    given = dict(zip(("model", "adapter_name"), args, strict=False)) | kwargs
+    targets = {
+        f"{plain_path(path).rpartition('.')[2]}.{name}"
+        for path, block in blocks(given["model"]).items()
+        if block.dispatcher.settings.lora_experts
+        for name in matrix_names(block)
+    }
+    if targets and not is_loading_adapter():
+        config = tuner.peft_config[given["adapter_name"]] = copy.deepcopy(tuner.peft_config[given["adapter_name"]])
+        for key, cure in _unsupported(config):
+            raise ValueError(
+                f"moe_npu.lora_experts is true, but PEFT cannot adapt experts while {key} is {getattr(config, key)}. "
+                f"Set {key} to {cure}."
+            )
+        config.target_parameters = sorted(targets.union(config.target_parameters or ()))
+    inject(*args, **kwargs)
+
+
+def _unsupported(config: Any) -> Iterator[tuple[str, object]]:
+    """Each setting of the adapter that PEFT cannot apply to a stacked weight, with a value that it can."""
+    if config.peft_type != "LORA":
+        yield "peft_type", "LORA"
+    if config.init_lora_weights not in _PLAIN_STARTS:
+        yield "init_lora_weights", True
+    yield from ((key, type(value)()) for key in _NOT_ON_PARAMETERS if (value := getattr(config, key)))
+
+
+def refuse_earlier_adapters(model: nn.Module, paths: list[str]) -> None:
+    """Raise if an adapter is trained, but not on the experts at `paths`."""
+    wrappers = ((path, each) for path, each in model.named_modules() if "base_layer" in each._modules)
+    weights = (weight for path, each in wrappers for weight in each.named_parameters(path))
+    trained = [plain_path(name) for name, weight in weights if weight.requires_grad]
+    for path in map(plain_path, paths):
+        if trained and not any(name.startswith(f"{path}.") for name in trained):
+            raise ValueError(
+                f"moe_npu.lora_experts is true, but the adapter that is trained does not adapt {path!r}. It is no "
+                "LoRA, or was loaded from a file, or was made before the model was converted with that key. Start a "
+                "new LoRA on the converted model, or remove the key."
+            )

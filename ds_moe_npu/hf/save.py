@@ -7,29 +7,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from ds_moe_npu.engine.shards import moe_layers
 from ds_moe_npu.engine.zero3 import gathered, is_partitioned
-from ds_moe_npu.experts.stacked import outermost_path
+from ds_moe_npu.experts.module import outermost_path
 from ds_moe_npu.hf import lora
 from ds_moe_npu.hf.block import ParallelExperts, blocks, streamed_blocks
 from ds_moe_npu.hf.convert import refuse_ties
-from ds_moe_npu.hf.expert_bits import oriented, packed_matrix
 from ds_moe_npu.hf.folder import replacing, write_in_chunks, write_index
-from ds_moe_npu.hf.layout import StackLayout, batch_size, layouts_for
-from ds_moe_npu.kernels import backend_for
-from ds_moe_npu.kernels.packed import Packed
+from ds_moe_npu.hf.layout import StackLayout, layouts_for
+from ds_moe_npu.hf.weights import ExpertBatch, batches_of, merged, own_experts, unwrap
 from ds_moe_npu.utils.collective_errors import Barrier, together
 from ds_moe_npu.utils.patching import replaced
-
-# A stack's name, a global expert id, and the weights [n, ...] from that expert on. The next batch may overwrite them.
-ExpertBatch = tuple[str, int, Tensor]
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -48,7 +40,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     with (
         together(f"save the model to {path}") as barrier,
         replaced(model, "_weight_conversions", _naming_rules(model)),
-        lora.without_inactive_copies(model),
+        _without_inactive_copies(model),
     ):
         state = _dense_state(model, barrier)
         with _staged_model(model, Path(path), state) if _is_rank_0() else contextlib.nullcontext() as staging:
@@ -65,18 +57,6 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
             barrier()
 
 
-def unwrap(model: Any, caller: str) -> PreTrainedModel:
-    """The transformers model inside an engine, `torch.compile`'s wrapper or a `PeftModel`."""
-    if isinstance(model, deepspeed.DeepSpeedEngine):
-        model = model.module
-    model = lora.base_model(getattr(model, "_orig_mod", model))
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"hf.{caller} takes a transformers model, not {type(model).__name__}.")
-    if moe_layers(model) != blocks(model):
-        raise ValueError("transformers cannot open MoE or NPUMoE layers. Save a checkpoint and run ds_moe_npu export.")
-    return model
-
-
 def _naming_rules(model: nn.Module) -> list[Any] | None:
     """The rules by which the model's files were loaded, which saving reverses. None stands for its family's rules.
 
@@ -86,20 +66,38 @@ def _naming_rules(model: nn.Module) -> list[Any] | None:
     return None if any(rule.source_patterns[0].startswith("base_model") for rule in rules or ()) else rules
 
 
+@contextlib.contextmanager
+def _without_inactive_copies(model: nn.Module) -> Iterator[None]:
+    """Inside, a module of `modules_to_save` that no active adapter has copied takes the place of its wrapper.
+
+    In PEFT 0.18, such a wrapper raises IndexError for any attribute that it lacks, and transformers asks for some.
+    """
+    with contextlib.ExitStack() as stack:
+        for path, wrapper in list(lora.outermost_wrappers(model)):
+            if "modules_to_save" in wrapper._modules and not wrapper.active_adapters:
+                parent, _, name = path.rpartition(".")
+                stack.enter_context(replaced(model.get_submodule(parent)._modules, name, wrapper.original_module))
+        yield
+
+
 def _dense_state(model: nn.Module, barrier: Barrier) -> dict[str, Tensor]:
     """On rank 0, the weights outside sharded experts, with adapters merged. Under ZeRO-3 this is a collective."""
-    state, whole = lora.plain_state(model), {}
+    wrappers, whole = dict(lora.outermost_wrappers(model)), {}
+    left_out = tuple(f"{path}." for path in (*wrappers, *streamed_blocks(model)))
+    state = {key: value for key, value in model.state_dict(keep_vars=True).items() if not key.startswith(left_out)}
     for parameter in dict.fromkeys(value for value in state.values() if hasattr(value, "ds_id")):
         barrier()
         with gathered(parameter):
             if _is_rank_0():
                 whole[parameter] = parameter.detach().to("cpu", copy=True)
-    for path, wrapper in lora.dense_wrappers(model):
+    for path, wrapper in wrappers.items():
+        if streamed_blocks(wrapper):
+            continue
         if is_partitioned(wrapper):
             barrier()
         with gathered(wrapper):
             if _is_rank_0():
-                state |= {f"{path}.{key}": value.cpu() for key, value in lora.merged(wrapper).state_dict().items()}
+                state |= {f"{path}.{key}": value.cpu() for key, value in merged(wrapper).state_dict().items()}
     return {key: whole.get(value, value).detach() for key, value in state.items()}
 
 
@@ -128,7 +126,7 @@ def _experts_on_rank_0(model: nn.Module, block: ParallelExperts, barrier: Barrie
         yield own_experts(model, block) if _is_rank_0() else iter(())
         return
     device = get_accelerator().current_device_name()
-    batches = {name: _batches(stack) for name, stack in block.stacks().items()}
+    batches = {name: batches_of(stack) for name, stack in block.stacks().items()}
     buffers = {name: torch.empty(own[0].shape, dtype=own[0].dtype, device=device) for name, own in batches.items()}
     ep_rank, senders = block.shard.ep_rank, range(1, len(ranks))
     pending = deque((buffers[name], sender) for name, own in batches.items() for _ in own for sender in senders)
@@ -169,26 +167,6 @@ def _move_to_rank_0(buffer: Tensor, sender: int, group: Any) -> None:
 
 def _is_rank_0() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
-
-
-def own_experts(model: nn.Module, block: ParallelExperts) -> Iterator[ExpertBatch]:
-    """This rank's experts, unpacked, and with the adapters that `model` has around the block merged in."""
-    deltas = lora.pending_deltas(model, block)
-    for name, stack in block.stacks().items():
-        for index, weights in enumerate(_batches(stack)):
-            rows = slice(index * len(weights), (index + 1) * len(weights))
-            if packed := packed_matrix(block, name):
-                some = Packed(packed.codes[rows], packed.scales[rows])
-                weights = oriented(block, backend_for(weights).unpack(some, weights.dtype)).contiguous()
-            for delta in deltas:
-                if delta.name == name:
-                    with torch.autocast(weights.device.type, enabled=False):
-                        weights = weights.baddbmm(delta.left[rows], delta.right[rows], alpha=delta.scale)
-            yield name, block.held[rows.start], weights.detach()
-
-
-def _batches(stack: Tensor) -> tuple[Tensor, ...]:
-    return stack.detach().split(batch_size(len(stack), stack.nbytes // len(stack)))
 
 
 def _write_layer(

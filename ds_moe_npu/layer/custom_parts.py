@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from ds_moe_npu.config import MoEConfig
 from ds_moe_npu.experts import NPUExperts
 from ds_moe_npu.experts.recognise import has_global_hooks, has_hooks
-from ds_moe_npu.layer import routes
-from ds_moe_npu.layer.gate import Gate
-from ds_moe_npu.layer.routes import Routing
+from ds_moe_npu.layer.gate import LAYER_ARGUMENTS, Gate, Routing, from_deepspeed
 from ds_moe_npu.utils.log import Fallback, warn_once
 from ds_moe_npu.utils.patching import is_original, replaced
 
@@ -108,6 +106,6 @@ def route_with_custom_gate(
 
 
 def _call_gate(gate: Any, tokens: Tensor, mask: Tensor | None, k: int) -> Routing:
-    if not routes.LAYER_ARGUMENTS:
+    if not LAYER_ARGUMENTS:
         _DENSE.log()
-    return routes.from_deepspeed(gate(tokens, mask, *routes.LAYER_ARGUMENTS), k, mask)
+    return from_deepspeed(gate(tokens, mask, *LAYER_ARGUMENTS), k, mask)

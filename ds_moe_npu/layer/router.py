@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from ds_moe_npu.config import RouterConfig
 from ds_moe_npu.engine.balancing import Balancer, apply_keeping_fp32
 from ds_moe_npu.kernels.indices import count_ids
-from ds_moe_npu.layer.gate import Gate
-from ds_moe_npu.layer.routes import Routing, balancing_loss, masked
+from ds_moe_npu.layer.gate import Gate, Routing, balancing_loss, masked
 
 
 class Router(Gate, Balancer):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from ds_moe_npu.dispatch import Dispatcher
+from ds_moe_npu.experts.module import stacked_experts
 from ds_moe_npu.experts.recognise import name_activation
-from ds_moe_npu.experts.stacked import stacked_experts
 from ds_moe_npu.kernels.mlp import MLP, Activation, Projection
 from ds_moe_npu.utils.validation import check_shape, compute_dtype
 

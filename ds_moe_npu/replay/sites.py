@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from ds_moe_npu.experts.stacked import is_from_transformers, outermost_path
+from ds_moe_npu.experts.module import is_from_transformers, outermost_path
 from ds_moe_npu.layer import NPUMoE
 from ds_moe_npu.layer.custom_parts import custom_gate, custom_part
-from ds_moe_npu.layer.routed import RoutedExperts
+from ds_moe_npu.layer.moe import RoutedExperts
 
 
 class Routes(NamedTuple):

@@ -54,7 +54,7 @@ def with_small_groups(function, *args):
 
 
 def test_groups_of_stacks_are_cut_anew_for_another_ep_size(ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr("ds_moe_npu.checkpoint.groups.DEFAULT_LIMIT", SMALL_GROUP)
+    monkeypatch.setattr("ds_moe_npu.checkpoint.resize.DEFAULT_LIMIT", SMALL_GROUP)
     expected = ranks(2, with_small_groups, train_and_save, tmp_path / "saved")
     succeed("export", tmp_path / "saved", tmp_path / "exported")
     succeed("reshard", tmp_path / "saved", tmp_path / "resharded", "--ep-size", 1, "--world-size", 2)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ds_moe_npu.checkpoint import groups
+from ds_moe_npu.checkpoint import resize
 from tests.checkpoint.jobs import Job, command, launch, resume, succeed, train, train_and_save
 from tests.support.training import Block, Model, ds_config, start
 from tests.support.training import train as train_blocks
@@ -63,7 +63,7 @@ def test_what_cannot_be_resharded_still_exports(ranks, tmp_path, job, reason):
 
 def test_group_that_outgrows_deepspeeds_limit_is_cut_as_the_new_job_cuts_it(ranks, tmp_path, monkeypatch):
     job = Job(2, groups="cut", limit=300)
-    monkeypatch.setattr(groups, "DEFAULT_LIMIT", job.limit)
+    monkeypatch.setattr(resize, "DEFAULT_LIMIT", job.limit)
     (*_, expected), *_ = ranks(4, train_and_save, job, 4, tmp_path / "saved")
     succeed(*RESHARD, tmp_path / "saved", tmp_path / "out")
     for losses in ranks(2, resume, job, 1, tmp_path / "out"):

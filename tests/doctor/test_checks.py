@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from ds_moe_npu.cli.doctor import checks
+from ds_moe_npu.cli.doctor import Result, checks
 from ds_moe_npu.cli.doctor.checks import kernels, layer
-from ds_moe_npu.cli.doctor.report import Result
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.indices import Permutation
 from ds_moe_npu.kernels.portable import TorchBackend

@@ -8,9 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_moe_npu.cli.doctor import checks
+from ds_moe_npu.cli.doctor import Result, checks
 from ds_moe_npu.cli.doctor.checks import exchange
-from ds_moe_npu.cli.doctor.report import Result
 from ds_moe_npu.dispatch import group
 from tests.product.commands import ROOT
 from tests.support import accelerator

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.cli.doctor import checks
-from ds_moe_npu.cli.doctor.report import Report, Result
+from ds_moe_npu.cli.doctor import Report, Result, checks
 from ds_moe_npu.kernels import choose
 
 PLAIN = choose("cpu", "torch")[0]

@@ -14,8 +14,7 @@ import ds_moe_npu
 from ds_moe_npu.cli.bench import baselines
 from ds_moe_npu.cli.bench.cases import OURS, Case, Shape
 from ds_moe_npu.cli.bench.workload import Workload
-from ds_moe_npu.cli.doctor import examine
-from ds_moe_npu.cli.doctor.report import Findings, Report
+from ds_moe_npu.cli.doctor import Findings, Report, examine
 from ds_moe_npu.utils import log
 from ds_moe_npu.utils.private import DEEPSPEED, TORCH, MissingNameError, PrivateNames
 from tests.support import accelerator

@@ -26,7 +26,7 @@ from transformers import (
 from transformers.integrations import HfDeepSpeedConfig
 
 from ds_moe_npu import MoEConfig, NPUMoE, hf, initialize
-from ds_moe_npu.enabling import calls, environment
+from ds_moe_npu.enabling import calls
 from ds_moe_npu.hf.block import blocks
 from ds_moe_npu.utils.log import inform_once
 from ds_moe_npu.utils.patching import replaced
@@ -210,7 +210,7 @@ def _loading(folder):
     assert [block.ep_size for block in blocks(hf.from_pretrained(path, section(1))).values()] == [1, 1]
     with pytest.raises(ValueError, match="cannot be sharded while loading with state_dict"):
         type(model).from_pretrained(None, config=model.config, state_dict=build().state_dict())
-    under_run = mock.patch.object(environment, "config", return_value="a ds_config")
+    under_run = mock.patch.object(calls, "config_from_run", return_value="a ds_config")
     with under_run, pytest.raises(ValueError, match=r"state_dict\. Turn off the tool's option that sets it\.$"):
         type(model).from_pretrained(None, config=model.config, state_dict=build().state_dict())
 

@@ -177,7 +177,7 @@ def test_an_encoder_decoder_model_may_finish_at_different_steps(ranks):
 def _without_agreeing():
     models = build(output_router_logits=False), convert(build(output_router_logits=False), section(1))
     sharded = _converted(build(), None).train()
-    with mock.patch("ds_moe_npu.hf.generation.Lockstep", side_effect=AssertionError):
+    with mock.patch("ds_moe_npu.hf.lockstep.Lockstep", side_effect=AssertionError):
         for model in models:
             model.generate(**_padded(0), max_new_tokens=2)
             assert "_call_impl" not in vars(model)

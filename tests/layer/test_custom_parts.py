@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_moe_npu import NPUMoE, convert, recording_routes, routing_stats
 from ds_moe_npu.layer.custom_parts import custom_gate
-from ds_moe_npu.layer.routes import LAYER_ARGUMENTS
+from ds_moe_npu.layer.gate import LAYER_ARGUMENTS
 from ds_moe_npu.utils.log import warn_once
 from tests.oldest.recording import OLDER
 from tests.support.layers import HIDDEN, PLAIN, Gated, assert_same, build, rank, spread, step, tokens

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import ds_moe_npu
 from ds_moe_npu import MoEConfig, cli, hf
-from ds_moe_npu.config.section import DecodeConfig, RouterConfig
+from ds_moe_npu.config import DecodeConfig, RouterConfig
 from tests.product.commands import ROOT
 from tests.support import accelerator
 from tests.support.layers import HIDDEN, build, tokens

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from ds_moe_npu.cli import planner
+from ds_moe_npu.cli import plan as planner
 from ds_moe_npu.cli.model_sizes import read_sizes
 from tests.product.commands import ROOT
 from tests.tools.commands import LlamaFactory, Swift, Trl, losses, write_model

@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks import working_memory
 from ds_moe_npu import convert, initialize
-from ds_moe_npu.cli import planner
+from ds_moe_npu.cli import plan as planner
 from ds_moe_npu.cli.model_sizes import read_sizes
 from ds_moe_npu.utils.private import DEEPSPEED
 from tests.checkpoint.jobs import command

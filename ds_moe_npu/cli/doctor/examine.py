@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ds_moe_npu.cli.build import BUILDERS
-from ds_moe_npu.cli.doctor.report import Findings, Problem
+from ds_moe_npu.cli.doctor import Findings, Problem
 from ds_moe_npu.utils import private
 
 if TYPE_CHECKING:

@@ -1,4 +1,7 @@
-"""Python imports this as it starts. That may be any Python which the command runs, with or without our package."""
+"""Python imports this as it starts. That may be any Python which the command runs, with or without our package.
+
+`ds_moe_npu run` puts this folder on PYTHONPATH. A module here hides any other of its name, so this is the only one.
+"""
 
 import importlib.machinery
 import importlib.util

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_moe_npu.kernels.cuda import activation as activations
-from ds_moe_npu.kernels.cuda import launch, matmul, unpack
+from ds_moe_npu.kernels.cuda import launch, matmul
 from ds_moe_npu.kernels.cuda import permute as permutes
 from ds_moe_npu.kernels.indices import Groups, Permutation, TokensPerExpert, to_device
 from ds_moe_npu.kernels.interface import Backend, ChunkPolicy
@@ -45,7 +45,7 @@ class CudaBackend(Backend):
         return Groups(tokens_per_expert, to_device(np.cumsum(tokens_per_expert, dtype=np.int32), device))
 
     def unpack(self, packed: Packed, dtype: torch.dtype, tokens_per_expert: Sequence[int] | None = None) -> Tensor:
-        return unpack.unpack(packed, dtype)
+        return matmul.unpack(packed, dtype)
 
     def arrange(self, mlp: MLP, dtype: torch.dtype) -> MLP:
         ups = mlp.ups

@@ -1,4 +1,4 @@
-// CANN's token permute, unpermute and their gradients. `TorchNpuPermute` in kernels/ascend/backend.py describes them.
+// CANN's token permute, unpermute and their gradients. `TorchNpuPermute` in kernels/ascend/__init__.py describes them.
 
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/Exceptions.h>

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from ds_moe_npu.cli.doctor import checks
-from ds_moe_npu.cli.doctor.report import Findings, Report
+from ds_moe_npu.cli.doctor import Findings, Report, checks
 from ds_moe_npu.kernels import choose
 from tests.ascend.level1 import install
 from tests.doctor.command import doctor, report_of

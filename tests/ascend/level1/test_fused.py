@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from ds_moe_npu.cli.doctor import checks
-from ds_moe_npu.cli.doctor.checks import fused as doctor_checks
+from ds_moe_npu.cli.doctor.checks import exchange as doctor_checks
+from ds_moe_npu.dispatch import ExpertGroup
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.kernels import choose
 from ds_moe_npu.kernels.ascend import fused
@@ -208,7 +209,7 @@ def _doctor(release, wrong):
         patch.setattr(doctor_checks, "NARROW", 4)
         patch.setenv("STANDIN_WRONG", wrong)
         patch.setattr(checks, "REPEATS", 1)
-        found = doctor_checks.checks(site, torch.bfloat16)
+        found = doctor_checks.fused_checks(site, ExpertGroup(torch.distributed.group.WORLD, "doctor"), torch.bfloat16)
         return [checks._judge(site, one, checks.Result(one.name, "bfloat16", 4e-2)).failure for one in found]
 
 

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from ds_moe_npu import ops
-from ds_moe_npu.kernels.ascend import backend as ascend
-from ds_moe_npu.kernels.ascend.backend import TorchNpuPermute
+from ds_moe_npu.kernels import ascend
+from ds_moe_npu.kernels.ascend import TorchNpuPermute
 from ds_moe_npu.utils.log import warn_once
 from tests.ascend.models import CALLS
 from tests.ascend.models.registry import FLOATS

@@ -13,8 +13,7 @@ import torch.distributed as dist
 import torch_npu
 
 from ds_moe_npu import MoeDistributeBuffer
-from ds_moe_npu.cli.doctor import examine
-from ds_moe_npu.cli.doctor.report import Findings, Problem, Report
+from ds_moe_npu.cli.doctor import Findings, Problem, Report, examine
 from ds_moe_npu.decode import ascend, layers
 from ds_moe_npu.decode.call import Call, RankRoles
 from ds_moe_npu.kernels.ascend import hardware

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import ds_moe_npu
 from ds_moe_npu import cli, kernels
-from ds_moe_npu.kernels.ascend.backend import TorchNpuPermute
+from ds_moe_npu.kernels.ascend import TorchNpuPermute
 from ds_moe_npu.kernels.autograd import Permute, Unpermute
 from ds_moe_npu.op_builder.ascend import AscendBuilder
 

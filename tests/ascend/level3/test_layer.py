@@ -13,7 +13,7 @@ from ds_moe_npu import initialize
 from ds_moe_npu.dispatch import lending
 from ds_moe_npu.experts import SwiGLU
 from ds_moe_npu.kernels import choose
-from ds_moe_npu.kernels.ascend.backend import TorchNpuPermute
+from ds_moe_npu.kernels.ascend import TorchNpuPermute
 from tests.ascend.level3.device import computing, watching
 from tests.ascend.level3.reference import Reference, deepspeed_gate, grouped_router
 from tests.ascend.stack import ROOT, SOC_NAMES

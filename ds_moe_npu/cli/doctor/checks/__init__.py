@@ -15,7 +15,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from ds_moe_npu.cli.doctor.report import Findings, Result
+from ds_moe_npu.cli.doctor import Findings, Result
 from ds_moe_npu.kernels.interface import Backend
 from ds_moe_npu.utils.collective_errors import gather_objects
 from ds_moe_npu.utils.private import TORCH
