@@ -97,11 +97,10 @@ def read_layer_sizes(model: Path) -> dict[str, int]:
 def read_sizes(path: str | os.PathLike[str]) -> Sizes:
     """`path` is a config file, a folder with one, or a model's name on the Hugging Face Hub. No weight is read."""
     import torch
-    import transformers
     from transformers import AutoModelForCausalLM, PreTrainedConfig
 
     from ds_moe_npu.experts.module import is_from_transformers
-    from ds_moe_npu.utils.model_configs import own_config
+    from ds_moe_npu.utils.model_configs import named_class, own_config
 
     # Before transformers acts on them: it would build a million layers, or divide by zero.
     for keys, value in entries(PreTrainedConfig.get_config_dict(path)[0]):
@@ -110,7 +109,7 @@ def read_sizes(path: str | os.PathLike[str]) -> Sizes:
         if limits and isinstance(value, int):
             _check(name, value, *limits)
     config = own_config(path)
-    own = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    own = named_class(config.architectures)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config) if own is None else own(config)
     text = config.get_text_config()

@@ -29,8 +29,8 @@ MOE_ARGUMENTS = (
     "enable_expert_tensor_parallelism",
     "top2_2nd_expert_sampling",
 )
-# Keys that can still change once a layer is built.
 _TRANSFORMERS_KEYS = ("skip_padding", "lora_experts", "expert_bits")
+# Keys that can still change once a layer is built.
 RUNTIME_KEYS = ("backend", "overlap", "schedule", "chunks", "spare_experts", "decode", *_TRANSFORMERS_KEYS)
 MAX_EXPERTS = 16384
 # A ds_config may give these for the whole model. A layer that needs one of them and lacks it says so itself.
@@ -118,11 +118,7 @@ class RouterConfig(Section):
             return
         if groups is None or top is None:
             raise ValueError(f"{SECTION}.router.num_groups and top_groups go together. Set both or neither.")
-        if experts % groups:
-            raise ValueError(
-                f"{SECTION}.router.num_groups is {groups}, which does not divide num_experts, {experts}. "
-                f"Use {divisors_in_words(experts)}."
-            )
+        require_divisor("router.num_groups", groups, experts, f"num_experts, {experts}")
         fewest = -(-k * groups // experts)
         if not fewest <= top <= groups:
             raise ValueError(
@@ -228,11 +224,7 @@ class MoEConfig(Section):
         experts = merged.num_experts
         if merged.k > experts:
             raise ValueError(f"{SECTION}.k is {merged.k}, but num_experts is only {experts}. Use 1 to {experts}.")
-        if experts % merged.ep_size:
-            raise ValueError(
-                f"{SECTION}.ep_size is {merged.ep_size}, which does not divide num_experts, {experts}. "
-                f"Use {divisors_in_words(experts)}."
-            )
+        require_divisor("ep_size", merged.ep_size, experts, f"num_experts, {experts}")
         if merged.router is not None:
             merged.router._check(experts, merged.k)
             if merged.noisy_gate_policy not in (None, "None"):
@@ -289,9 +281,12 @@ def find_config(config: ConfigLike | None, overridden: Collection[str] = ()) -> 
     return section
 
 
-def divisors_in_words(number: int) -> str:
-    *rest, last = (str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)
-    return f"{', '.join(rest)} or {last}" if rest else last
+def require_divisor(key: str, value: int, total: int, what: str) -> None:
+    """Raise unless the key's `value` divides `total`, which the error calls `what`."""
+    if total % value:
+        *rest, last = (str(divisor) for divisor in range(1, total + 1) if total % divisor == 0)
+        choices = f"{', '.join(rest)} or {last}" if rest else last
+        raise ValueError(f"{SECTION}.{key} is {value}, which does not divide {what}. Use {choices}.")
 
 
 def _nearest(key: object, keys: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from deepspeed.utils import groups
 from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size, bwc_tensor_model_parallel_world_size
 from torch import nn
 
-from ds_moe_npu.config import divisors_in_words
+from ds_moe_npu.config import require_divisor
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.dispatch.group import for_new_groups, inherit_timeout
 from ds_moe_npu.engine import (
@@ -101,12 +101,8 @@ def join_groups(layer: MoE, data_first: bool = False) -> dist.ProcessGroup:
     ranks = dist.get_world_size() // bwc_pipeline_parallel_world_size(groups.mpu)
     if layer.enable_expert_tensor_parallelism:
         ranks //= bwc_tensor_model_parallel_world_size(groups.mpu)
-    if ranks % layer.ep_size:
-        whose = "of this job" if ranks == dist.get_world_size() else "that hold the same layers"
-        raise ValueError(
-            f"moe_npu.ep_size is {layer.ep_size}, which does not divide the {ranks} ranks {whose}. "
-            f"Use {divisors_in_words(ranks)}."
-        )
+    whose = "of this job" if ranks == dist.get_world_size() else "that hold the same layers"
+    require_divisor("ep_size", layer.ep_size, ranks, f"the {ranks} ranks {whose}")
     tag_weights(shards.expert_weights(layer, layer), layer.expert_group_name)
     with for_new_groups():
         MoE.set_deepspeed_parallelism(layer, data_first)

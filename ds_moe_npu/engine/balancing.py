@@ -53,6 +53,12 @@ def balancers(model: nn.Module) -> Iterator[Balancer]:
             yield found
 
 
+def moved_biases(model: nn.Module) -> dict[str, Tensor]:
+    """The biases that the engine moves, by name."""
+    moved = {balancer.current_bias() for balancer in balancers(model)}
+    return {name: bias for name, bias in model.named_buffers() if bias in moved}
+
+
 def apply_keeping_fp32(module: nn.Module, name: str, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`module._apply`, which `to` and `bfloat16` call. The buffer `name` follows the device, but not the dtype.
 

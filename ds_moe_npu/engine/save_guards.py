@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from ds_moe_npu.checkpoint.format import ExpertKey
 from ds_moe_npu.dispatch import dispatchers
 from ds_moe_npu.engine import shards, zero3
-from ds_moe_npu.engine.balancing import balancers
+from ds_moe_npu.engine.balancing import moved_biases
 from ds_moe_npu.utils.collective_errors import together
 from ds_moe_npu.utils.patching import replaced, wrap_in_place
 from ds_moe_npu.utils.private import TORCH
@@ -268,8 +268,7 @@ def _select_adapter(select: Callable[..., Any], given: Arguments) -> Any:
     selected = select(state_dict=state)
     if state is not None:  # PEFT selects only for the modules that this rank has.
         selected = _with_other_experts(selected, state)
-    moved = {balancer.current_bias() for balancer in balancers(model)}
-    return selected | {name: bias for name, bias in model.named_buffers() if bias in moved}
+    return selected | moved_biases(model)
 
 
 def _save_with_the_hub(save: Callable[..., Any], given: Arguments) -> Any:

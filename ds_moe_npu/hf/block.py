@@ -14,7 +14,7 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
 from ds_moe_npu.checkpoint.format import DATA_FIRST, ExpertKey
-from ds_moe_npu.config import ConfigLike, MoEConfig, divisors_in_words, read_ds_config
+from ds_moe_npu.config import ConfigLike, MoEConfig, read_ds_config, require_divisor
 from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import save_guards, shards
 from ds_moe_npu.engine.attach import attach, join_groups
@@ -59,11 +59,7 @@ def expected_group(size: int, data_first: bool) -> tuple[list[int], int]:
     rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     if dist.is_initialized():
         rank, world = dist.get_rank(), dist.get_world_size()
-    if world % size:
-        raise ValueError(
-            f"moe_npu.ep_size is {size}, which does not divide the {world} ranks of this job. "
-            f"Use {divisors_in_words(world)}."
-        )
+    require_divisor("ep_size", size, world, f"the {world} ranks of this job")
     if (group := DEEPSPEED.get("_get_expert_parallel_group_dict")().get(f"ep_size_{size}")) is not None:
         ranks = dist.get_process_group_ranks(group)
     elif data_first:

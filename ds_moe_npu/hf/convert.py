@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, divisors_in_words
+from ds_moe_npu.config import RUNTIME_KEYS, ConfigLike, MoEConfig, require_divisor
 from ds_moe_npu.dispatch import Dispatcher
 from ds_moe_npu.engine import ownership, shards, zero3
 from ds_moe_npu.experts.module import is_from_transformers, tag_weights
@@ -129,11 +129,7 @@ def _pack(block: ParallelExperts) -> None:
 
 def _settings(path: str, module: Any, section: MoEConfig) -> MoEConfig:
     shape = compute.on_meta(module.down_proj).shape
-    if shape[0] % section.ep_size:
-        raise ValueError(
-            f"moe_npu.ep_size is {section.ep_size}, which does not divide the {shape[0]} experts of {path!r}. "
-            f"Use {divisors_in_words(shape[0])}."
-        )
+    require_divisor("ep_size", section.ep_size, shape[0], f"the {shape[0]} experts of {path!r}")
     given = {key: getattr(section, key) for key in ("ep_size", *RUNTIME_KEYS)}
     return MoEConfig.parse({**given, "num_experts": shape[0], "hidden_size": shape[1 + module.is_transposed]})
 

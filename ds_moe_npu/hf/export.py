@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub import snapshot_download
 from torch import Tensor
 from tqdm import tqdm
@@ -20,7 +19,7 @@ from ds_moe_npu.hf.compute import weight_names
 from ds_moe_npu.hf.folder import write_in_chunks, write_index
 from ds_moe_npu.hf.layout import batch_size, layouts_for
 from ds_moe_npu.utils.atomic_write import check_output, staged
-from ds_moe_npu.utils.model_configs import forget_quantisation, own_config
+from ds_moe_npu.utils.model_configs import forget_quantisation, named_class, own_config
 
 Shapes = dict[str, tuple[int, ...]]
 # The files of a model's tokenizer, processors and generation settings.
@@ -66,7 +65,7 @@ def _meta_model(original: str, shapes: Shapes) -> Any:
     """The model on the meta device: of the class that the config names, or the causal model that is part of that."""
     config = own_config(original)
     forget_quantisation(config)  # What has been trained is not quantised.
-    own = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    own = named_class(config.architectures)
     builders = [own] if own else []
     if own is None or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         builders.append(AutoModelForCausalLM.from_config)

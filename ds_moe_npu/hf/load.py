@@ -28,7 +28,7 @@ from ds_moe_npu.hf.layout import ExpertReader
 from ds_moe_npu.hf.stored import Quantisation, Stored, open_files, refuse_unnamed_fp8
 from ds_moe_npu.kernels.packed import Packed
 from ds_moe_npu.utils.log import inform_once, warn_once
-from ds_moe_npu.utils.model_configs import forget_quantisation, own_type
+from ds_moe_npu.utils.model_configs import forget_quantisation, named_class, own_type
 from ds_moe_npu.utils.patching import calling_class, replaced
 from ds_moe_npu.utils.private import TRANSFORMERS
 
@@ -52,7 +52,7 @@ def from_pretrained(path: str | os.PathLike[str], config: ConfigLike, *, model_c
     own = None  # the class that the folder names, if transformers has it
     if model_class is None:
         stored, _ = PreTrainedConfig.get_config_dict(path, **{k: kwargs[k] for k in _HUB_ARGUMENTS if k in kwargs})
-        model_class = own = getattr(transformers, next(iter(stored.get("architectures") or ()), ""), None)
+        model_class = own = named_class(stored.get("architectures"))
         if own is not None and own_type(stored) != stored.get("model_type"):
             kwargs["model_type"] = own_type(stored)
         elif own is None or stored.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored:

@@ -12,7 +12,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ds_moe_npu.engine.balancing import balancers
+from ds_moe_npu.engine.balancing import moved_biases
 from ds_moe_npu.engine.shards import moe_layers, sharded_weights
 from ds_moe_npu.engine.zero3 import gathered
 from ds_moe_npu.hf import lora
@@ -41,12 +41,8 @@ def named_weights(model: nn.Module) -> NamedWeights:
     uses = Counter(parameter for _, parameter in plain.named_parameters(remove_duplicate=False))
     if any(uses[weight] > 1 for each in filter(lora.is_wrapper, plain.modules()) for weight in each.parameters()):
         warn_once("a tied weight has an adapter, so named_weights gives it under each name. Do not tie them again.")
-    return itertools.chain(_walk(plain, "", set()), _moved_biases(plain))
-
-
-def _moved_biases(model: nn.Module) -> NamedWeights:
-    moved = {balancer.current_bias() for balancer in balancers(model)}
-    return ((lora.plain_path(name), bias) for name, bias in model.named_buffers() if bias in moved)
+    biases = ((lora.plain_path(name), bias) for name, bias in moved_biases(plain).items())
+    return itertools.chain(_walk(plain, "", set()), biases)
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[Tensor]) -> NamedWeights:

@@ -7,9 +7,10 @@ imports nothing of DeepSpeed.
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from ds_moe_npu.utils.log import inform_once
@@ -23,6 +24,11 @@ _GENERATING = ("CausalLM", "ImageTextToText", "Vision2Seq")
 def own_type(stored: Mapping[str, Any]) -> str:
     """The `model_type` under which transformers knows the model with this `config.json`."""
     return _SAME_AS.get(name := stored.get("model_type", ""), name)
+
+
+def named_class(architectures: Sequence[str] | None) -> Any:
+    """The class that a config's `architectures` names, if transformers has it."""
+    return getattr(transformers, next(iter(architectures or ()), ""), None)
 
 
 def own_config(path: Any, read: Callable[..., Any] | None = None, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ds_moe_npu.cli.doctor import Result, checks
 from ds_moe_npu.cli.doctor.checks import exchange
 from ds_moe_npu.dispatch import group
+from ds_moe_npu.kernels.portable import TorchBackend
 from tests.product.commands import ROOT
 from tests.support import accelerator
 
@@ -24,7 +25,8 @@ def used():
 
 
 def _failures():
-    site, failed = checks.Site(accelerator.device(), None, None, dist.get_world_size(), dist.get_rank()), set()
+    plain = TorchBackend()
+    site, failed = checks.Site(accelerator.device(), plain, plain, dist.get_world_size(), dist.get_rank()), set()
     for dtype, tolerance in checks.TOLERANCES.items():
         for each in exchange.checks(site, dtype):
             if checks._judge(site, each, Result(each.name, str(dtype), tolerance)).failure:
