@@ -1,8 +1,8 @@
-"""Reading and writing a checkpoint's files without running their code or holding their tensors in memory.
+"""Reading and writing a checkpoint's files without holding their tensors in memory.
 
-The unpickler is restricted to the few classes in `_BUILDERS`. For any other object it keeps the pickle's instructions
-in an `Opaque`, without running them. Written out again, they make that object for a job that has its class. Only the
-pickle module's Python classes let single instructions be replaced.
+Reading runs none of a file's code: the unpickler is restricted to the few classes in `_BUILDERS`. For any other object
+it keeps the pickle's instructions in an `Opaque`. Written out again, they make that object for a job that has its
+class. Only the pickle module's Python classes let single instructions be replaced.
 
 Tensors are written a chunk at a time, since the writers of torch and safetensors need a whole file in memory.
 """

@@ -1,7 +1,7 @@
 """Converting the models of a program that does not know of us: `hf.enable`, and the ranks of `ds_moe_npu run`.
 
-`run` reaches the ranks that a command starts through their environment, and learns from a file that it has. Importing
-this package imports nothing heavy.
+`run` reaches the ranks that a command starts through their environment. A rank that converts a model creates a file,
+which tells `run` so. Importing this package imports nothing heavy.
 """
 
 import base64

@@ -158,8 +158,7 @@ class _Probe:
         self._slots = [
             (table, name, at[id(table[name])]) for table in tables for name in table if id(table[name]) in at
         ]
-        reach = Reach([self._copy])
-        self._state = Snapshot().take(reach.shared, *reach.own)
+        self._state = Snapshot().take(*(part for each in _reaches(self._copy) for part in (each.shared, *each.own)))
         with recording_lines(executed):
             traces = self._first_traces()
         self._in_fp32 = any(trace.widened for trace in traces)
@@ -216,9 +215,17 @@ def _isolated() -> Iterator[None]:
         yield
 
 
+def _reaches(expert: nn.Module) -> list[Reach]:
+    """What the expert's code names; and then all its attributes if it formats objects, which may run any code."""
+    named = Reach([expert])
+    return [named, Reach([expert], is_complete=False)] if named.reads_whole_objects else [named]
+
+
 def _copy_of(expert: nn.Module) -> nn.Module:
     """A copy with the expert's tensors, and its own duplicate of the state that the code reads."""
-    memo = Reach([expert]).not_own
+    reach = _reaches(expert)[-1]
+    # The code names none of these, or it would not be traced. Formatting must not reach the expert's own either.
+    memo = reach.not_own | {id(each): object() for each in reach.unwatched}
     closures = {key: _with_own_closure(each) for key, each in memo.items() if type(each) is FunctionType}
     return copy.deepcopy(expert, memo | closures)
 

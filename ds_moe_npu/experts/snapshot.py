@@ -155,6 +155,7 @@ class Reach:
         shared: likewise for the classes, closures and global variables.
         keys: one for each expert. Experts with equal keys have equal state, and so compute the same.
         not_own: by id, what the experts hold and a copy of one should share: tensors, code, and what is never read.
+        unwatched: the experts' own objects whose changes cannot be watched, such as arrays.
         is_complete: whether all that the code reads is watched. If not, only running an expert shows what it does now,
             and every attribute counts as read. Pass False to assume that from the start.
         reads_whole_objects: whether the code formats or compares objects. What that reads is not watched.
@@ -178,6 +179,7 @@ class Reach:
     def _walk(self, experts: Sequence[nn.Module]) -> None:
         self.own, self.shared, self.obstacle = [Snapshot() for _ in experts], Snapshot(), ""
         self.not_own: dict[int, Any] = {}
+        self.unwatched: list[Any] = []
         self._classes: set[type] = {*_LITERALS, *_TRANSPARENT, type, ModuleType}
         self._parts: set[int] = set()  # the ids of the experts' own objects
         self._pending = self._attributes(Tensor)
@@ -216,6 +218,7 @@ class Reach:
             elif issubclass(kind, torch.jit.ScriptModule):
                 self.obstacle = "has TorchScript"
             elif (contents := self._contents(value, snapshot)) is None:
+                self.unwatched.append(value)
                 self.obstacle = f"holds state whose changes cannot be watched: {kind.__name__}"
             else:
                 order[id(value)], namespace = len(order), _namespace(value)

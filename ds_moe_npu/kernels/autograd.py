@@ -8,8 +8,8 @@ things of a node that takes them:
 - ZeRO-3 frees a gathered Parameter after the forward pass, but a saved view or cast of it would keep the memory in use.
   So `save` keeps the Parameter in its place, and `load` makes the view or cast again.
 - ZeRO-2 packs gradients into its buckets as they arrive, and adds up the replicas' buckets unchecked. So
-  `deliver_in_order` fixes their order. Autograd leaves it to the state of its queue, and replicas can be on different
-  paths, for instance while the flops profiler has hooks on rank 0.
+  `deliver_in_order` gives them one order on all ranks. Autograd leaves it to the state of its queue, and replicas can
+  be on different paths, for instance while the flops profiler has hooks on rank 0.
 """
 
 import functools

@@ -1,6 +1,7 @@
 """`Gate`: the routing rules of DeepSpeed 0.20.3, without its padding. Every gate's result becomes a `Routing`.
 
-Random numbers are drawn in the same order and shapes as there, so that a seeded run goes the same way.
+Random numbers are drawn in the same order and shapes as in DeepSpeed, so that a seeded run goes the same way. The
+capacity limit only sets ids to -1.
 
 DeepSpeed's gates return one of two forms. C is the capacity, and a position is a choice's row among its expert's C.
 
@@ -87,57 +88,6 @@ def balancing_loss(probabilities: Tensor, counts: Tensor, mask: Tensor | None, k
         return (probabilities.sum(dim=0) * counts).sum() * (experts / k / max(tokens, 1) ** 2)
     total = (probabilities * mask[:, None]).sum(dim=0)
     return (total * counts).sum() * (experts / k) / mask.sum().clamp(min=1).float().square()
-
-
-@contextlib.contextmanager
-def _unseen_by_checkpointing() -> Iterator[None]:
-    """Hide saved tensors from checkpointing. A hook may be gone by the recomputation, which then would lack them."""
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
-        yield
-
-
-def as_sparse(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
-    ids, positions, weights = (part.t().contiguous() for part in (routing.ids, _positions(routing), routing.weights))
-    return routing.l_aux, capacity, len(routing.counts), ids.int(), positions.int(), weights, routing.counts
-
-
-@_unseen_by_checkpointing()
-def as_dense(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
-    ids, experts, rows = routing.ids, len(routing.counts), int(capacity)
-    # A dropped choice goes to a spare column.
-    columns = torch.where(ids < 0, experts * rows, ids * rows + _positions(routing))
-    weights = routing.weights.new_zeros(len(ids), experts * rows + 1).scatter(1, columns, routing.weights)
-    weights = weights[:, :-1].unflatten(1, (experts, rows))
-    return routing.l_aux, weights, weights.bool(), routing.counts
-
-
-@_unseen_by_checkpointing()
-def from_deepspeed(result: Any, k: int, mask: Tensor | None) -> Routing:
-    """Convert either of DeepSpeed's forms. `k` is the most experts that a token of the dense form may have."""
-    if not isinstance(result, tuple | list) or len(result) not in (4, 7):
-        raise TypeError(
-            "The gate should return 4 or 7 items, as DeepSpeed's TopKGate does. NPUMoE cannot run another kind."
-        )
-    if len(result) == 7:
-        ids, weights = (torch.stack(list(result[item]), dim=1) for item in (3, 5))
-    else:
-        chosen = result[2].bool().any(dim=2)
-        if (chosen.sum(dim=1) > k).any():
-            raise ValueError(f"The gate gave a token more than k={k} experts. Set its attribute `k` to the most.")
-        kept, ids = chosen.float().topk(k, dim=1)
-        ids, weights = torch.where(kept > 0, ids, -1), result[1].sum(dim=2).gather(1, ids)
-    ids = masked(ids.long().clamp(min=-1), mask)
-    return Routing(ids, weights.masked_fill(ids < 0, 0), result[-1], result[0])
-
-
-def _positions(routing: Routing) -> Tensor:
-    """Each choice's position [T, K]. Up to k=2, all first choices come before any second; above, tokens go in order."""
-    by_choice = routing.ids.shape[1] <= 2
-    ids = routing.ids.t() if by_choice else routing.ids
-    ordered, order = ids.flatten().sort(stable=True)
-    runs = torch.arange(len(ordered), device=ids.device) - torch.searchsorted(ordered, ordered)
-    positions = torch.empty_like(order).scatter_(0, order, runs).view(ids.shape).masked_fill(ids < 0, 0)
-    return positions.t() if by_choice else positions
 
 
 class _Bf16Logits(torch.autograd.Function):
@@ -278,3 +228,54 @@ def _jitter(device: torch.device) -> Uniform:
 @constant_cache(16)
 def _gumbel(device: torch.device) -> Gumbel:
     return Gumbel(torch.tensor(0.0, device=device), torch.tensor(1.0, device=device), validate_args=False)
+
+
+@contextlib.contextmanager
+def _unseen_by_checkpointing() -> Iterator[None]:
+    """Hide saved tensors from checkpointing. A hook may be gone by the recomputation, which then would lack them."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+        yield
+
+
+def as_sparse(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
+    ids, positions, weights = (part.t().contiguous() for part in (routing.ids, _positions(routing), routing.weights))
+    return routing.l_aux, capacity, len(routing.counts), ids.int(), positions.int(), weights, routing.counts
+
+
+@_unseen_by_checkpointing()
+def as_dense(routing: Routing, capacity: Tensor) -> tuple[Any, ...]:
+    ids, experts, rows = routing.ids, len(routing.counts), int(capacity)
+    # A dropped choice goes to a spare column.
+    columns = torch.where(ids < 0, experts * rows, ids * rows + _positions(routing))
+    weights = routing.weights.new_zeros(len(ids), experts * rows + 1).scatter(1, columns, routing.weights)
+    weights = weights[:, :-1].unflatten(1, (experts, rows))
+    return routing.l_aux, weights, weights.bool(), routing.counts
+
+
+@_unseen_by_checkpointing()
+def from_deepspeed(result: Any, k: int, mask: Tensor | None) -> Routing:
+    """Convert either of DeepSpeed's forms. `k` is the most experts that a token of the dense form may have."""
+    if not isinstance(result, tuple | list) or len(result) not in (4, 7):
+        raise TypeError(
+            "The gate should return 4 or 7 items, as DeepSpeed's TopKGate does. NPUMoE cannot run another kind."
+        )
+    if len(result) == 7:
+        ids, weights = (torch.stack(list(result[item]), dim=1) for item in (3, 5))
+    else:
+        chosen = result[2].bool().any(dim=2)
+        if (chosen.sum(dim=1) > k).any():
+            raise ValueError(f"The gate gave a token more than k={k} experts. Set its attribute `k` to the most.")
+        kept, ids = chosen.float().topk(k, dim=1)
+        ids, weights = torch.where(kept > 0, ids, -1), result[1].sum(dim=2).gather(1, ids)
+    ids = masked(ids.long().clamp(min=-1), mask)
+    return Routing(ids, weights.masked_fill(ids < 0, 0), result[-1], result[0])
+
+
+def _positions(routing: Routing) -> Tensor:
+    """Each choice's position [T, K]. Up to k=2, all first choices come before any second; above, tokens go in order."""
+    by_choice = routing.ids.shape[1] <= 2
+    ids = routing.ids.t() if by_choice else routing.ids
+    ordered, order = ids.flatten().sort(stable=True)
+    runs = torch.arange(len(ordered), device=ids.device) - torch.searchsorted(ordered, ordered)
+    positions = torch.empty_like(order).scatter_(0, order, runs).view(ids.shape).masked_fill(ids < 0, 0)
+    return positions.t() if by_choice else positions

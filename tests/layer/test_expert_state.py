@@ -444,6 +444,31 @@ def test_array_counts_as_read_once_the_branch_that_formats_it_is_taken():
     torch.testing.assert_close(ours[2], 2 * ours[1])
 
 
+class CountsWhenPrinted(Gated):
+    """Only its `__repr__`, which nothing names, touches the counter."""
+
+    def __init__(self, counter):
+        super().__init__()
+        self.counter = counter
+
+    def __repr__(self):
+        self.counter[0] += 1
+        return "early" if self.counter[0] < 3 else "late"
+
+    def forward(self, x):
+        return self.w2(self.w3(x) * (F.relu if f"{self}" == "early" else F.silu)(self.w1(x)))
+
+
+@pytest.mark.parametrize("counter", [[0], np.zeros(1)], ids=["list", "array"])
+def test_trace_leaves_alone_the_state_that_formatting_changes(counter):
+    def outputs(cls):
+        layer = build(cls, expert=lambda: CountsWhenPrinted(counter), **PLAIN)
+        x = steer(layer, tokens(4), [0] * 4)
+        return [layer(x)[0] for _ in range(4)], float(experts_of(layer)[0].counter[0])
+
+    torch.testing.assert_close(outputs(NPUMoE), outputs(MoE))
+
+
 def test_libraries_in_a_branch_that_is_not_taken_cost_no_trace_until_it_is(monkeypatch):
     layer = build(expert=lambda: Gated(act=lambda x: F.silu(x) * like_megatron()), **PLAIN)
     before = layer(tokens(9))[0]

@@ -46,74 +46,6 @@ class Result(NamedTuple):
     failure: str = ""
 
 
-class Findings:
-    """The examining process's end. Each entry is written at once, so that a crash loses none and shows where it was."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def add(self, kind: str, value: Any) -> None:
-        """`kind` is "facts", "problem", "result", or "stage": what is being done now, and None at the end."""
-        with self._path.open("a") as file:
-            print(json.dumps([kind, value]), file=file)
-
-
-@dataclasses.dataclass
-class Report:
-    facts: dict[str, str]
-    problems: list[Problem] = dataclasses.field(default_factory=list)
-    results: list[Result] = dataclasses.field(default_factory=list)
-
-    def read(self, path: Path) -> str | None:
-        """Take in a file of `Findings`, and return the stage at which it breaks off, if it does."""
-        stage = "starting"
-        for kind, value in map(json.loads, path.read_text().split("\n")[:-1]):
-            if kind == "facts":
-                self.facts.update(value)
-            elif kind == "problem":
-                self.problems.append(Problem(*value))
-            elif kind == "result":
-                self.results.append(Result(*value))
-            else:
-                stage = value
-        return stage
-
-    def failure(self) -> str:
-        """One line, or "" if all is well."""
-        failed = dict.fromkeys(result.name for result in self.results if result.failure)
-        checks = [f"These checks failed: {', '.join(failed)}."] if failed else []
-        return " ".join([problem.what for problem in self.problems] + checks)
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "ok": not self.failure(),
-            "facts": self.facts,
-            "problems": [problem._asdict() for problem in self.problems],
-            "checks": [result._asdict() for result in self.results],
-        }
-
-    def as_text(self) -> str:
-        sections = ["\n".join(columns(list(self.facts.items()), str.ljust))]
-        if self.results:
-            rows = [
-                (
-                    result.name,
-                    result.dtype,
-                    "-" if result.error is None else f"{result.error:.1e}",
-                    f"{result.tolerance:.0e}",
-                    *("-" if ms is None else f"{ms:.3f}" for ms in (result.ms, result.reference_ms)),
-                    f"FAILED: {result.failure}" if result.failure else "ok",
-                )
-                for result in self.results
-            ]
-            header = "check", "dtype", "error", "limit", "ms", "reference ms", ""
-            sections.append("\n".join(columns([header, *rows], str.ljust)))
-        sections += [f"PROBLEM: {what}\n{textwrap.indent(detail, '    ')}".rstrip() for what, detail in self.problems]
-        if not self.failure():
-            sections.append(f"All {len(self.results)} checks passed.")
-        return "\n\n".join(sections)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, to attach to a bug report")
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="when to give up (default: 600)")
@@ -131,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         raise RuntimeError(failure)
 
 
-def _examine(report: Report, timeout_s: float) -> bool:
+def _examine(report: "Report", timeout_s: float) -> bool:
     """Add what `examine` finds, and say if it got to the end. It has its own process, since it may crash or hang."""
     with tempfile.TemporaryDirectory() as folder:
         findings, output = Path(folder, "findings"), Path(folder, "output")
@@ -171,7 +103,7 @@ def torch_build() -> str:
     return f"{found[1].upper()} {found[2]}" if found else "CPU"
 
 
-def _diagnose(report: Report) -> Iterator[Problem]:
+def _diagnose(report: "Report") -> Iterator[Problem]:
     """The causes, with their remedies, behind what the examination ran into."""
     torch, torch_npu = report.facts["torch"], report.facts["torch_npu"]
     if torch_npu == ABSENT:
@@ -239,3 +171,71 @@ def _compiler() -> str:
     except (OSError, ValueError, subprocess.SubprocessError):
         return f"{command}: {ABSENT}"
     return banner.partition("\n")[0]
+
+
+class Findings:
+    """The examining process's end. Each entry is written at once, so that a crash loses none and shows where it was."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def add(self, kind: str, value: Any) -> None:
+        """`kind` is "facts", "problem", "result", or "stage": what is being done now, and None at the end."""
+        with self._path.open("a") as file:
+            print(json.dumps([kind, value]), file=file)
+
+
+@dataclasses.dataclass
+class Report:
+    facts: dict[str, str]
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+    results: list[Result] = dataclasses.field(default_factory=list)
+
+    def read(self, path: Path) -> str | None:
+        """Take in a file of `Findings`, and return the stage at which it breaks off, if it does."""
+        stage = "starting"
+        for kind, value in map(json.loads, path.read_text().split("\n")[:-1]):
+            if kind == "facts":
+                self.facts.update(value)
+            elif kind == "problem":
+                self.problems.append(Problem(*value))
+            elif kind == "result":
+                self.results.append(Result(*value))
+            else:
+                stage = value
+        return stage
+
+    def failure(self) -> str:
+        """One line, or "" if all is well."""
+        failed = dict.fromkeys(result.name for result in self.results if result.failure)
+        checks = [f"These checks failed: {', '.join(failed)}."] if failed else []
+        return " ".join([problem.what for problem in self.problems] + checks)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "ok": not self.failure(),
+            "facts": self.facts,
+            "problems": [problem._asdict() for problem in self.problems],
+            "checks": [result._asdict() for result in self.results],
+        }
+
+    def as_text(self) -> str:
+        sections = ["\n".join(columns(list(self.facts.items()), str.ljust))]
+        if self.results:
+            rows = [
+                (
+                    result.name,
+                    result.dtype,
+                    "-" if result.error is None else f"{result.error:.1e}",
+                    f"{result.tolerance:.0e}",
+                    *("-" if ms is None else f"{ms:.3f}" for ms in (result.ms, result.reference_ms)),
+                    f"FAILED: {result.failure}" if result.failure else "ok",
+                )
+                for result in self.results
+            ]
+            header = "check", "dtype", "error", "limit", "ms", "reference ms", ""
+            sections.append("\n".join(columns([header, *rows], str.ljust)))
+        sections += [f"PROBLEM: {what}\n{textwrap.indent(detail, '    ')}".rstrip() for what, detail in self.problems]
+        if not self.failure():
+            sections.append(f"All {len(self.results)} checks passed.")
+        return "\n\n".join(sections)

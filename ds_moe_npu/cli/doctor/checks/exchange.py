@@ -17,6 +17,7 @@ from ds_moe_npu.dispatch.fused import ExchangeMatmul, RowExchange
 from ds_moe_npu.kernels.interface import Counts
 from ds_moe_npu.utils.collective_errors import gather_objects
 
+# The sizes for the fused operators.
 LOCAL_EXPERTS, NARROW, WIDE = 2, 64, 4096
 LEAST_ROWS = 128  # two such experts make the 2 MiB that each peer must get, at the narrower side of the weight
 
