@@ -176,6 +176,6 @@ def test_the_package_passes_on_the_tools_older_libraries(tool):
     files = [f"tests/hf/test_{name}.py" for name in names]
     files.append(f"tests/tools/ascend_patches.py::test_{tool.name}")
     chosen = "whoever or plain_loop or every_name or lora_trains and 2- or 2-2-2 or zero3_runs or biases or patches"
-    chosen += " or row_by_row or foreign_routes and mixtral or weights_whole and lora"
+    chosen += " or row_by_row or foreign_routes and mixtral or weights_whole and 2-True"
     printed = tool.program("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen).stdout
     assert int(re.search(r"(\d+) passed", printed)[1]) >= 15
