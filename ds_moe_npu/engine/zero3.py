@@ -38,14 +38,28 @@ def is_dense(engine: Any, layer: MoE) -> bool:
     return engine.zero_optimization_partition_weights() and is_converted(layer) and layer.ep_size == 1
 
 
-@cache
 def gather_each_dtype_apart() -> None:
     """Let ZeRO-3 gather packed experts' codes beside other weights. Older releases take a list to have one dtype."""
+    _gather_apart("dtype")
+
+
+def wait_for_every_gather() -> None:
+    """Keep ZeRO-3 from losing weights on CPU ranks, as it would while transformers loads them.
+
+    Of a list of weights, older releases wait only for the last, and gloo finishes them in any order.
+    """
+    if DEEPSPEED.is_before("0.20.4") and deepspeed.get_accelerator().device_name() == "cpu":
+        _gather_apart("ds_id")
+
+
+@cache
+def _gather_apart(attribute: str) -> None:
+    """From now on, ZeRO-3 gathers only those weights together that agree in this attribute."""
 
     def gather(stock: Callable[..., None], _init: Any, args: Any, kwargs: Any) -> None:
         weights, *rest = args
-        for dtype in dict.fromkeys(weight.dtype for weight in weights):
-            stock([weight for weight in weights if weight.dtype == dtype], *rest, **kwargs)
+        for value in dict.fromkeys(getattr(weight, attribute) for weight in weights):
+            stock([weight for weight in weights if getattr(weight, attribute) == value], *rest, **kwargs)
 
     DEEPSPEED.get("_allgather_params_coalesced")
     wrapt.wrap_function_wrapper(deepspeed.zero.Init, "_allgather_params_coalesced", gather)
@@ -62,6 +76,7 @@ def place(model: nn.Module, layer: MoE) -> None:
 def prepare(engine: Any) -> None:
     """Let an engine that is being built, and has found our layers, run them under ZeRO-3."""
     engine.has_moe_layers = False  # which would refuse the stage, and save the experts to files of their own
+    wait_for_every_gather()
     if DEEPSPEED.is_before(OLDEST):
         return
     from deepspeed.runtime.zero.leaf_module_config import DEFAULT_LEAF_MODULE_CLASSES

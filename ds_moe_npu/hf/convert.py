@@ -62,8 +62,10 @@ def convert_experts(model: nn.Module, config: ConfigLike, *, alone: bool) -> Non
 
 def check_request(request: Request, *, alone: bool = True) -> None:
     """Raise if a transformers model cannot have these settings. `alone` is as for `convert_experts`."""
-    if request.zero3 and request.section.ep_size > 1:
-        zero3.refuse_older()
+    if request.zero3:
+        zero3.wait_for_every_gather()  # here, since every way to load or convert a model starts with this check
+        if request.section.ep_size > 1:
+            zero3.refuse_older()
     keys = ("ep_size", *RUNTIME_KEYS, "router")
     if alone and (refused := [key for key in request.section.given() if key not in keys]):
         raise ValueError(

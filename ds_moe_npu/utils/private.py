@@ -174,7 +174,7 @@ DEEPSPEED = PrivateNames(
             "_register_deepspeed_module": "keeping ZeRO-3's hooks off the experts"
         },
         "deepspeed.runtime.zero.partition_parameters:Init": {
-            "_allgather_params_coalesced": "packed experts under ZeRO-3",
+            "_allgather_params_coalesced": "packed experts and CPU ranks under ZeRO-3",
             "_keep_in_fp32": "loading the weights that stay in fp32 under ZeRO-3",
         },
         "deepspeed.runtime.config:DeepSpeedConfig": {"_param_dict": "recording the ds_config in checkpoints"},

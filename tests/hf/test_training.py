@@ -249,3 +249,20 @@ def test_a_checkpoint_resumes_at_another_ep_size_after_reshard(ranks, tmp_path):
     expected = ranks(2, _train_and_save, tmp_path / "two")
     reshard(tmp_path / "two", tmp_path / "one", ep_size=1, world_size=2)
     close(ranks(2, _resume, tmp_path / "one"), expected)
+
+
+def _write_lists_of_weights():
+    config = section(1, 3)
+    convert(build(), config)
+    with restoring_linear(), deepspeed.zero.Init(config_dict_or_path=config):
+        weights = list(torch.nn.ParameterList([torch.zeros(200_000), torch.zeros(64)]))
+    for value in range(1, 201):
+        with deepspeed.zero.GatheredParameters(weights, modifier_rank=0):
+            for weight in weights if torch.distributed.get_rank() == 0 else ():
+                weight.data.fill_(value)
+        assert all((weight.ds_tensor == value).all() for weight in weights)
+
+
+def test_zero3_runs_lose_no_weight_that_is_loaded_as_transformers_loads_it(ranks):
+    """DeepSpeed 0.18.4 by itself loses a few of these writes on gloo."""
+    ranks(2, _write_lists_of_weights)
